@@ -1,0 +1,37 @@
+# How a module of src/ becomes a target.
+
+# Flags for every target of the project. Contraction is off because CPU and GPU must write the same bits:
+# each fused operation is written out.
+function(gradwire_compile_options target)
+  set(host_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
+  if(GRADWIRE_WERROR)
+    list(APPEND host_flags -Werror)
+  endif()
+  if(GRADWIRE_SANITIZE)
+    target_compile_options(${target} PRIVATE
+      "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${GRADWIRE_SANITIZE};-fno-sanitize-recover=all>")
+    target_link_options(${target} PUBLIC "-fsanitize=${GRADWIRE_SANITIZE}")
+  endif()
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-lineinfo;-Xcompiler=-ffp-contract=off>")
+endfunction()
+
+# gradwire_module(NAME SOURCES ... [CUDA_SOURCES ...] [NO_CUDA_SOURCES ...] [USES targets...])
+# Makes the static library gradwire_NAME, also known as gradwire::NAME.
+function(gradwire_module name)
+  cmake_parse_arguments(arg "" "" "SOURCES;CUDA_SOURCES;NO_CUDA_SOURCES;USES" ${ARGN})
+  set(target gradwire_${name})
+  add_library(${target} STATIC ${arg_SOURCES})
+  add_library(gradwire::${name} ALIAS ${target})
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PUBLIC "${PROJECT_SOURCE_DIR}/include" PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(${target} PUBLIC ${arg_USES})
+  gradwire_compile_options(${target})
+  if(GRADWIRE_HAS_CUDA AND arg_CUDA_SOURCES)
+    target_sources(${target} PRIVATE ${arg_CUDA_SOURCES})
+    target_link_libraries(${target} PRIVATE CUDA::cudart_static)
+  else()
+    target_sources(${target} PRIVATE ${arg_NO_CUDA_SOURCES})
+  endif()
+endfunction()

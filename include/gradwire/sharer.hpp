@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "gradwire/codec.hpp"
+#include "gradwire/transport.hpp"
+
+namespace gradwire {
+
+enum class Exchange : std::uint8_t {
+  gather,  ///< All-gather the encoded messages, and decode them all.
+  dense,   ///< Plain float32 all-reduce.
+};
+
+[[nodiscard]] std::string_view name_of(Exchange exchange);
+
+/// bits, exchange and guard must be the same on all ranks. See CodecOptions for the fields that it shares.
+struct SharerOptions {
+  double bits = 1.0;
+  Exchange exchange = Exchange::gather;
+  bool guard = true;
+  bool track_dropped = false;
+  int threads = 0;
+};
+
+/// This rank's totals since construction.
+struct SharerStats {
+  std::int64_t steps = 0;
+  std::int64_t bytes_sent = 0;   ///< Handed to the transport for peers, headers and padding included.
+  std::int64_t dense_bytes = 0;  ///< What a float32 ring all-reduce would have sent.
+  double encode_seconds = 0;     ///< The phases as the device saw them. Waiting for peers counts as exchange.
+  double exchange_seconds = 0;
+  double decode_seconds = 0;
+  CodecStats codec;  ///< With the dense exchange the density is 1, and nothing is owed or dropped.
+};
+
+/// Averages gradients over the ranks of a transport, on its device. What a step does not deliver stays in
+/// this rank's residual, and a later step delivers it. One thread uses a Sharer at a time.
+class Sharer {
+ public:
+  /// Collective. If ranks differ in tensors or settings, or one has a bad argument, all of them throw an
+  /// error that names the ranks and the values.
+  Sharer(std::shared_ptr<Transport> transport, std::vector<TensorSpec> tensors,
+         const SharerOptions& options = {});
+  Sharer(Sharer&&) noexcept;
+  Sharer& operator=(Sharer&&) noexcept;
+  ~Sharer();
+
+  /// Collective, in stream order. Replaces the gradients, given in the order of the tensors, by their mean
+  /// over ranks; all ranks get the same bits. If any gradient holds inf or NaN, all become NaN on all ranks,
+  /// and the next step is unharmed. It allocates nothing, and on NCCL does not wait for the GPU.
+  void average(std::span<const View> gradients, Stream stream = nullptr);
+
+  /// Waits for `stream` until the transport's deadline, and throws what went wrong in the steps on it.
+  void synchronize(Stream stream = nullptr);
+
+  /// What this rank still owes for a tensor, in float32; zeros with the dense exchange.
+  [[nodiscard]] ConstView residual(std::string_view name);
+
+  /// The sum of what this rank dropped from a tensor, in float32. Needs track_dropped.
+  [[nodiscard]] ConstView dropped(std::string_view name);
+
+  /// Local. Waits for `stream`.
+  [[nodiscard]] SharerStats stats(Stream stream = nullptr);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace gradwire

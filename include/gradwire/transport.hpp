@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "gradwire/view.hpp"
+
+namespace gradwire {
+
+struct TransportOptions {
+  Device device;                      ///< Where this rank's data lies.
+  Seconds timeout = default_timeout;  ///< The deadline of each wait for a peer.
+};
+
+/// Moves bytes between ranks. Every rank makes the same collective calls, in the same order and with the same
+/// sizes. One thread uses a transport at a time. After a timeout or a peer's failure every later call throws.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  /// "mpi", "nccl" or "in-process".
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int size() const = 0;
+  [[nodiscard]] virtual Device device() const = 0;
+
+  /// Local. Sets aside what the two collectives below need for views of up to `bytes`, so that they do not
+  /// allocate.
+  virtual void reserve(std::size_t bytes) = 0;
+
+  /// Collective, in place, in stream order. `data` lies on device() and has size() equal parts. Part rank()
+  /// is sent, and the other parts are received. NCCL only queues the work; the others may wait for it.
+  virtual void all_gather(View data, Stream stream) = 0;
+
+  /// Collective, in place, in stream order. Sums float32 `data` over ranks; all get the same bits.
+  virtual void all_reduce(View data, Stream stream) = 0;
+
+  /// Collective. Like all_gather, for host memory whatever device() is, and complete on return. For
+  /// handshakes and reports; it may allocate.
+  virtual void all_gather_host(View data) = 0;
+
+  /// Local. Waits for `stream` while watching for failed peers, until the deadline.
+  virtual void synchronize(Stream stream) = 0;
+};
+
+/// `ranks` connected transports, one for each thread of this process, all on options.device.
+[[nodiscard]] std::vector<std::shared_ptr<Transport>> in_process_transports(int ranks,
+                                                                            TransportOptions options = {});
+
+}  // namespace gradwire

@@ -1,0 +1,80 @@
+#include "core/cuda/runtime.hpp"
+
+#include <cstdlib>
+
+#include "core/fail.hpp"
+#include "core/streams.hpp"
+
+namespace gradwire {
+namespace gpu {
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  // Otherwise the check after the next launch would report this error again.
+  static_cast<void>(cudaGetLastError());
+  fail(status == cudaErrorMemoryAllocation ? ErrorCode::out_of_memory : ErrorCode::device, what,
+       " failed: ", cudaGetErrorString(status));
+}
+
+DeviceScope::DeviceScope(Device device) {
+  check(cudaGetDevice(&previous_), "cudaGetDevice");
+  changed_ = previous_ != device.index;
+  if (changed_) check(cudaSetDevice(device.index), "cudaSetDevice");
+}
+
+DeviceScope::~DeviceScope() {
+  if (changed_) static_cast<void>(cudaSetDevice(previous_));
+}
+
+int device_count() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+Stream create_stream(Device device) {
+  const DeviceScope scope(device);
+  Stream stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return stream;
+}
+
+void destroy_stream(Stream stream) noexcept { static_cast<void>(cudaStreamDestroy(stream)); }
+
+bool is_idle(Device device, Stream stream) {
+  const DeviceScope scope(device);
+  const cudaError_t status = cudaStreamQuery(stream);
+  if (status == cudaErrorNotReady) return false;
+  check(status, "work on the GPU");
+  return true;
+}
+
+}  // namespace gpu
+
+CudaInfo cuda_info() {
+  CudaInfo info;
+  info.runtime_version = CUDART_VERSION;
+  static_cast<void>(cudaDriverGetVersion(&info.driver_version));
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess || count == 0) {
+    if (info.driver_version == 0) {
+      info.why_unavailable = "no NVIDIA driver is installed";
+    } else {
+      info.why_unavailable = cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status);
+      // NOLINTNEXTLINE(concurrency-mt-unsafe): gradwire never changes the environment.
+      if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
+        info.why_unavailable += concat(" (CUDA_VISIBLE_DEVICES is \"", visible, "\")");
+      }
+    }
+    return info;
+  }
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp properties{};
+    gpu::check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+    info.gpus.push_back({properties.name, (properties.major * 10) + properties.minor,
+                         static_cast<std::int64_t>(properties.totalGlobalMem)});
+  }
+  return info;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,5 @@
+gradwire_module(memory
+  SOURCES buffer.cpp view.cpp
+  CUDA_SOURCES cuda/gpu_memory.cpp
+  NO_CUDA_SOURCES cuda/absent.cpp
+  USES gradwire::core)

@@ -1,0 +1,22 @@
+#include "core/fail.hpp"
+#include "memory/gpu_memory.hpp"
+
+namespace gradwire::gpu {
+
+std::shared_ptr<void> allocate(Device /*device*/, std::size_t /*bytes*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
+std::shared_ptr<void> allocate_pinned(Device /*device*/, std::size_t /*bytes*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
+void copy(Device /*device*/, const void* /*from*/, void* /*to*/, std::size_t /*bytes*/, Stream /*stream*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
+void zero(Device /*device*/, void* /*data*/, std::size_t /*bytes*/, Stream /*stream*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
+}  // namespace gradwire::gpu

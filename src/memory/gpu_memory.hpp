@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "gradwire/device.hpp"
+
+// What the neutral code needs of CUDA's memory. cuda/ defines it.
+namespace gradwire::gpu {
+
+[[nodiscard]] std::shared_ptr<void> allocate(Device device, std::size_t bytes);
+[[nodiscard]] std::shared_ptr<void> allocate_pinned(Device device, std::size_t bytes);
+void copy(Device device, const void* from, void* to, std::size_t bytes, Stream stream);
+void zero(Device device, void* data, std::size_t bytes, Stream stream);
+
+}  // namespace gradwire::gpu

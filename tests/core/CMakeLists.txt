@@ -1,0 +1,1 @@
+gradwire_test(core SOURCES device_test.cpp floats_test.cpp)

@@ -1,0 +1,1 @@
+gradwire_test(memory SOURCES buffer_test.cpp)

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <cstdint>
+
+namespace gradwire::test {
+
+/// How many times the calling thread has used operator new.
+std::int64_t heap_allocations();
+
+}  // namespace gradwire::test
