@@ -1,0 +1,35 @@
+find_package(CLI11 2 REQUIRED)
+find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_package(MPI REQUIRED COMPONENTS C)
+
+add_executable(gradwire_program)
+set_target_properties(gradwire_program PROPERTIES OUTPUT_NAME gradwire)
+target_include_directories(gradwire_program PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_compile_definitions(gradwire_program PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+gradwire_compile_options(gradwire_program)
+
+# gradwire_program_sources(SOURCES ... [CUDA_SOURCES ...] [NO_CUDA_SOURCES ...] [USES targets...])
+# Adds to bin/gradwire. A subcommand's folder calls it too.
+function(gradwire_program_sources)
+  cmake_parse_arguments(arg "" "" "SOURCES;CUDA_SOURCES;NO_CUDA_SOURCES;USES" ${ARGN})
+  target_sources(gradwire_program PRIVATE ${arg_SOURCES})
+  target_link_libraries(gradwire_program PRIVATE ${arg_USES})
+  if(GRADWIRE_HAS_CUDA AND arg_CUDA_SOURCES)
+    target_sources(gradwire_program PRIVATE ${arg_CUDA_SOURCES})
+    target_link_libraries(gradwire_program PRIVATE CUDA::cudart_static)
+  else()
+    target_sources(gradwire_program PRIVATE ${arg_NO_CUDA_SOURCES})
+  endif()
+endfunction()
+
+gradwire_program_sources(
+  SOURCES command_line.cpp cores.cpp flags.cpp job.cpp main.cpp rank_groups.cpp report.cpp
+  CUDA_SOURCES cuda/gpu.cpp
+  NO_CUDA_SOURCES cuda/absent.cpp
+  USES gradwire::memory CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json MPI::MPI_C)
+
+if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/train/CMakeLists.txt")
+  add_subdirectory(train)
+  set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS GRADWIRE_HAS_TRAIN)
+endif()

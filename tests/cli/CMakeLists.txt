@@ -1,0 +1,12 @@
+# End-to-end tests of the program. The interpreter needs pytest and NumPy.
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+find_package(MPI REQUIRED COMPONENTS C)
+
+set(pytest "${Python3_EXECUTABLE}" -B -m pytest -q -rs -p no:cacheprovider "${CMAKE_CURRENT_SOURCE_DIR}")
+add_test(NAME cli COMMAND ${pytest} -k "not cuda")
+add_test(NAME cli.cuda COMMAND ${pytest} -k cuda)
+set_tests_properties(cli cli.cuda PROPERTIES
+  ENVIRONMENT "GRADWIRE_PROGRAM=$<TARGET_FILE:gradwire_program>;GRADWIRE_MPIRUN=${MPIEXEC_EXECUTABLE}"
+  SKIP_RETURN_CODE 77
+  TIMEOUT 900)
+set_tests_properties(cli.cuda PROPERTIES LABELS gpu)

@@ -1,0 +1,72 @@
+#include "cli/command_line.hpp"
+
+#include <CLI/CLI.hpp>
+#include <sstream>
+
+#include "gradwire/error.hpp"
+
+namespace gradwire::cli {
+namespace {
+
+std::string example_section(const std::string& example) {
+  std::string text = "Example:";
+  std::istringstream lines(example);
+  for (std::string line; std::getline(lines, line);) text += "\n  " + line;
+  return text;
+}
+
+void add_flag(CLI::App& app, const Flag& flag) {
+  const auto assign = [flag](const std::string& text) {
+    try {
+      flag.assign(text);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(flag.name, error.what());
+    }
+  };
+  if (flag.value_name.empty()) {
+    app.add_flag_callback(flag.name, [assign] { assign(""); }, flag.help)->disable_flag_override();
+  } else {
+    app.add_option_function<std::string>(flag.name, assign, flag.help)
+        ->type_name(flag.value_name)
+        ->required(flag.required);
+  }
+}
+
+void add_command(CLI::App& app, Command& command, Request& request) {
+  const Help help = command.help();
+  CLI::App& subcommand = *app.add_subcommand(help.name, help.summary);
+  subcommand.footer(example_section(help.example));
+  subcommand.callback([&] { request.command = &command; });
+  Flags flags;
+  command.declare(flags);
+  flags.toggle("--json", request.json, "Print one JSON document in place of the table");
+  for (const Flag& flag : flags.all()) add_flag(subcommand, flag);
+}
+
+}  // namespace
+
+Request parse_command_line(int argc, const char* const* argv,
+                           std::span<const std::unique_ptr<Command>> commands) {
+  Request request;
+  CLI::App app("Averages gradients across ranks at about 1 bit an element.", "gradwire");
+  app.set_version_flag("--version", "gradwire " + std::string(version()));
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(34);
+  for (const auto& command : commands) add_command(app, *command, request);
+  app.footer(example_section("mpirun -np 2 gradwire train"));
+  try {
+    app.parse(argc, argv);
+    if (request.command == nullptr) throw CLI::RequiredError("A subcommand");
+    return request;
+  } catch (const CLI::Success& success) {
+    std::ostringstream text;
+    app.exit(success, text);
+    return {.text = text.str()};
+  } catch (const CLI::ParseError& error) {
+    std::string help = "gradwire ";
+    for (const CLI::App* subcommand : app.get_subcommands()) help += subcommand->get_name() + " ";
+    return {.error = std::string(error.what()) + "; see '" + help + "--help'"};
+  }
+}
+
+}  // namespace gradwire::cli

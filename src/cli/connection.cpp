@@ -1,0 +1,111 @@
+#include "cli/connection.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cli/environment.hpp"
+#include "cli/gpu.hpp"
+#include "cli/rank_groups.hpp"
+#include "gradwire/error.hpp"
+#include "gradwire/mpi.hpp"
+#include "gradwire/nccl.hpp"
+
+namespace gradwire::cli {
+namespace {
+
+[[noreturn]] void refuse(const std::string& why) { throw Error(ErrorCode::unavailable, why); }
+
+Device choose_device(Job& job, const Placement& placement) {
+  if (placement.device == "cpu") {
+    if (placement.transport == "nccl") refuse("--transport nccl needs a GPU, and --device is cpu");
+    return Device::cpu();
+  }
+  const CudaInfo cuda = cuda_info();
+  if (cuda.gpus.empty()) {
+    if (placement.device == "cuda") refuse("--device cuda needs a GPU: " + cuda.why_unavailable);
+    if (placement.transport == "nccl") refuse("--transport nccl needs a GPU: " + cuda.why_unavailable);
+  }
+  const std::vector<std::string> reasons = job.gather(cuda.why_unavailable);
+  if (const std::vector<RankGroup> without = group_ranks(reasons); !without.empty()) {
+    if (std::ranges::count(reasons, "") > 0) {
+      job.note(fmt::format("all ranks use the CPU, since there is no GPU for {}: {}", without[0].label(),
+                           without[0].text));
+    }
+    return Device::cpu();
+  }
+  const std::vector<int>& host = job.host_ranks();
+  const auto place = static_cast<std::size_t>(std::ranges::find(host, job.rank()) - host.begin());
+  return Device::cuda(static_cast<int>(place % cuda.gpus.size()));
+}
+
+/// Collective. Claims this rank's GPU, and tells whether any GPU of the job serves several ranks.
+bool claim_and_check_sharing(Job& job, Device gpu) {
+  const std::string place = fmt::format("{} {}", job.host_ranks().front(), claim_gpu(gpu));
+  return group_ranks(job.gather(place)).size() < static_cast<std::size_t>(job.size());
+}
+
+/// NCCL refuses two ranks on one GPU of one host, so each process poses as a host, and they talk over
+/// sockets. NCCL reads these variables once, when it starts.
+void pose_as_separate_hosts(const Job& job) {
+  default_environment("NCCL_HOSTID", fmt::format("gradwire-rank-{}", job.rank()));
+  if (job.host_ranks().size() == static_cast<std::size_t>(job.size())) {
+    default_environment("NCCL_SOCKET_IFNAME", "lo");
+    default_environment("NCCL_IB_DISABLE", "1");
+  }
+}
+
+}  // namespace
+
+void Placement::declare(Flags& flags) {
+  flags.choice("--device", device, {"auto", "cpu", "cuda"}, "auto is cuda if every rank has a GPU");
+  flags.choice("--transport", transport, {"auto", "mpi", "nccl"}, "auto is nccl if ranks have a GPU each");
+}
+
+std::string Connection::summary() const {
+  const int ranks = transport->size();
+  const bool cuda = transport->device().is_cuda();
+  std::string text = fmt::format("{} rank{} on {} over {}", ranks, ranks == 1 ? "" : "s",
+                                 cuda ? "cuda" : "cpu", transport->name());
+  if (shared_gpu) text += ", ranks share a GPU";
+  if (!cuda) text += fmt::format(", {} thread{} a rank", threads, threads == 1 ? "" : "s");
+  return text;
+}
+
+void Connection::describe(Json& json) const {
+  json["ranks"] = transport->size();
+  json["device"] = transport->device().is_cuda() ? "cuda" : "cpu";
+  json["transport"] = transport->name();
+  json["threads"] = threads;
+  json["shared_gpu"] = shared_gpu;
+}
+
+Connection connect(Job& job, const Placement& placement) {
+  job.require_same("--device", placement.device);
+  job.require_same("--transport", placement.transport);
+  const TransportOptions options{.device = choose_device(job, placement)};
+  Connection connection{.threads = job.threads()};
+
+  bool use_nccl = false;
+  if (options.device.is_cuda()) {
+    connection.shared_gpu = claim_and_check_sharing(job, options.device);
+    const std::vector<RankGroup> without = group_ranks(job.gather(nccl_info().why_unavailable));
+    if (placement.transport == "nccl") {
+      if (!without.empty()) refuse("--transport nccl is unavailable: " + without[0].text);
+      use_nccl = true;
+    } else if (placement.transport == "auto") {
+      use_nccl = without.empty() && job.size() > 1 && !connection.shared_gpu;
+    }
+  }
+  if (use_nccl && connection.shared_gpu) {
+    job.note("ranks share a GPU, so NCCL runs over sockets and its timings say nothing about separate GPUs");
+    pose_as_separate_hosts(job);
+  }
+  connection.transport =
+      use_nccl ? nccl_transport(MPI_COMM_WORLD, options) : mpi_transport(MPI_COMM_WORLD, options);
+  job.keep(connection.transport);
+  return connection;
+}
+
+}  // namespace gradwire::cli

@@ -1,0 +1,102 @@
+#include "cli/flags.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <utility>
+
+#include "gradwire/error.hpp"
+
+namespace gradwire::cli {
+namespace {
+
+template <class T>
+std::string with_default(const std::string& help, const T& value) {
+  const std::string text = fmt::format("{}", value);
+  return text.empty() ? help : fmt::format("{} [default: {}]", help, text);
+}
+
+template <class T>
+auto assign_in_range(T& target, T low, T high, std::string_view kind) {
+  return [&target, low, high, kind](const std::string& text) {
+    T value{};
+    const char* end = text.data() + text.size();
+    const auto parsed = std::from_chars(text.data(), end, value);
+    const bool in_range = value >= low && value <= high;
+    if (parsed.ec != std::errc{} || parsed.ptr != end || !in_range) {
+      throw Error(ErrorCode::invalid_argument,
+                  fmt::format("expected {} from {} to {}, found '{}'", kind, low, high, text));
+    }
+    target = value;
+  };
+}
+
+auto assign_text(std::string& target) {
+  return [&target](const std::string& text) {
+    if (text.empty()) throw Error(ErrorCode::invalid_argument, "the value is empty");
+    target = text;
+  };
+}
+
+}  // namespace
+
+void Flags::text(std::string name, std::string value_name, std::string& target, const std::string& help) {
+  flags_.push_back(
+      {std::move(name), std::move(value_name), with_default(help, target), false, assign_text(target)});
+}
+
+void Flags::required_text(std::string name, std::string value_name, std::string& target, std::string help) {
+  flags_.push_back({std::move(name), std::move(value_name), std::move(help), true, assign_text(target)});
+}
+
+void Flags::integer(std::string name, std::int64_t& target, std::int64_t low, std::int64_t high,
+                    const std::string& help) {
+  flags_.push_back({std::move(name), "N", with_default(help, target), false,
+                    assign_in_range(target, low, high, "a whole number")});
+}
+
+void Flags::number(std::string name, double& target, double low, double high, const std::string& help) {
+  flags_.push_back({std::move(name), "X", with_default(help, target), false,
+                    assign_in_range(target, low, high, "a number")});
+}
+
+void Flags::choice(std::string name, std::string& target, const std::vector<std::string>& choices,
+                   const std::string& help) {
+  one_of(std::move(name), choices, target, help,
+         [&target, choices](std::size_t index) { target = choices[index]; });
+}
+
+void Flags::toggle(std::string name, bool& target, std::string help) {
+  flags_.push_back({std::move(name), "", std::move(help), false,
+                    [&target, value = !target](const std::string&) { target = value; }});
+}
+
+void Flags::sharer_options(SharerOptions& target) {
+  static constexpr std::array exchanges{Exchange::gather, Exchange::dense};
+  std::vector<std::string> names(exchanges.size());
+  std::ranges::transform(exchanges, names.begin(), [](Exchange exchange) { return name_of(exchange); });
+  one_of("--exchange", names, name_of(target.exchange), "Encoded messages, or a plain float32 all-reduce",
+         [&target](std::size_t index) { target.exchange = exchanges.at(index); });
+  number("--bits", target.bits, min_bits, max_bits,
+         fmt::format("Bits sent per element, {} to {}", min_bits, max_bits));
+  toggle("--no-guard", target.guard, "Never clip a residual, however stale");
+}
+
+void Flags::one_of(std::string name, const std::vector<std::string>& choices, std::string_view initial,
+                   const std::string& help, std::function<void(std::size_t)> select) {
+  auto assign = [choices, select = std::move(select)](const std::string& text) {
+    const auto found = std::ranges::find(choices, text);
+    if (found == choices.end()) {
+      throw Error(ErrorCode::invalid_argument,
+                  fmt::format("expected one of {}, found '{}'", fmt::join(choices, ", "), text));
+    }
+    select(static_cast<std::size_t>(found - choices.begin()));
+  };
+  flags_.push_back({std::move(name), fmt::format("{}", fmt::join(choices, "|")), with_default(help, initial),
+                    false, std::move(assign)});
+}
+
+}  // namespace gradwire::cli

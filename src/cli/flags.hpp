@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "gradwire/sharer.hpp"
+
+namespace gradwire::cli {
+
+/// One entry of a command line, in terms that keep the parser's large headers out of the subcommands.
+struct Flag {
+  std::string name;        ///< "--bits", or "INPUT" for a positional argument.
+  std::string value_name;  ///< "FILE". Empty for a flag that takes no value.
+  std::string help;
+  bool required = false;
+  std::function<void(const std::string&)> assign;  ///< Throws Error if the text is not a valid value.
+};
+
+/// Collects a subcommand's flags. Targets must outlive the run; the help shows their present values as
+/// defaults.
+class Flags {
+ public:
+  void text(std::string name, std::string value_name, std::string& target, const std::string& help);
+  void required_text(std::string name, std::string value_name, std::string& target, std::string help);
+
+  /// Both bounds are allowed.
+  void integer(std::string name, std::int64_t& target, std::int64_t low, std::int64_t high,
+               const std::string& help);
+  void number(std::string name, double& target, double low, double high, const std::string& help);
+
+  void choice(std::string name, std::string& target, const std::vector<std::string>& choices,
+              const std::string& help);
+
+  /// Takes no value, and sets the target to the opposite of its default.
+  void toggle(std::string name, bool& target, std::string help);
+
+  /// --exchange, --bits and --no-guard.
+  void sharer_options(SharerOptions& target);
+
+  [[nodiscard]] const std::vector<Flag>& all() const { return flags_; }
+
+ private:
+  void one_of(std::string name, const std::vector<std::string>& choices, std::string_view initial,
+              const std::string& help, std::function<void(std::size_t)> select);
+
+  std::vector<Flag> flags_;
+};
+
+}  // namespace gradwire::cli

@@ -1,0 +1,70 @@
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <new>
+#include <system_error>
+#include <vector>
+
+#include "cli/command_line.hpp"
+
+namespace gradwire::cli {
+namespace {
+
+constexpr int failure_status = 1;
+constexpr int usage_status = 2;
+
+void print(const std::string& text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot write to stdout");
+  }
+}
+
+void serve(const Request& request, Job& job) {
+  Command* command = request.command;
+  job.require_same("the subcommand", command == nullptr ? "" : command->help().name);
+  Report report;
+  if (command != nullptr) command->run(job, report);
+  job.meet();
+  if (job.rank() == 0) print(command == nullptr ? request.text : report.render(request.json));
+  job.meet();
+}
+
+int run(int argc, const char* const* argv) {
+  std::vector<std::unique_ptr<Command>> commands;
+  commands.push_back(make_info_command());
+#ifdef GRADWIRE_HAS_TRAIN
+  commands.push_back(make_train_command());
+#endif
+  const Request request = parse_command_line(argc, argv, commands);
+
+  // A lone process needs no MPI to give help.
+  if (request.command == nullptr && !Job::launched()) {
+    if (!request.error.empty()) fmt::print(stderr, "gradwire: {}\n", request.error);
+    print(request.text);
+    return request.error.empty() ? 0 : usage_status;
+  }
+
+  Job job;
+  if (!request.error.empty()) job.fail(request.error, usage_status);
+  try {
+    serve(request, job);
+  } catch (const std::bad_alloc&) {
+    job.fail("out of memory", failure_status);
+  } catch (const std::exception& error) {
+    job.fail(error.what(), failure_status);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace gradwire::cli
+
+int main(int argc, char** argv) {
+  try {
+    return gradwire::cli::run(argc, argv);
+  } catch (const std::exception& error) {
+    static_cast<void>(std::fprintf(stderr, "gradwire: %s\n", error.what()));
+    return gradwire::cli::failure_status;
+  }
+}

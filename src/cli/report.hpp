@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+namespace gradwire::cli {
+
+/// Keeps keys in order. Include <nlohmann/json.hpp> only where a report is filled in: it is slow to compile.
+using Json = nlohmann::ordered_json;
+
+using Row = std::vector<std::string>;
+
+/// A command's result, for programs and for people.
+class Report {
+ public:
+  Report();
+  Report(const Report&) = delete;
+  Report& operator=(const Report&) = delete;
+  ~Report();
+
+  /// The object that --json prints. inf and NaN become null, and bytes that are not UTF-8 become U+FFFD.
+  [[nodiscard]] Json& json() { return *json_; }
+
+  /// Adds rows of a label and a value to the readable form.
+  void add_facts(const std::vector<Row>& rows);
+
+  /// Adds columns of figures, aligned to the right, to the readable form.
+  void add_table(Row heading, std::vector<Row> rows);
+
+  [[nodiscard]] std::string render(bool as_json) const;
+
+ private:
+  void add_columns(const std::vector<Row>& rows, bool align_right);
+
+  std::unique_ptr<Json> json_;
+  std::string text_;
+};
+
+/// "512 B" or "1.25 MB", in powers of 1000.
+[[nodiscard]] std::string format_bytes(std::int64_t bytes);
+
+}  // namespace gradwire::cli
