@@ -1,0 +1,28 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <memory>
+#include <string>
+
+#include "gradwire/transport.hpp"
+
+namespace gradwire {
+
+/// Collective. A transport on a private copy of `comm`. If a rank cannot use its device, all ranks throw.
+///
+/// The caller initialises and finalises MPI, and may destroy the transport afterwards. Under
+/// MPI_THREAD_SERIALIZED or higher any thread may use it, otherwise only MPI's main thread. GPU data goes
+/// through pinned memory unless MPI is CUDA-aware. MPI cannot cancel a collective, so after a timeout end
+/// the job with MPI_Abort: MPI_Finalize would wait for the missing rank.
+[[nodiscard]] std::shared_ptr<Transport> mpi_transport(MPI_Comm comm, TransportOptions options = {});
+
+struct MpiInfo {
+  std::string library;  ///< Such as "Open MPI v4.1.4".
+  bool cuda_aware = false;
+};
+
+/// Safe to call before MPI_Init, when cuda_aware says only how the library was built.
+[[nodiscard]] MpiInfo mpi_info();
+
+}  // namespace gradwire

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "gradwire/error.hpp"
+#include "gradwire/transport.hpp"
+
+namespace gradwire::comm {
+
+/// Throws unless the timeout is one that a clock can hold, and above zero.
+void check_timeout(Seconds timeout);
+
+/// What all transports share. A bad argument is refused before anything is sent, and leaves the transport
+/// usable. Any later error is final, because the ranks may no longer be at the same call.
+class CheckedTransport : public Transport {
+ public:
+  [[nodiscard]] int rank() const final { return rank_; }
+  [[nodiscard]] int size() const final { return size_; }
+  [[nodiscard]] Device device() const final { return options_.device; }
+
+  void reserve(std::size_t bytes) final;
+  void all_gather(View data, Stream stream) final;
+  void all_reduce(View data, Stream stream) final;
+  void all_gather_host(View data) final;
+  void synchronize(Stream stream) final;
+
+ protected:
+  CheckedTransport(int rank, int size, TransportOptions options)
+      : rank_(rank), size_(size), options_(options) {}
+
+  [[nodiscard]] Seconds timeout() const { return options_.timeout; }
+
+ private:
+  /// Throws if this transport cannot serve the calling thread or the stream.
+  virtual void check_caller(Stream /*stream*/) const {}
+
+  virtual void do_reserve(std::size_t /*bytes*/) {}
+  /// The collectives see checked views, and more than one rank. The gathers see bytes.
+  virtual void do_all_gather(View data, Stream stream) = 0;
+  virtual void do_all_reduce(View data, Stream stream) = 0;
+  virtual void do_all_gather_host(View data) = 0;
+  virtual void do_synchronize(Stream stream);
+
+  /// Called once, at the first final error, before it reaches the caller.
+  virtual void give_up(const Error& cause) = 0;
+
+  void check_usable() const;
+  void check_parts(const char* call, View data) const;
+  template <class Work>
+  void attempt(Work work);
+
+  int rank_;
+  int size_;
+  TransportOptions options_;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace gradwire::comm

@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <utility>
+
+#include "comm/add.hpp"
+#include "comm/checked_transport.hpp"
+#include "comm/meeting.hpp"
+#include "core/fail.hpp"
+
+namespace gradwire {
+namespace comm {
+namespace {
+
+/// Ranks read and write each other's data directly. Each drains its stream before it shows its data, and
+/// again before it lets go of the others'.
+class InProcessTransport final : public CheckedTransport {
+ public:
+  InProcessTransport(int rank, int size, TransportOptions options, std::shared_ptr<Meeting> meeting)
+      : CheckedTransport(rank, size, options),
+        meeting_(std::move(meeting)),
+        farewell_(concat("the transport of rank ", rank, " was destroyed")) {}
+  ~InProcessTransport() override { meeting_->cancel(farewell_); }
+
+  [[nodiscard]] std::string_view name() const override { return "in-process"; }
+
+ private:
+  void do_all_gather(View data, Stream stream) override { gather("all_gather", data, device(), stream); }
+  void do_all_gather_host(View data) override { gather("all_gather_host", data, Device::cpu(), nullptr); }
+
+  void gather(std::string_view call, View data, Device where, Stream stream) {
+    const std::int64_t part = data.size / size();
+    together(call, data, where, stream, [&] {
+      for (int peer = 0; peer < size(); ++peer) {
+        if (peer == rank()) continue;
+        copy(meeting_->data_of(peer).slice(peer * part, part), data.slice(peer * part, part), stream);
+      }
+    });
+  }
+
+  /// Each rank sums one stretch into rank 0's data, in rank order, and hands it out from there.
+  void do_all_reduce(View data, Stream stream) override {
+    const std::int64_t part = (data.size + size() - 1) / size();
+    const std::int64_t first = std::min(rank() * part, data.size);
+    const std::int64_t count = std::min(part, data.size - first);
+    const auto stretch_of = [&](int peer) { return meeting_->data_of(peer).slice(first, count); };
+    together("all_reduce", data, device(), stream, [&] {
+      for (int peer = 1; peer < size(); ++peer) add(stretch_of(peer), stretch_of(0), stream);
+      for (int peer = 1; peer < size(); ++peer) copy(stretch_of(0), stretch_of(peer), stream);
+    });
+  }
+
+  template <class Work>
+  void together(std::string_view call, View data, Device where, Stream stream, Work work) {
+    gradwire::synchronize(where, stream, timeout());
+    meeting_->attend(rank(), call, data, [&] {
+      work();
+      gradwire::synchronize(where, stream, timeout());
+    });
+  }
+
+  void give_up(const Error& cause) override { meeting_->cancel(concat("rank ", rank(), ": ", cause.what())); }
+
+  std::shared_ptr<Meeting> meeting_;
+  std::string farewell_;
+};
+
+}  // namespace
+}  // namespace comm
+
+std::vector<std::shared_ptr<Transport>> in_process_transports(int ranks, TransportOptions options) {
+  if (ranks < 1) fail(ErrorCode::invalid_argument, "a transport needs at least 1 rank, not ", ranks);
+  comm::check_timeout(options.timeout);
+  require_available(options.device);
+  const auto meeting = std::make_shared<comm::Meeting>(ranks, options.timeout);
+  std::vector<std::shared_ptr<Transport>> transports;
+  transports.reserve(static_cast<std::size_t>(ranks));
+  for (int rank = 0; rank < ranks; ++rank) {
+    transports.push_back(std::make_shared<comm::InProcessTransport>(rank, ranks, options, meeting));
+  }
+  return transports;
+}
+
+}  // namespace gradwire

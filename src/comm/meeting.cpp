@@ -1,0 +1,77 @@
+#include "comm/meeting.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+
+namespace gradwire::comm {
+
+void Meeting::arrive(int rank, Call call) {
+  std::unique_lock lock(mutex_);
+  throw_if_failed();
+  calls_[static_cast<std::size_t>(rank)] = call;
+  const std::uint64_t before = begun_;
+  if (++present_ == calls_.size()) begin_if_calls_agree();
+  if (!changed_.wait_for(lock, timeout_, [&] { return begun_ != before || failure_; })) {
+    record(ErrorCode::timeout, concat(call.name, " waited ", timeout_.count(), " s for ", absent_ranks()));
+  }
+  if (begun_ == before) throw_if_failed();
+}
+
+void Meeting::spoil(int rank, const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  spoiled_ = true;
+  record(error.code(), concat("rank ", rank, ": ", error.what()));
+}
+
+void Meeting::leave() {
+  std::unique_lock lock(mutex_);
+  const std::uint64_t before = ended_;
+  if (--present_ == 0) {
+    std::ranges::fill(calls_, Call{});
+    ++ended_;
+    changed_.notify_all();
+  }
+  // Every rank is inside its work, whose own waits have deadlines.
+  changed_.wait(lock, [&] { return ended_ != before; });
+  if (spoiled_) throw_if_failed();
+}
+
+void Meeting::cancel(const std::string& reason) {
+  const std::scoped_lock lock(mutex_);
+  record(ErrorCode::transport, reason);
+}
+
+void Meeting::record(ErrorCode code, const std::string& text) {
+  if (!failure_) failure_.emplace(code, text);
+  changed_.notify_all();
+}
+
+void Meeting::begin_if_calls_agree() {
+  const Call& first = calls_.front();
+  const auto other = std::ranges::find_if(
+      calls_, [&](const Call& call) { return call.name != first.name || call.data.size != first.data.size; });
+  if (other == calls_.end()) {
+    ++begun_;
+    changed_.notify_all();
+    return;
+  }
+  record(ErrorCode::mismatch,
+         concat("rank 0 called ", first.name, " with ", first.data.bytes(), " bytes, but rank ",
+                other - calls_.begin(), " called ", other->name, " with ", other->data.bytes(), " bytes"));
+}
+
+std::string Meeting::absent_ranks() const {
+  std::string text;
+  for (std::size_t rank = 0; rank < calls_.size(); ++rank) {
+    if (calls_[rank].name.empty()) text += concat(text.empty() ? "" : ", ", "rank ", rank);
+  }
+  return text;
+}
+
+void Meeting::throw_if_failed() const {
+  // Copies of an exception share their text, so each thread gets a new one.
+  if (failure_) throw Error(failure_->code(), failure_->what());
+}
+
+}  // namespace gradwire::comm

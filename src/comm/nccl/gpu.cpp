@@ -1,0 +1,52 @@
+#include "comm/nccl/gpu.hpp"
+
+#include <nccl.h>
+
+#include <bit>
+#include <cstdlib>
+#include <string_view>
+
+#include "core/cuda/runtime.hpp"
+#include "core/fail.hpp"
+#include "core/streams.hpp"
+#include "gradwire/nccl.hpp"
+
+namespace gradwire {
+
+NcclInfo nccl_info() {
+  NcclInfo info;
+  static_cast<void>(ncclGetVersion(&info.version));
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): gradwire never changes the environment.
+  const char* const blocking = std::getenv("NCCL_COMM_BLOCKING");
+  if (gpu::device_count() == 0) {
+    info.why_unavailable = cuda_info().why_unavailable;
+  } else if (blocking != nullptr && std::string_view(blocking) == "1") {
+    info.why_unavailable = "NCCL_COMM_BLOCKING=1 would take the deadline from every wait; unset it";
+  }
+  return info;
+}
+
+namespace comm {
+
+void require_nccl(Device device) {
+  const std::string why = nccl_info().why_unavailable;
+  if (!why.empty()) fail(ErrorCode::unavailable, "NCCL is unavailable: ", why);
+  if (!device.is_cuda()) fail(ErrorCode::invalid_argument, "NCCL needs a GPU, but options.device is cpu");
+  require_available(device);
+}
+
+Device current_gpu() {
+  require_nccl(Device::cuda());
+  int index = 0;
+  gpu::check(cudaGetDevice(&index), "cudaGetDevice");
+  return Device::cuda(index);
+}
+
+GpuUuid uuid_of(Device device) {
+  cudaDeviceProp properties{};
+  gpu::check(cudaGetDeviceProperties(&properties, device.index), "cudaGetDeviceProperties");
+  return std::bit_cast<GpuUuid>(properties.uuid);
+}
+
+}  // namespace comm
+}  // namespace gradwire

@@ -1,0 +1,96 @@
+#include <utility>
+
+#include "comm/checked_transport.hpp"
+#include "comm/nccl/communicator.hpp"
+#include "comm/nccl/gpu.hpp"
+#include "comm/staging.hpp"
+#include "core/cuda/runtime.hpp"
+#include "core/fail.hpp"
+
+namespace gradwire {
+namespace comm {
+namespace {
+
+class NcclTransport final : public CheckedTransport {
+ public:
+  NcclTransport(const NcclId& id, int rank, int size, TransportOptions options)
+      : CheckedTransport(rank, size, options),
+        part_limit_(largest_part(size)),
+        own_stream_(options.device),
+        on_host_(Buffer::pinned(options.device, DType::uint8, size * part_limit_)),
+        on_gpu_(Buffer::zeros(options.device, DType::uint8, size * part_limit_)),
+        comm_(id, rank, size, options) {}
+
+  [[nodiscard]] std::string_view name() const override { return "nccl"; }
+
+  /// NCCL connects peers at the first use of each algorithm, and picks the algorithm by size.
+  void warm_up() {
+    for (const std::int64_t part : {std::int64_t{4}, part_limit_}) {
+      const View bytes = on_gpu_.view().slice(0, size() * part);
+      all_gather(bytes, own_stream_.get());
+      all_reduce({bytes.data, bytes.size / 4, DType::float32, device()}, own_stream_.get());
+    }
+    synchronize(own_stream_.get());
+  }
+
+ private:
+  void check_caller(Stream stream) const override {
+    if (stream == cudaStreamPerThread) {
+      fail(ErrorCode::invalid_argument,
+           "NCCL launches from its own thread, so it cannot use cudaStreamPerThread");
+    }
+  }
+
+  void do_all_gather(View data, Stream stream) override {
+    if (data.size > 0) comm_.all_gather(data, stream);
+  }
+
+  void do_all_reduce(View data, Stream stream) override {
+    if (data.size > 0) comm_.all_reduce(data, stream);
+  }
+
+  /// Through buffers of a fixed size, one of them pinned: freeing GPU memory or copying to pageable memory
+  /// would wait for a missing peer without a deadline.
+  void do_all_gather_host(View data) override {
+    Stream stream = own_stream_.get();
+    gather_in_pieces(*this, data, on_host_.view(), part_limit_, stream, [&](View piece) {
+      const View mirror = on_gpu_.view().slice(0, piece.size);
+      const std::int64_t part = piece.size / size();
+      copy(piece.slice(rank() * part, part), mirror.slice(rank() * part, part), stream);
+      comm_.all_gather(mirror, stream);
+      copy(mirror, piece, stream);
+      comm_.synchronize(stream);
+    });
+  }
+
+  void do_synchronize(Stream stream) override { comm_.synchronize(stream); }
+
+  void give_up(const Error& /*cause*/) override {
+    comm_.abort();
+    keep_until_exit(std::move(on_host_));
+    keep_until_exit(std::move(on_gpu_));
+  }
+
+  std::int64_t part_limit_;
+  OwnedStream own_stream_;
+  Buffer on_host_;
+  Buffer on_gpu_;
+  NcclCommunicator comm_;  ///< Last, so that its work has ended before the buffers are freed.
+};
+
+}  // namespace
+}  // namespace comm
+
+std::shared_ptr<Transport> nccl_transport(const NcclId& id, int rank, int size, TransportOptions options) {
+  comm::require_nccl(options.device);
+  comm::check_timeout(options.timeout);
+  if (rank < 0 || rank >= size) fail(ErrorCode::invalid_argument, "there is no rank ", rank, " among ", size);
+  if (id.bytes == NcclId{}.bytes) {
+    fail(ErrorCode::invalid_argument, "the NCCL id is empty; all ranks need the one from make_nccl_id");
+  }
+  auto transport = std::make_shared<comm::NcclTransport>(id, rank, size, options);
+  transport->warm_up();
+  return transport;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,74 @@
+#include "support/ranks_mpi.hpp"
+
+#include <cstdlib>
+#include <map>
+
+#include "core/fail.hpp"
+#include "gradwire/nccl.hpp"
+#include "support/exit_status.hpp"
+#include "support/ranks.hpp"
+
+namespace gradwire::test {
+namespace {
+
+/// By the label of their setup. NCCL is slow to start, so a transport serves all tests until one fails.
+using Transports = std::map<std::string, std::shared_ptr<Transport>>;
+
+void run_in_this_process(Transports& transports, const RanksSetup& setup, const RankBody& body) {
+  std::shared_ptr<Transport>& transport = transports[label_of(setup)];
+  if (!transport) {
+    const TransportOptions options{setup.device, test_timeout};
+    transport = setup.transport == "nccl" ? nccl_transport(MPI_COMM_WORLD, options)
+                                          : mpi_transport(MPI_COMM_WORLD, options);
+  }
+  run_rank(transport, body);
+
+  int failed = testing::Test::HasFailure() ? 1 : 0;
+  MPI_Allreduce(MPI_IN_PLACE, &failed, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+  if (failed == 0) return;
+  transport.reset();
+  if (!testing::Test::HasFailure()) ADD_FAILURE() << "another rank failed";
+}
+
+}  // namespace
+
+int world_rank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+int world_size() {
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  return size;
+}
+
+void join_world(int& argc, char**& argv) {
+  MPI_Init(&argc, &argv);
+  if (world_rank() != 0) GTEST_FLAG_SET(brief, true);
+  // NOLINTBEGIN(concurrency-mt-unsafe): MPI's threads are idle, and ours have not started.
+  setenv("NCCL_HOSTID", concat("gradwire-test-", world_rank()).c_str(), 1);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  setenv("NCCL_IB_DISABLE", "1", 1);
+  setenv("NCCL_RAS_ENABLE", "0", 1);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
+int run_tests_in_world(int& argc, char** argv) {
+  Transports transports;
+  const int size = world_size();
+  launcher() = {
+      .setups = {{"mpi", Device::cpu(), size}, {"mpi", Device::cuda(), size}, {"nccl", Device::cuda(), size}},
+      .run = [&](const RanksSetup& setup, const RankBody& body) {
+        run_in_this_process(transports, setup, body);
+      }};
+  testing::InitGoogleTest(&argc, argv);
+  const int status = exit_status(RUN_ALL_TESTS());
+  launcher() = {};
+  transports.clear();
+  MPI_Finalize();
+  return status;
+}
+
+}  // namespace gradwire::test
