@@ -1,1 +1,1 @@
-gradwire_test(memory SOURCES buffer_test.cpp)
+gradwire_test(memory SOURCES buffer_test.cpp npy_test.cpp workspace_test.cpp)
