@@ -1,0 +1,68 @@
+#pragma once
+
+// The files beneath NpyReader and NpyWriter. Their errors are ErrorCode::io, and name the path.
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+
+namespace gradwire::npy {
+
+/// Owns a file descriptor, or holds -1.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { reset(-1); }
+
+  void reset(int value) noexcept;
+  [[nodiscard]] int get() const { return value_; }
+
+ private:
+  int value_ = -1;
+};
+
+/// A regular file, whose length is known in advance.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+
+  void read(std::int64_t offset, std::span<std::byte> target) const;
+
+ private:
+  std::filesystem::path path_;
+  Descriptor file_;
+  std::int64_t bytes_ = 0;
+};
+
+/// A file that replaces `path` in one step, or leaves no trace. Until then it has no name, so that it
+/// vanishes even with a killed process; where the file system cannot do that, it has a hidden name beside
+/// `path`.
+class StagedFile {
+ public:
+  StagedFile(std::filesystem::path path, std::int64_t bytes);
+  StagedFile(const StagedFile&) = delete;
+  StagedFile& operator=(const StagedFile&) = delete;
+  ~StagedFile() { discard(); }
+
+  void append(std::span<const std::byte> data);
+  void commit();
+
+ private:
+  void create();
+  void discard() noexcept;
+  [[noreturn]] void give_up(int error_number);
+
+  std::filesystem::path path_;
+  std::filesystem::path target_;  ///< The path with its links resolved.
+  std::filesystem::path hidden_;
+  bool has_hidden_name_ = false;
+  Descriptor file_;
+};
+
+}  // namespace gradwire::npy
