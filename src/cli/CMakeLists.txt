@@ -1,12 +1,12 @@
 find_package(CLI11 2 REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
-find_package(MPI REQUIRED COMPONENTS C)
+
+gradwire_module(job SOURCES cores.cpp job.cpp rank_groups.cpp USES gradwire::mpi fmt::fmt)
 
 add_executable(gradwire_program)
 set_target_properties(gradwire_program PROPERTIES OUTPUT_NAME gradwire)
 target_include_directories(gradwire_program PRIVATE "${PROJECT_SOURCE_DIR}/src")
-target_compile_definitions(gradwire_program PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 gradwire_compile_options(gradwire_program)
 
 # gradwire_program_sources(SOURCES ... [CUDA_SOURCES ...] [NO_CUDA_SOURCES ...] [USES targets...])
@@ -24,10 +24,11 @@ function(gradwire_program_sources)
 endfunction()
 
 gradwire_program_sources(
-  SOURCES command_line.cpp cores.cpp flags.cpp job.cpp main.cpp rank_groups.cpp report.cpp
+  SOURCES command_line.cpp connection.cpp flags.cpp info.cpp main.cpp rank_paths.cpp
+          replay/command.cpp replay/outcome.cpp report.cpp
   CUDA_SOURCES cuda/gpu.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire::memory CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json MPI::MPI_C)
+  USES gradwire::job gradwire::nccl gradwire::share CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/train/CMakeLists.txt")
   add_subdirectory(train)

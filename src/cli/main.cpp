@@ -36,6 +36,7 @@ int run(int argc, const char* const* argv) {
 #ifdef GRADWIRE_HAS_TRAIN
   commands.push_back(make_train_command());
 #endif
+  commands.push_back(make_replay_command());
   const Request request = parse_command_line(argc, argv, commands);
 
   // A lone process needs no MPI to give help.

@@ -1,6 +1,11 @@
 # End-to-end tests of the program. The interpreter needs pytest and NumPy.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-find_package(MPI REQUIRED COMPONENTS C)
+
+add_executable(stalled_job stalled_job.cpp)
+set_target_properties(stalled_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")
+target_include_directories(stalled_job PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(stalled_job PRIVATE gradwire::job)
+gradwire_compile_options(stalled_job)
 
 set(pytest "${Python3_EXECUTABLE}" -B -m pytest -q -rs -p no:cacheprovider "${CMAKE_CURRENT_SOURCE_DIR}")
 add_test(NAME cli COMMAND ${pytest} -k "not cuda")

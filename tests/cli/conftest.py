@@ -33,15 +33,14 @@ def _not_json(constant):
 class Program:
     """`ranks=None` runs without mpirun. In `env`, None removes a variable."""
 
-    path = PROGRAM
-
     def __init__(self, folder):
         self.folder = folder
+        self.path = PROGRAM
 
     def run(self, *args, ranks=None, mpirun=(), env=None, timeout=120):
         """Returns the CompletedProcess, whatever its status."""
         launcher = [] if ranks is None else [MPIRUN, "-np", ranks, *mpirun]
-        command = [str(word) for word in (*launcher, PROGRAM, *args)]
+        command = [str(word) for word in (*launcher, self.path, *args)]
         variables = {**os.environ, **ENVIRONMENT, **(env or {})}
         with subprocess.Popen(
             command,

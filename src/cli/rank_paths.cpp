@@ -1,0 +1,63 @@
+#include "cli/rank_paths.hpp"
+
+#include <fmt/core.h>
+
+#include "gradwire/error.hpp"
+
+namespace gradwire::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view placeholder = "{rank}";
+
+/// Empty if the path cannot be followed, which opening it will report.
+fs::path resolve(const fs::path& path) {
+  std::error_code ignored;
+  return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
+}
+
+/// The files need not exist.
+bool same_file(const fs::path& first, const fs::path& second) {
+  std::error_code ignored;
+  if (fs::equivalent(first, second, ignored)) return true;
+  const fs::path resolved = resolve(first);
+  return !resolved.empty() && resolved == resolve(second);
+}
+
+[[noreturn]] void refuse(const RankPath& output, std::string_view why) {
+  throw Error(ErrorCode::invalid_argument, fmt::format("{} '{}' {}", output.flag, output.pattern, why));
+}
+
+}  // namespace
+
+bool RankPath::varies() const { return pattern.find(placeholder) != std::string::npos; }
+
+fs::path RankPath::of(int rank) const {
+  std::string path = pattern;
+  for (std::size_t at = path.find(placeholder); at != std::string::npos; at = path.find(placeholder, at)) {
+    path.replace(at, placeholder.size(), std::to_string(rank));
+  }
+  return path;
+}
+
+void require_separate_outputs(const Job& job, const RankPath& input, std::span<const RankPath> outputs) {
+  for (const RankPath& output : outputs) {
+    if (job.size() > 1 && !output.varies()) {
+      refuse(output,
+             fmt::format("needs {} in it, or all {} ranks would write one file", placeholder, job.size()));
+    }
+    const fs::path mine = output.of(job.rank());
+    for (int rank = 0; rank < job.size(); ++rank) {
+      if (same_file(mine, input.of(rank))) refuse(output, "would overwrite an input");
+      for (const RankPath& other : outputs) {
+        const bool itself = &other == &output && rank == job.rank();
+        if (!itself && same_file(mine, other.of(rank))) {
+          refuse(output, fmt::format("would overwrite another file of {}", other.flag));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace gradwire::cli

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "cli/job.hpp"
+
+namespace gradwire::cli {
+
+/// A file name in which each "{rank}" stands for a rank's number. Nothing else in it is special.
+struct RankPath {
+  std::string flag;  ///< Names it in errors.
+  std::string pattern;
+
+  [[nodiscard]] bool varies() const;
+  [[nodiscard]] std::filesystem::path of(int rank) const;
+};
+
+/// Local. Throws if one of this rank's outputs is also some rank's input, or another output of any rank,
+/// under any name.
+void require_separate_outputs(const Job& job, const RankPath& input, std::span<const RankPath> outputs);
+
+}  // namespace gradwire::cli

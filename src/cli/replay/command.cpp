@@ -1,0 +1,170 @@
+#include "cli/command.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <array>
+#include <cmath>
+#include <optional>
+
+#include "cli/connection.hpp"
+#include "cli/rank_paths.hpp"
+#include "cli/replay/outcome.hpp"
+#include "gradwire/buffer.hpp"
+#include "gradwire/error.hpp"
+#include "gradwire/npy.hpp"
+
+namespace gradwire::cli {
+namespace replay {
+namespace {
+
+/// The report holds a row for each step.
+constexpr std::int64_t max_steps = 1'000'000;
+constexpr const char* tensor_name = "gradient";
+
+NpyReader open_gradients(const std::filesystem::path& path) {
+  NpyReader reader(path);
+  const std::vector<std::int64_t>& shape = reader.shape();
+  const auto refuse = [&](std::string_view why) {
+    throw Error(ErrorCode::invalid_argument,
+                fmt::format("'{}' has shape ({}{}), and {}", path.string(), fmt::join(shape, ", "),
+                            shape.size() == 1 ? "," : "", why));
+  };
+  if (shape.size() != 2) refuse("replay needs (steps, n); save array.reshape(steps, -1)");
+  if (shape[0] > max_steps) refuse(fmt::format("replay takes up to {} steps", max_steps));
+  return reader;
+}
+
+/// One rank's exchange, fed from the host one step at a time.
+class Replayer {
+ public:
+  Replayer(Job& job, const Connection& connection, std::int64_t elements, const SharerOptions& options)
+      : job_(job),
+        device_(connection.transport->device()),
+        stream_(device_),
+        sharer_(connection.transport, {{tensor_name, elements}}, options),
+        host_(Device::cpu(), DType::float32, elements),
+        gradient_(device_.is_cuda() ? Buffer(device_, DType::float32, elements) : host_.slice(0, elements)),
+        true_sum_(Device::cpu(), DType::float64, elements) {}
+
+  /// Collective.
+  Step step(NpyReader& input, std::int64_t index, NpyWriter& output) {
+    input.read(index * host_.size(), host_.view());
+    input.read(index * host_.size(), true_sum_.view());
+    const std::span sums(true_sum_.view().as<double>(), static_cast<std::size_t>(true_sum_.size()));
+    job_.sum(sums);
+
+    if (device_.is_cuda()) copy(host_.view(), gradient_.view(), stream_.get());
+    sharer_.average(std::array{gradient_.view()}, stream_.get());
+    sharer_.synchronize(stream_.get());
+    if (device_.is_cuda()) download(gradient_.view());
+    output.append(host_.view());
+
+    const std::int64_t sent_before = stats_.bytes_sent;
+    stats_ = sharer_.stats(stream_.get());
+    Step step{.bytes_sent = stats_.bytes_sent - sent_before};
+    const float* result = host_.view().as<float>();
+    const double ranks = job_.size();
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      const double mean = sums[i] / ranks;
+      step.error_squares += (result[i] - mean) * (result[i] - mean);
+      step.mean_squares += mean * mean;
+    }
+    return step;
+  }
+
+  void write_residual(NpyWriter& output) {
+    download(sharer_.residual(tensor_name));
+    output.append(host_.view());
+  }
+
+  /// Collective.
+  void add_totals(Outcome& outcome) {
+    const CodecStats& codec = stats_.codec;
+    std::array sums{static_cast<double>(codec.guard_clips), codec.dropped_norm * codec.dropped_norm,
+                    codec.residual_norm * codec.residual_norm};
+    job_.sum(sums);
+    outcome.bytes_sent = stats_.bytes_sent;
+    outcome.dense_bytes = stats_.dense_bytes;
+    outcome.guard_clips = static_cast<std::int64_t>(sums[0]);
+    outcome.dropped_norm = std::sqrt(sums[1]);
+    outcome.residual_norm = std::sqrt(sums[2]);
+  }
+
+ private:
+  void download(ConstView source) {
+    copy(source, host_.view(), stream_.get());
+    synchronize(device_, stream_.get());
+  }
+
+  Job& job_;
+  Device device_;
+  OwnedStream stream_;
+  Sharer sharer_;
+  Buffer host_;
+  Buffer gradient_;  ///< On the device. On the CPU it is host_.
+  Buffer true_sum_;
+  SharerStats stats_;
+};
+
+class Replay final : public Command {
+ public:
+  [[nodiscard]] Help help() const override {
+    return {"replay", "Feed recorded gradients through the real exchange, and report error and bytes",
+            "mpirun -np 2 gradwire replay 'grads{rank}.npy' --out 'mean{rank}.npy' --bits 0.5"};
+  }
+
+  void declare(Flags& flags) override {
+    flags.required_text("INPUT", "FILE", input_.pattern,
+                        ".npy array of shape (steps, n); {rank} is the rank");
+    flags.required_text(out_.flag, "FILE", out_.pattern, "Each step's result: float32, (steps, n)");
+    flags.text(residual_.flag, "FILE", residual_.pattern,
+               "What the rank still owes at the end: float32, (n,)");
+    flags.sharer_options(options_);
+    placement_.declare(flags);
+  }
+
+  void run(Job& job, Report& report) override {
+    const bool keep_residual = !residual_.pattern.empty();
+    const std::array outputs{out_, residual_};
+    require_separate_outputs(job, input_, std::span(outputs).first(keep_residual ? 2 : 1));
+    NpyReader input = open_gradients(input_.of(job.rank()));
+    const std::int64_t steps = input.shape()[0];
+    const std::int64_t elements = input.shape()[1];
+    job.require_same("the input's shape (steps, n)", fmt::format("({}, {})", steps, elements));
+
+    NpyWriter out(out_.of(job.rank()), input.shape(), DType::float32);
+    std::optional<NpyWriter> residual;
+    if (keep_residual) residual.emplace(residual_.of(job.rank()), std::array{elements}, DType::float32);
+
+    const Connection connection = connect(job, placement_);
+    if (job.size() > 1 && !input_.varies())
+      job.note("the input has no {rank} in it, so all ranks read one file");
+    options_.threads = job.threads();
+    Replayer replayer(job, connection, elements, options_);
+    Outcome outcome{.elements = elements};
+    for (std::int64_t step = 0; step < steps; ++step)
+      outcome.steps.push_back(replayer.step(input, step, out));
+    if (residual) replayer.write_residual(*residual);
+    replayer.add_totals(outcome);
+
+    // add_totals has shown that every rank wrote all its data.
+    out.commit();
+    if (residual) residual->commit();
+    if (job.rank() == 0) fill_report(outcome, connection, options_, report);
+  }
+
+ private:
+  RankPath input_{"INPUT"};
+  RankPath out_{"--out"};
+  RankPath residual_{"--residual"};
+  SharerOptions options_;
+  Placement placement_;
+};
+
+}  // namespace
+}  // namespace replay
+
+std::unique_ptr<Command> make_replay_command() { return std::make_unique<replay::Replay>(); }
+
+}  // namespace gradwire::cli

@@ -1,0 +1,165 @@
+"""`gradwire replay`: the exchange and the report, with NumPy as the reference."""
+
+import numpy as np
+import pytest
+
+REPLAY = ("replay", "in{rank}.npy", "--out", "out{rank}.npy", "--residual", "left{rank}.npy")
+CPU = ("--device", "cpu")
+PLACES = [
+    pytest.param(CPU, id="cpu"),
+    pytest.param(("--device", "cuda", "--transport", "mpi"), id="cuda-mpi"),
+    pytest.param(("--device", "cuda", "--transport", "nccl"), id="cuda-nccl"),
+]
+
+
+def gaussian(ranks, steps, elements):
+    return np.random.default_rng(1).standard_normal((ranks, steps, elements), np.float32)
+
+
+def save(gradwire, gradients):
+    for rank, array in enumerate(gradients):
+        np.save(gradwire.folder / f"in{rank}.npy", array)
+
+
+def replay(gradwire, gradients, *flags):
+    """Returns the report, the results that all ranks must share, and each rank's residual."""
+    ranks, steps, elements = gradients.shape
+    save(gradwire, gradients)
+    report = gradwire.json(*REPLAY, *flags, ranks=ranks if ranks > 1 else None)
+    assert len({(gradwire.folder / f"out{rank}.npy").read_bytes() for rank in range(ranks)}) == 1
+    results = np.load(gradwire.folder / "out0.npy")
+    residuals = np.stack([np.load(gradwire.folder / f"left{rank}.npy") for rank in range(ranks)])
+    assert (results.dtype, results.shape) == (np.float32, (steps, elements))
+    assert (residuals.dtype, residuals.shape) == (np.float32, (ranks, elements))
+    assert (report["ranks"], report["steps"], report["elements"]) == gradients.shape
+    assert [step["step"] for step in report["per_step"]] == list(range(steps))
+    return report, results.astype(np.float64), residuals.astype(np.float64)
+
+
+def true_mean(gradients):
+    return gradients.mean(axis=0, dtype=np.float64)
+
+
+def relative_error(found, wanted, axis=None):
+    return np.linalg.norm(found - wanted, axis=axis) / np.linalg.norm(wanted, axis=axis)
+
+
+def conservation_error(gradients, results, residuals):
+    return relative_error(results.sum(axis=0) + residuals.mean(axis=0), true_mean(gradients).sum(axis=0))
+
+
+def step_errors(report):
+    return [step["error"] for step in report["per_step"]]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "place"),
+    [
+        pytest.param(1, CPU, id="1-cpu"),
+        pytest.param(2, CPU, id="2-cpu"),
+        *(pytest.param(3, *place.values, id=f"3-{place.id}") for place in PLACES),
+    ],
+)
+def test_gradients_are_conserved_and_the_report_is_true(gradwire, ranks, place):
+    steps, elements = 20, 100_003
+    gradients = gaussian(ranks, steps, elements)
+    report, results, residuals = replay(gradwire, gradients, *place)
+
+    assert conservation_error(gradients, results, residuals) < 1e-5
+    assert np.linalg.norm(residuals) < 3 * np.linalg.norm(gradients[:, 0])
+    assert step_errors(report) == pytest.approx(relative_error(results, true_mean(gradients), axis=1))
+    assert report["error"] == pytest.approx(relative_error(results, true_mean(gradients)))
+    assert report["residual_norm"] == pytest.approx(np.linalg.norm(residuals), rel=1e-4)
+    assert (report["skipped_steps"], report["guard_clips"], report["dropped_norm"]) == (0, 0, 0)
+    assert report["bytes_sent"] == sum(step["bytes_sent"] for step in report["per_step"])
+    assert report["bytes_sent"] == pytest.approx(steps * (ranks - 1) * elements / 8, rel=0.02)
+    assert report["dense_bytes"] == pytest.approx(steps * 2 * (ranks - 1) / ranks * 4 * elements, rel=1e-4)
+    assert (report["device"], report["transport"]) == (place[1], "nccl" if "nccl" in place else "mpi")
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_step_that_is_not_finite_is_skipped(gradwire, place):
+    gradients = gaussian(2, 6, 50_000)
+    gradients[1, 1, -1] = np.nan
+    gradients[0, 3, 7] = -np.inf
+    report, results, residuals = replay(gradwire, gradients, "--bits", 6, *place)
+
+    finite = [0, 2, 4, 5]
+    assert np.isnan(results[[1, 3]]).all()
+    assert np.isfinite(residuals).all()
+    assert [error is None for error in step_errors(report)] == [step not in finite for step in range(6)]
+    assert report["skipped_steps"] == 2
+    assert report["error"] == pytest.approx(relative_error(results[finite], true_mean(gradients[:, finite])))
+    assert report["error"] < 0.2
+
+
+def test_only_skipped_steps_give_no_error_figure(gradwire):
+    report, _, _ = replay(gradwire, np.full((1, 2, 5), np.nan, np.float32), *CPU)
+    assert (report["error"], report["skipped_steps"]) == (None, 2)
+
+
+def test_the_dense_exchange_gives_the_mean(gradwire):
+    gradients = gaussian(3, 3, 30_000)
+    report, results, residuals = replay(gradwire, gradients, "--exchange", "dense", *CPU)
+    assert relative_error(results, true_mean(gradients)) < 1e-6
+    assert not residuals.any()
+    assert report["bytes_sent"] == pytest.approx(report["dense_bytes"], rel=1e-3)
+
+
+def test_more_bits_give_less_error(gradwire):
+    gradients = gaussian(2, 4, 100_000)
+    low, high = (replay(gradwire, gradients, "--bits", bits, *CPU)[0] for bits in (0.5, 4))
+    assert high["error"] < low["error"] / 4
+    assert high["bytes_sent"] == pytest.approx(8 * low["bytes_sent"], rel=0.02)
+
+
+def test_what_the_guard_drops_is_reported(gradwire):
+    gradients = gaussian(2, 40, 50_000)
+    gradients[1, 10] *= 1000
+    guarded, _, _ = replay(gradwire, gradients, *CPU)
+    unguarded, results, residuals = replay(gradwire, gradients, "--no-guard", *CPU)
+    assert guarded["guard_clips"] > 0
+    assert 0 < guarded["dropped_norm"] < np.linalg.norm(gradients[1, 10])
+    assert step_errors(guarded)[-1] < step_errors(unguarded)[-1] / 10
+    assert (unguarded["guard"], unguarded["dropped_norm"]) == (False, 0)
+    assert conservation_error(gradients, results, residuals) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(3, 0), (3, 1), (0, 5)], ids=str)
+def test_tiny_shapes(gradwire, shape):
+    gradients = gaussian(2, *shape)
+    report, results, residuals = replay(gradwire, gradients, *CPU)
+    np.testing.assert_allclose(results, true_mean(gradients), rtol=1e-6)
+    assert not residuals.any()
+    assert report["error"] < 1e-6
+
+
+def test_the_table_shows_what_the_document_does(gradwire):
+    report, _, _ = replay(gradwire, gaussian(2, 3, 50_000), *CPU)
+    lines = gradwire.text(*REPLAY, *CPU, ranks=2).splitlines()
+    table = np.array([line.split() for line in lines[1:4]], float)
+    np.testing.assert_allclose(table, [list(step.values()) for step in report["per_step"]], rtol=1e-3)
+    assert any("2 ranks on cpu over mpi" in line for line in lines)
+
+
+@pytest.mark.parametrize("shape", [(5, 10), (4, 11)], ids=["steps", "elements"])
+def test_ranks_with_different_shapes(gradwire, shape):
+    save(gradwire, [np.ones((4, 10)), np.ones(shape), np.ones((4, 10))])
+    assert gradwire.error(*REPLAY, ranks=3).endswith(f"(4, 10) on ranks 0, 2; {shape} on rank 1")
+
+
+def test_a_file_is_missing_on_one_rank(gradwire):
+    save(gradwire, gaussian(3, 2, 10))
+    (gradwire.folder / "in1.npy").unlink()
+    assert gradwire.error(*REPLAY, ranks=3) == "rank 1: cannot read 'in1.npy': No such file or directory"
+
+
+def test_a_late_failure_on_one_rank_leaves_all_files_as_they_were(gradwire):
+    gradients = gaussian(2, 5, 10).astype(np.float64)
+    gradients[1, 4, 7] = 1e300
+    save(gradwire, gradients)
+    (gradwire.folder / "out0.npy").write_text("old")
+    message = gradwire.error(*REPLAY, *CPU, ranks=2)
+    assert message == "rank 1: cannot read 'in1.npy': the value 1e+300 at index (4, 7) overflows float32"
+    assert sorted(path.name for path in gradwire.folder.iterdir()) == ["in0.npy", "in1.npy", "out0.npy"]
+    assert (gradwire.folder / "out0.npy").read_text() == "old"
