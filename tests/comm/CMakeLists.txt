@@ -2,7 +2,6 @@ add_library(gradwire_test_ranks STATIC ../support/ranks.cpp)
 target_link_libraries(gradwire_test_ranks PUBLIC gradwire_test_support gradwire::comm gradwire::nccl)
 gradwire_compile_options(gradwire_test_ranks)
 if(GRADWIRE_MPI)
-  # The linker takes main from the library only for a program that has none.
   target_sources(gradwire_test_ranks PRIVATE ../support/ranks_main.cpp ../support/ranks_mpi.cpp)
   target_link_libraries(gradwire_test_ranks PUBLIC gradwire::mpi)
 else()
@@ -46,4 +45,15 @@ function(gradwire_ranks_test name)
   endif()
 endfunction()
 
-gradwire_ranks_test(comm SOURCES transport_test.cpp)
+gradwire_ranks_test(comm
+  SOURCES in_process_test.cpp transport_test.cpp
+  CUDA_SOURCES stall.cu stream_order_test.cpp)
+
+if(GRADWIRE_MPI)
+  gradwire_test_program(mpi SOURCES mpi_test.cpp USES gradwire_test_ranks)
+  gradwire_mpi_test(comm.mpi 3 mpi_test --mpi)
+  if(GRADWIRE_HAS_CUDA)
+    gradwire_test_program(nccl CUDA_SOURCES nccl_test.cpp stall.cu USES gradwire_test_ranks)
+    gradwire_mpi_test(comm.nccl.cuda 3 nccl_test --mpi)
+  endif()
+endif()

@@ -1,11 +1,29 @@
 #pragma once
 
+#include <cstdint>
+
 #include "gradwire/buffer.hpp"
 
-// Kernels that hold up a stream. Only for a GPU.
 namespace gradwire::test {
 
-/// Keeps `stream` busy until the host sets the pinned int32 `gate` above zero, or for `longest`.
-void stall(View gate, Seconds longest, Stream stream);
+/// Holds up a GPU's stream with a spinning kernel, until it is released or `longest` has passed.
+class Stall {
+ public:
+  Stall(Device gpu, Seconds longest, Stream stream);
+  Stall(const Stall&) = delete;
+  Stall& operator=(const Stall&) = delete;
+  ~Stall() { release(); }
+
+  void release() { *state_ = released; }
+  [[nodiscard]] bool has_expired() const { return *state_ == expired; }
+
+  static constexpr std::int32_t holding = 0;
+  static constexpr std::int32_t released = 1;
+  static constexpr std::int32_t expired = 2;
+
+ private:
+  Buffer pinned_;
+  volatile std::int32_t* state_;
+};
 
 }  // namespace gradwire::test

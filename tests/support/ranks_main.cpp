@@ -6,7 +6,6 @@
 /// Ranks are threads, or with --mpi as the first argument the processes that mpirun started.
 int main(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "--mpi") {
-    gradwire::test::join_world(argc, argv);
     return gradwire::test::run_tests_in_world(argc, argv);
   }
   testing::InitGoogleTest(&argc, argv);

@@ -30,6 +30,14 @@ void run_in_this_process(Transports& transports, const RanksSetup& setup, const 
   if (!testing::Test::HasFailure()) ADD_FAILURE() << "another rank failed";
 }
 
+/// Each process poses as a host of its own, and NCCL's sockets stay on loopback.
+void let_nccl_ranks_share_a_gpu() {
+  setenv("NCCL_HOSTID", concat("gradwire-test-", world_rank()).c_str(), 1);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  setenv("NCCL_IB_DISABLE", "1", 1);
+  setenv("NCCL_RAS_ENABLE", "0", 1);
+}
+
 }  // namespace
 
 int world_rank() {
@@ -44,18 +52,10 @@ int world_size() {
   return size;
 }
 
-void join_world(int& argc, char**& argv) {
+int run_tests_in_world(int argc, char** argv) {
   MPI_Init(&argc, &argv);
+  let_nccl_ranks_share_a_gpu();
   if (world_rank() != 0) GTEST_FLAG_SET(brief, true);
-  // NOLINTBEGIN(concurrency-mt-unsafe): MPI's threads are idle, and ours have not started.
-  setenv("NCCL_HOSTID", concat("gradwire-test-", world_rank()).c_str(), 1);
-  setenv("NCCL_SOCKET_IFNAME", "lo", 1);
-  setenv("NCCL_IB_DISABLE", "1", 1);
-  setenv("NCCL_RAS_ENABLE", "0", 1);
-  // NOLINTEND(concurrency-mt-unsafe)
-}
-
-int run_tests_in_world(int& argc, char** argv) {
   Transports transports;
   const int size = world_size();
   launcher() = {
@@ -67,7 +67,9 @@ int run_tests_in_world(int& argc, char** argv) {
   const int status = exit_status(RUN_ALL_TESTS());
   launcher() = {};
   transports.clear();
-  MPI_Finalize();
+  int finalized = 0;
+  MPI_Finalized(&finalized);
+  if (finalized == 0) MPI_Finalize();
   return status;
 }
 

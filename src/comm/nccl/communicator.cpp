@@ -35,7 +35,8 @@ void release(ncclResult_t (*end)(ncclComm_t), ncclComm_t comm, Seconds patience)
     } else {
       thread.detach();
     }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): with no thread, a leak beats a hang.
+  } catch (const std::exception&) {
+    // With no thread to be had, a leak is better than a hang.
   }
 }
 

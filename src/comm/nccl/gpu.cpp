@@ -16,7 +16,6 @@ namespace gradwire {
 NcclInfo nccl_info() {
   NcclInfo info;
   static_cast<void>(ncclGetVersion(&info.version));
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): gradwire never changes the environment.
   const char* const blocking = std::getenv("NCCL_COMM_BLOCKING");
   if (gpu::device_count() == 0) {
     info.why_unavailable = cuda_info().why_unavailable;

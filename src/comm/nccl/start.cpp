@@ -20,7 +20,6 @@ struct Seat {
 };
 
 Seat seat_on(Device device) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): gradwire never changes the environment.
   const char* const host_id = std::getenv("NCCL_HOSTID");
   return {comm::uuid_of(device), std::hash<std::string_view>{}(host_id == nullptr ? "" : host_id)};
 }

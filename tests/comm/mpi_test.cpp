@@ -1,0 +1,120 @@
+#include <thread>
+
+#include "comm/tagged.hpp"
+#include "core/fail.hpp"
+#include "gradwire/nccl.hpp"
+#include "support/heap_counter.hpp"
+#include "support/ranks_mpi.hpp"
+
+// Runs under mpirun with 3 ranks, after plain MPI_Init.
+namespace gradwire::test {
+namespace {
+
+constexpr TransportOptions patient{.timeout = test_timeout};
+constexpr auto invalid = ErrorCode::invalid_argument;
+
+TEST(Mpi, InfoNamesTheLibraryInOneLine) {
+  EXPECT_THAT(mpi_info().library, testing::MatchesRegex("[^,\n]*[0-9][^,\n]*"));
+}
+
+TEST(Mpi, RanksAreThoseOfTheCallersCommunicator) {
+  const bool alone = world_rank() == 1;
+  MPI_Comm part = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, alone ? 1 : 0, -world_rank(), &part);
+  const auto transport = mpi_transport(part, patient);
+  MPI_Comm_free(&part);
+  EXPECT_EQ(transport->size(), alone ? 1 : 2);
+  EXPECT_EQ(transport->rank(), world_rank() == 0 ? 1 : 0);
+  expect_working(*transport, nullptr);
+}
+
+TEST(Mpi, TheCallersErrorHandlerStays) {
+  const auto transport = mpi_transport(MPI_COMM_WORLD, patient);
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
+  EXPECT_EQ(handler, MPI_ERRORS_ARE_FATAL);
+  MPI_Errhandler_free(&handler);
+}
+
+TEST(Mpi, ABadStartNamesTheCause) {
+  EXPECT_THAT([] { return mpi_transport(MPI_COMM_NULL); }, fails_with(invalid, "MPI_COMM_NULL"));
+  const Device device = world_rank() == 1 ? Device::cuda(99) : Device::cpu();
+  EXPECT_THAT([&] { return mpi_transport(MPI_COMM_WORLD, {device, test_timeout}); },
+              fails_with(ErrorCode::unavailable, "rank 1: cuda:99 is unavailable"));
+}
+
+TEST(Mpi, AnotherThreadIsRefusedWithoutThreadSupport) {
+  const auto transport = mpi_transport(MPI_COMM_WORLD, patient);
+  std::thread([&] {
+    EXPECT_THAT([&] { transport->all_gather_host({}); }, fails_with(invalid, "MPI_THREAD_SERIALIZED"));
+  }).join();
+  expect_working(*transport, nullptr);
+}
+
+TEST(Mpi, ReserveCoversTheFirstCalls) {
+  const auto transport = mpi_transport(MPI_COMM_WORLD, patient);
+  const Buffer data = Buffer::zeros(Device::cpu(), DType::float32, 3 << 20);
+  transport->reserve(data.view().bytes());
+  const std::int64_t before = heap_allocations();
+  transport->all_gather(data.view(), nullptr);
+  transport->all_reduce(data.view(), nullptr);
+  EXPECT_EQ(heap_allocations(), before);
+}
+
+TEST(Mpi, NcclGivesAllRanksTheReasonThatItIsUnavailable) {
+  const std::string why = nccl_info().why_unavailable;
+  if (why.empty()) GTEST_SKIP() << "NCCL is available";
+  const auto unavailable = fails_with(ErrorCode::unavailable, why);
+  EXPECT_THAT([] { return nccl_transport(MPI_COMM_WORLD); }, unavailable);
+  EXPECT_THAT([] { return nccl_transport(MPI_COMM_WORLD, {Device::cuda()}); }, unavailable);
+  EXPECT_THAT([] { return nccl_transport(NcclId{}, 0, 1, {Device::cuda()}); }, unavailable);
+  EXPECT_THAT(make_nccl_id, unavailable);
+}
+
+TEST(Mpi, ARankThatComesAfterTheTimeoutCannotReachTheCallersMemory) {
+  MPI_Barrier(MPI_COMM_WORLD);
+  auto transport = mpi_transport(MPI_COMM_WORLD, {.timeout = Seconds(1)});
+  std::vector<float> data = own_tag(*transport, 1);
+  const std::vector<float> before = data;
+  const bool late = world_rank() == 2;
+  if (!late) {
+    EXPECT_THAT([&] { transport->all_gather(view_of(data), nullptr); },
+                fails_with(ErrorCode::timeout, concat("rank ", world_rank(), " of 3 waited 1 s")));
+    expect_refusal(*transport, view_of(data));
+    transport.reset();
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  // The barriers drive the abandoned collective, which now completes.
+  if (late) transport->all_gather(view_of(data), nullptr);
+  MPI_Barrier(MPI_COMM_WORLD);
+  EXPECT_EQ(data, late ? all_tags(*transport, 1) : before);
+}
+
+TEST(Mpi, TheStartHasADeadline) {
+  MPI_Comm comm = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  const auto start = [&] { return mpi_transport(comm, {.timeout = Seconds(0.1)}); };
+  if (world_rank() != 2) {
+    EXPECT_THAT(start, fails_with(ErrorCode::timeout, "MPI_Comm_idup"));
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  // Completes the abandoned copy, so that MPI can be finalised. The peers have gone all the same.
+  if (world_rank() == 2) {
+    EXPECT_THAT(start, fails_with(ErrorCode::timeout, "rank 2 of 3"));
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+// The last test, since it ends MPI.
+TEST(Mpi, ATransportOutlivesFinalize) {
+  auto transport = mpi_transport(MPI_COMM_WORLD, patient);
+  expect_working(*transport, nullptr);
+  MPI_Finalize();
+  const auto too_late = fails_with(ErrorCode::unavailable, "MPI_Finalize");
+  EXPECT_THAT([&] { transport->all_gather_host({}); }, too_late);
+  EXPECT_THAT([] { return mpi_transport(MPI_COMM_WORLD); }, too_late);
+  transport.reset();
+}
+
+}  // namespace
+}  // namespace gradwire::test

@@ -1,0 +1,154 @@
+#include "gradwire/nccl.hpp"
+
+#include <cstdlib>
+
+#include "comm/stall.hpp"
+#include "comm/tagged.hpp"
+#include "core/cuda/runtime.hpp"
+#include "support/ranks_mpi.hpp"
+
+// Runs under mpirun with 3 ranks.
+namespace gradwire::test {
+namespace {
+
+constexpr Device first_gpu = Device::cuda();
+constexpr auto invalid = ErrorCode::invalid_argument;
+
+using Nccl = RanksTest;
+
+NcclId distributed_id() {
+  NcclId id = world_rank() == 0 ? make_nccl_id() : NcclId{};
+  MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
+  return id;
+}
+
+/// Two buffers, one for each collective.
+struct Step {
+  explicit Step(Transport& on)
+      : transport(on),
+        gathered(first_gpu, DType::float32, on.size()),
+        summed(first_gpu, DType::float32, on.size()) {}
+
+  void fill(float first, Stream stream) const {
+    const std::vector<float> mine = own_tag(transport, first);
+    copy(view_of(mine), gathered.view(), stream);
+    copy(view_of(mine), summed.view(), stream);
+    transport.synchronize(stream);
+  }
+
+  void queue(Stream stream) const {
+    transport.all_gather(gathered.view(), stream);
+    transport.all_reduce(summed.view(), stream);
+  }
+
+  void expect_results(float first, Stream stream) const {
+    transport.synchronize(stream);
+    EXPECT_EQ(download(gathered.view(), stream), all_tags(transport, first));
+    EXPECT_EQ(download(summed.view(), stream), all_tags(transport, first));
+  }
+
+  Transport& transport;
+  Buffer gathered;
+  Buffer summed;
+};
+
+TEST_P(Nccl, CallsReturnWhileTheGpuIsBusy) {
+  on_ranks([](Peer transport, Stream stream) {
+    const Step step(*transport);
+    step.fill(1, stream);
+    Stall stall(first_gpu, Seconds(10), stream);
+    step.queue(stream);
+    EXPECT_FALSE(stall.has_expired());
+    stall.release();
+    step.expect_results(1, stream);
+  });
+}
+
+TEST_P(Nccl, CallsReplayFromAGraph) {
+  on_ranks([](Peer transport, Stream stream) {
+    const Step step(*transport);
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t replay = nullptr;
+    gpu::check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "cudaStreamBeginCapture");
+    step.queue(stream);
+    gpu::check(cudaStreamEndCapture(stream, &graph), "cudaStreamEndCapture");
+    gpu::check(cudaGraphInstantiate(&replay, graph, 0), "cudaGraphInstantiate");
+    for (const float first : {10.0F, 20.0F}) {
+      step.fill(first, stream);
+      gpu::check(cudaGraphLaunch(replay, stream), "cudaGraphLaunch");
+      step.expect_results(first, stream);
+    }
+    gpu::check(cudaGraphExecDestroy(replay), "cudaGraphExecDestroy");
+    gpu::check(cudaGraphDestroy(graph), "cudaGraphDestroy");
+  });
+}
+
+TEST_P(Nccl, RefusesThePerThreadStream) {
+  on_ranks([](Peer transport, Stream /*stream*/) {
+    EXPECT_THAT([&] { transport->all_reduce({}, cudaStreamPerThread); },
+                fails_with(invalid, "cudaStreamPerThread"));
+  });
+}
+
+TEST_P(Nccl, StartsFromADistributedId) {
+  const auto transport = nccl_transport(distributed_id(), 2 - world_rank(), 3, {first_gpu, test_timeout});
+  EXPECT_EQ(transport->rank(), 2 - world_rank());
+  expect_working(*transport, OwnedStream(first_gpu).get());
+}
+
+TEST_P(Nccl, StartsOnTheCurrentDevice) {
+  const auto transport = nccl_transport(MPI_COMM_SELF);
+  EXPECT_EQ(transport->device(), first_gpu);
+  expect_working(*transport, nullptr);
+}
+
+TEST_P(Nccl, ABadStartNamesTheCause) {
+  EXPECT_THAT([] { return nccl_transport({}, 3, 3, {first_gpu}); }, fails_with(invalid, "no rank 3 among 3"));
+  EXPECT_THAT([] { return nccl_transport({}, 0, 3, {first_gpu}); }, fails_with(invalid, "id is empty"));
+  const Device chosen = world_rank() == 1 ? Device::cpu() : first_gpu;
+  EXPECT_THAT([&] { return nccl_transport(MPI_COMM_WORLD, {chosen, test_timeout}); },
+              fails_with(invalid, "rank 1: NCCL needs a GPU"));
+}
+
+TEST_P(Nccl, TwoRanksOnOneGpuAreNamed) {
+  const char* const host_id = std::getenv("NCCL_HOSTID");
+  ASSERT_NE(host_id, nullptr);
+  const std::string saved = host_id;
+  if (world_rank() != 1) setenv("NCCL_HOSTID", "shared", 1);
+  EXPECT_THAT([] { return nccl_transport(MPI_COMM_WORLD); },
+              fails_with(invalid, "ranks 0 and 2 are on the same GPU"));
+  setenv("NCCL_HOSTID", saved.c_str(), 1);
+}
+
+TEST_P(Nccl, AMissingRankEndsTheTransportAndFreesTheStream) {
+  const OwnedStream stream(first_gpu);
+  const Buffer data = Buffer::zeros(first_gpu, DType::float32, 3);
+  const auto transport = nccl_transport(MPI_COMM_WORLD, {first_gpu, Seconds(8)});
+  if (world_rank() != 2) {
+    const auto step = [&] {
+      transport->all_gather(data.view(), stream.get());
+      transport->synchronize(stream.get());
+    };
+    // A rank may see its peer give up before its own deadline passes.
+    const auto code = testing::AnyOf(ErrorCode::timeout, ErrorCode::transport);
+    EXPECT_THAT(step, testing::Throws<Error>(testing::Property(&Error::code, code)));
+    expect_refusal(*transport, data.view());
+    EXPECT_NO_THROW(synchronize(first_gpu, stream.get(), Seconds(10)));
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+TEST_P(Nccl, TheStartHasADeadline) {
+  const NcclId id = distributed_id();
+  if (world_rank() != 2) {
+    EXPECT_THAT([&] { return nccl_transport(id, world_rank(), 3, {first_gpu, Seconds(1)}); },
+                fails_with(ErrorCode::timeout, "ncclCommInitRankConfig"));
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Nccl, testing::Values(RanksSetup{"nccl", first_gpu, 3}),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace gradwire::test
