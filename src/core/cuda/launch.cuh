@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+
+#include "core/cuda/runtime.hpp"
+
+namespace gradwire::gpu {
+
+struct Grid {
+  std::int64_t blocks = 1;
+  int threads = 1;
+  std::size_t shared_bytes = 0;
+};
+
+/// Queues a kernel on the current device, and throws if the launch fails. An empty grid does nothing.
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+}  // namespace gradwire::gpu

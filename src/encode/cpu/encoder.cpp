@@ -1,0 +1,212 @@
+#include "encode/cpu/encoder.hpp"
+
+#include <numeric>
+
+#include "encode/cpu/workers.hpp"
+
+namespace gradwire::native {
+namespace {
+
+void enter(Histogram& histogram, Word bits) {
+  if (bits == 0) return;
+  ++histogram.counts[bits >> Histogram::bin_shift];
+  histogram.largest_bits = std::max(histogram.largest_bits, bits);
+}
+
+void make_cumulative(Histogram& histogram) {
+  std::partial_sum(std::rbegin(histogram.counts), std::rend(histogram.counts), std::rbegin(histogram.counts));
+}
+
+template <class T>
+void take_sample(const T* gradient, const float* residual, const Segment& segment, const SegmentState& state,
+                 Sample& sample) {
+  constexpr int prefetch_distance = 16;
+  sample = {};
+  const SampledGroups groups(segment, state.steps);
+  for (int index = 0; index < groups.count; ++index) {
+    const int ahead = groups.element(std::min(index + prefetch_distance, groups.count - 1));
+    __builtin_prefetch(gradient + ahead);
+    __builtin_prefetch(residual + ahead);
+    const int first = groups.element(index);
+    for (int element = first; element < std::min(first + group_elements, segment.elements); ++element) {
+      const float owed =
+          state.next_clip > 0 ? clamped(residual[element], state.next_clip) : residual[element];
+      const float value = widen(gradient[element]);
+      ++sample.elements;
+      if (magnitude_bits(owed + value) >= overflow_bits) continue;
+      enter(sample.sums, magnitude_bits(owed + value));
+      enter(sample.gradients, magnitude_bits(value));
+      sample.gradient_bins += magnitude_bits(value) >> Histogram::bin_shift;
+    }
+  }
+  make_cumulative(sample.sums);
+  make_cumulative(sample.gradients);
+}
+
+template <class T>
+Word largest_finite_bits(const T* gradient, int elements) {
+  Word largest = 0;
+  for (int element = 0; element < elements; ++element) {
+    const Word bits = magnitude_bits(widen(gradient[element]));
+    largest = std::max(largest, bits < overflow_bits ? bits : 0);
+  }
+  return largest;
+}
+
+/// Returns the sum of the squares of what it took away. `dropped` may be null.
+double clip_residual(const TileSource& source, float clip, float* dropped) {
+  double squares = 0;
+  for (int element = 0; element < source.elements; ++element) {
+    const float kept = clamped(source.residual[element], clip);
+    const float lost = source.residual[element] - kept;
+    source.residual[element] = kept;
+    squares += static_cast<double>(lost) * lost;
+    if (dropped != nullptr) dropped[element] += lost;
+  }
+  return squares;
+}
+
+}  // namespace
+
+CpuEncoder::CpuEncoder(const Layout& layout, const CodecMemory& memory, const TileKernels& kernels,
+                       int workers)
+    : layout_(layout), memory_(memory), kernels_(kernels), scratch_(workers) {}
+
+void CpuEncoder::plan(int index, Sample& sample) {
+  const Segment& segment = memory_.segments[index];
+  if (segment.raw()) return;
+  SegmentState& state = memory_.states[index];
+  const ConstView& gradient = gradients_[segment.tensor];
+  with_gradient_type(gradient.dtype, [&]<class T>(T /*type*/) {
+    const T* values = static_cast<const T*>(gradient.data) + segment.start;
+    if (state.steps == 0) state.outcome.largest_owed_bits = largest_finite_bits(values, segment.elements);
+    take_sample(values, memory_.residuals + segment.residual, segment, state, sample);
+  });
+  plan_step(state, sample, segment, memory_.guard, [](auto test) {
+    int candidate = 31;
+    while (candidate >= 0 && !test(candidate)) --candidate;
+    return candidate;
+  });
+  Word* slot = message_ + segment.slot;
+  std::fill_n(slot, segment.payload_at(), 0);
+  slot[Segment::step_at] = bits_of(state.plan.step);
+  slot[Segment::first_tile_at] = state.plan.first_tile;
+}
+
+CpuEncoder::Rounded CpuEncoder::locate(int turn) const {
+  const int index = memory_.segment_of_tile[turn];
+  const Segment& segment = memory_.segments[index];
+  const int tile = segment.tile_in_turn(memory_.states[index].plan.first_tile, turn - segment.tiles_before);
+  const std::int64_t first = std::int64_t{tile} * tile_elements;
+  const ConstView gradient =
+      gradients_[segment.tensor].slice(segment.start + first, segment.elements_in(tile));
+  return {index,
+          tile,
+          {gradient.data, gradient.dtype, memory_.residuals + segment.residual + first,
+           segment.elements_in(tile)}};
+}
+
+void CpuEncoder::round(int turn, const TileSource& next, Rounded& rounded, TileWork& work) const {
+  const Segment& segment = memory_.segments[rounded.segment];
+  const Plan& plan = memory_.states[rounded.segment].plan;
+  if (plan.clip > 0) {
+    const std::ptrdiff_t first = rounded.source.residual - memory_.residuals;
+    rounded.dropped_squares = clip_residual(rounded.source, plan.clip,
+                                            memory_.dropped != nullptr ? memory_.dropped + first : nullptr);
+  }
+  kernels_.add(rounded.source, work);
+  if (segment.raw()) return;
+  kernels_.round(rounded.source, next, plan, max_level, work);
+  rounded.wanted_words = work.shape.words();
+  if (turn == segment.tiles_before && rounded.wanted_words > segment.capacity) {
+    kernels_.round(rounded.source, next, plan, level_limit_to_fit(work.shape, segment.capacity), work);
+  }
+}
+
+void CpuEncoder::claim_room(int turn, Rounded& rounded, const TileWork& work) {
+  finite_ = finite_ && work.finite;
+  const Segment& segment = memory_.segments[rounded.segment];
+  if (segment.raw()) return;
+  SegmentState& state = memory_.states[rounded.segment];
+  Outcome& outcome = state.outcome;
+  Totals& totals = *memory_.totals;
+  if (turn == segment.tiles_before) {
+    claimed_words_ = 0;
+    totals.guard_clips += state.plan.clip > 0 ? 1 : 0;
+  }
+  const int offset = claimed_words_;
+  const int words = work.shape.words();
+  claimed_words_ += words;
+  const bool kept = claimed_words_ <= segment.capacity;
+  if (kept) {
+    rounded.offset = offset;
+    totals.entries += work.shape.ones + work.shape.larger;
+    totals.used_words += words;
+  } else {
+    if (offset <= segment.capacity) outcome.first_deferred_tile = rounded.tile;
+    totals.deferred_tiles += words > 0 ? 1 : 0;
+  }
+  totals.dropped_squares += rounded.dropped_squares;
+  outcome.wanted_words += rounded.wanted_words;
+  outcome.largest_gradient_bits = std::max(outcome.largest_gradient_bits, work.largest_gradient_bits);
+  outcome.largest_owed_bits =
+      std::max(outcome.largest_owed_bits, kept ? work.largest_residual_bits : work.largest_sum_bits);
+
+  // The tile that ends the payload clears the rest of it.
+  if (offset <= segment.capacity && (!kept || turn + 1 == segment.tiles_before + segment.tiles)) {
+    Word* payload = message_ + segment.slot + segment.payload_at();
+    std::fill(payload + (kept ? claimed_words_ : offset), payload + segment.capacity, 0);
+  }
+}
+
+void CpuEncoder::place(const Rounded& rounded, const TileWork& work) const {
+  const Segment& segment = memory_.segments[rounded.segment];
+  Word* slot = message_ + segment.slot;
+  if (segment.raw()) {
+    std::memcpy(slot, work.sums.data(), segment.elements * sizeof(float));
+  } else if (rounded.offset < 0) {
+    std::copy_n(work.sums.begin(), rounded.source.elements, rounded.source.residual);
+  } else {
+    list_in_directory(segment, slot, rounded.tile, work.shape, rounded.offset);
+    std::copy_n(work.words.begin(), work.shape.words(), slot + segment.payload_at() + rounded.offset);
+  }
+}
+
+void CpuEncoder::encode_batch(int batch, Scratch& scratch) {
+  const int first = batch * batch_tiles;
+  const int count = std::min(batch_tiles, layout_.tiles - first);
+  // The batch that this worker is likely to take next.
+  const int after = std::min(first + (batch_tiles * static_cast<int>(scratch_.size())), layout_.tiles - 1);
+  std::array<Rounded, batch_tiles + 1> tiles;
+  for (int index = 0; index <= count; ++index) tiles[index] = locate(index < count ? first + index : after);
+  for (int index = 0; index < count; ++index) {
+    round(first + index, tiles[index + 1].source, tiles[index], scratch.tiles[index]);
+  }
+
+  for (int seen = claimed_batches_; seen != batch; seen = claimed_batches_) claimed_batches_.wait(seen);
+  for (int index = 0; index < count; ++index) claim_room(first + index, tiles[index], scratch.tiles[index]);
+  claimed_batches_ = batch + 1;
+  claimed_batches_.notify_all();
+
+  for (int index = 0; index < count; ++index) place(tiles[index], scratch.tiles[index]);
+}
+
+void CpuEncoder::encode(std::span<const ConstView> gradients, Word* message) {
+  gradients_ = gradients;
+  message_ = message;
+  claimed_batches_ = 0;
+  finite_ = true;
+  std::fill(message + layout_.message_words - trailer_words, message + layout_.message_words, 0);
+
+  const auto workers = static_cast<int>(scratch_.size());
+  for_each_item(workers, static_cast<int>(layout_.segments.size()),
+                [&](int index, int worker) { plan(index, scratch_[worker].sample); });
+  for_each_item(workers, (layout_.tiles + batch_tiles - 1) / batch_tiles,
+                [&](int batch, int worker) { encode_batch(batch, scratch_[worker]); });
+
+  const MessageHeader header{magic, format_version, finite_ ? 0 : not_finite_flag,
+                             static_cast<Word>(memory_.totals->steps++), memory_.layout_hash};
+  std::memcpy(message, &header, sizeof header);
+}
+
+}  // namespace gradwire::native

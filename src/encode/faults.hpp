@@ -1,0 +1,39 @@
+#pragma once
+
+// What a decoder finds wrong with its messages, and how that reaches the host without a wait.
+
+#include "encode/format.hpp"
+
+namespace gradwire::native {
+
+enum class HeaderFault : Word { none, foreign, version, layout, step_number };
+
+struct HeaderVerdict {
+  HeaderFault fault = HeaderFault::none;
+  std::uint64_t expected = 0;
+  std::uint64_t found = 0;
+};
+
+/// `first` is the header of the first message, whose step number the others must have.
+GRADWIRE_HD HeaderVerdict check_header(const MessageHeader& header, const MessageHeader& first,
+                                       std::uint64_t layout_hash) {
+  if (header.magic != magic) return {HeaderFault::foreign, magic, header.magic};
+  if (header.version != format_version) return {HeaderFault::version, format_version, header.version};
+  if (header.layout_hash != layout_hash) return {HeaderFault::layout, layout_hash, header.layout_hash};
+  if (header.step_number != first.step_number) {
+    return {HeaderFault::step_number, first.step_number, header.step_number};
+  }
+  return {};
+}
+
+/// Lies in host memory that the device can write. Messages are counted from 1 here, so that 0 means none.
+struct Faults {
+  HeaderVerdict header;  ///< Valid once bad_header is set.
+  Word bad_header = 0;
+  Word damaged_tile = 0;
+};
+
+/// Throws for a recorded fault, and clears the record.
+void raise_faults(Faults& faults);
+
+}  // namespace gradwire::native

@@ -1,0 +1,65 @@
+#include "encode/layout.hpp"
+
+#include <algorithm>
+
+#include "encode/tensors.hpp"
+
+namespace gradwire::native {
+namespace {
+
+constexpr int residual_alignment = 32;
+
+std::int64_t divide_up(std::int64_t value, std::int64_t by) { return (value + by - 1) / by; }
+
+/// FNV-1a over the value's eight bytes, lowest first.
+std::uint64_t hash_in(std::uint64_t hash, std::uint64_t value) {
+  for (int shift = 0; shift < 64; shift += 8) hash = (hash ^ ((value >> shift) & 0xFFU)) * 0x100000001B3U;
+  return hash;
+}
+
+}  // namespace
+
+Layout::Layout(std::span<const TensorSpec> tensors, double bits)
+    : hash(hash_in(0xCBF29CE484222325U, std::bit_cast<std::uint64_t>(bits))) {
+  check_bits(bits);
+  check_tensors(tensors);
+  for (const TensorSpec& tensor : tensors) {
+    const auto index = static_cast<int>(residual_starts.size());
+    residual_starts.push_back(residual_elements);
+    const std::int64_t tensor_tiles = divide_up(tensor.elements, tile_elements);
+    const std::int64_t parts = divide_up(tensor_tiles, max_segment_tiles);
+    for (std::int64_t part = 0; part < parts; ++part) {
+      const std::int64_t start = part * tensor_tiles / parts * tile_elements;
+      const std::int64_t end = std::min((part + 1) * tensor_tiles / parts * tile_elements, tensor.elements);
+      add_segment(index, start, static_cast<int>(end - start), tensor.elements <= max_raw_elements, bits);
+    }
+    residual_elements += divide_up(tensor.elements, residual_alignment) * residual_alignment;
+    elements += tensor.elements;
+    hash = hash_in(hash, tensor.elements);
+  }
+  message_words += trailer_words - (message_words % trailer_words);
+}
+
+void Layout::add_segment(int tensor, std::int64_t start, int length, bool raw, double bits) {
+  Segment segment{.start = start,
+                  .slot = message_words,
+                  .residual = residual_elements + start,
+                  .tensor = tensor,
+                  .elements = length,
+                  .tiles = static_cast<int>(divide_up(length, tile_elements)),
+                  .tiles_before = tiles};
+  if (raw) {
+    message_words += length;
+    raw_elements += length;
+  } else {
+    // Each slot pays for the message's header and trailer, so its size does not depend on its neighbours.
+    const int budget = static_cast<int>(length * bits / 32) - header_words - trailer_words;
+    segment.capacity = std::max(budget - segment.payload_at(), min_capacity);
+    message_words += segment.payload_at() + segment.capacity;
+    capacity += segment.capacity;
+  }
+  tiles += segment.tiles;
+  segments.push_back(segment);
+}
+
+}  // namespace gradwire::native

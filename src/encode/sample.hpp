@@ -1,0 +1,103 @@
+#pragma once
+
+// The sample from which a segment's step size is chosen, and the size of message that it predicts.
+
+#include <cmath>
+
+#include "encode/rounding.hpp"
+
+namespace gradwire::native {
+
+/// A sample is made of groups of this many neighbours, which cost one memory access.
+inline constexpr int group_elements = 4;
+
+/// Which groups of a segment one step samples: one from each of `count` equal stretches, or all.
+struct SampledGroups {
+  int total = 0;
+  int count = 0;
+  Word seed = 0;
+
+  GRADWIRE_HD SampledGroups(const Segment& segment, Word step_number)
+      : total((segment.elements + group_elements - 1) / group_elements),
+        seed(step_number * 0x9E3779B9U),
+        shift_(shift_for(segment)) {
+    count = total < (1 << shift_) ? total : 1 << shift_;
+  }
+
+  /// The first element of the group with this index.
+  [[nodiscard]] GRADWIRE_HD int element(int index) const {
+    if (count == total) return index * group_elements;
+    const auto from = static_cast<int>((std::int64_t{index} * total) >> shift_);
+    const auto to = static_cast<int>(((std::int64_t{index} + 1) * total) >> shift_);
+    Word hash = (seed + index) * 0x85EBCA6BU;
+    hash = (hash ^ (hash >> 15)) * 0xC2B2AE35U;
+    return (from + static_cast<int>((std::uint64_t{hash} * (to - from)) >> 32)) * group_elements;
+  }
+
+ private:
+  /// The fewer elements a budget sends, the more it takes to count them to a few percent.
+  GRADWIRE_HD static int shift_for(const Segment& segment) {
+    const int words_per_tile = segment.capacity / segment.tiles;
+    if (words_per_tile >= 96) return 12;
+    return words_per_tile >= 48 ? 13 : 14;
+  }
+
+  int shift_;
+};
+
+/// Magnitudes by exponent and four bits of mantissa. Zeros are left out.
+struct Histogram {
+  static constexpr int bins = 4096;
+  static constexpr int bin_shift = 19;
+
+  /// While it is filled, the count in each bin. Then the count in that bin and all higher ones.
+  Word counts[bins];
+  Word largest_bits;
+
+  /// About how many magnitudes pass `threshold`, once the counts are cumulative.
+  [[nodiscard]] GRADWIRE_HD float above(float threshold) const {
+    const Word bits = bits_of(threshold);
+    const Word bin = bits >> bin_shift;
+    const float fraction = static_cast<float>(bits - (bin << bin_shift)) / (1 << bin_shift);
+    return static_cast<float>(counts[bin]) - (static_cast<float>(counts[bin] - counts[bin + 1]) * fraction);
+  }
+};
+
+/// All integers, so the order in which it is filled does not matter.
+struct Sample {
+  Histogram sums;       ///< Of residual plus gradient.
+  Histogram gradients;  ///< Of the gradient alone.
+  Word gradient_bins;   ///< The sum of the gradients' bin numbers, which are logarithms.
+  Word elements;        ///< Zeros included.
+};
+
+/// List::end() for an average count, which need not be whole.
+GRADWIRE_HD float average_list_bits(float count) {
+  if (count >= bitmap_entries) return tile_elements + count;
+  if (count < 1) return 15 * count;
+  const int low_bits = 12 - bit_length(static_cast<Word>(count));
+  return (count * static_cast<float>(low_bits + 2)) + static_cast<float>(tile_elements >> low_bits);
+}
+
+/// The payload that `step` would give if the sampled magnitudes were spread evenly over the tiles.
+GRADWIRE_HD float predicted_words(const Histogram& histogram, Word sampled, const Segment& segment,
+                                  float step) {
+  const auto tiles = static_cast<float>(segment.tiles);
+  const float to_tile = static_cast<float>(segment.elements) / (static_cast<float>(sampled) * tiles);
+  const auto reaching = [&](int level) {
+    return histogram.above((static_cast<float>(level) - 0.5F) * step) * to_tile;
+  };
+  const float entries = reaching(1);
+  const float larger = reaching(2);
+  constexpr float padding = 16;
+  float bits =
+      average_list_bits(entries - larger) + average_list_bits(larger) + (padding * std::fmin(entries, 1.0F));
+  // One entry that needs another level bit costs that bit for all larger entries of its tile.
+  for (int bit = 0; bit < 15; ++bit) {
+    const float needing = reaching(2 + (1 << bit));
+    bits += std::fmax(needing, larger * std::fmin(needing, 1.0F));
+  }
+  return bits * tiles / 32;
+}
+
+}  // namespace gradwire::native

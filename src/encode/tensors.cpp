@@ -1,0 +1,59 @@
+#include "encode/tensors.hpp"
+
+#include <unordered_set>
+
+#include "core/fail.hpp"
+#include "core/floats.hpp"
+
+namespace gradwire {
+
+void check_tensors(std::span<const TensorSpec> tensors) {
+  std::unordered_set<std::string_view> names;
+  std::int64_t total = 0;
+  for (const TensorSpec& tensor : tensors) {
+    const auto refuse = [&](const auto&... why) {
+      fail(ErrorCode::invalid_argument, "tensor \"", tensor.name, "\" ", why...);
+    };
+    if (!names.insert(tensor.name).second) refuse("is listed twice");
+    if (tensor.elements < 0) refuse("has ", tensor.elements, " elements");
+    if (tensor.elements > max_total_elements - total) refuse("takes the total past 2^40 elements");
+    if (!is_gradient_type(tensor.dtype)) {
+      refuse("is ", name_of(tensor.dtype), "; gradients are float32, float16 or bfloat16");
+    }
+    total += tensor.elements;
+  }
+}
+
+void check_bits(double bits) {
+  if (bits >= min_bits && bits <= max_bits) return;
+  fail(ErrorCode::invalid_argument, "bits must be from ", min_bits, " to ", max_bits, ", not ", bits);
+}
+
+void check_view_count(std::size_t tensors, std::size_t views, std::string_view role) {
+  if (views != tensors)
+    fail(ErrorCode::invalid_argument, "got ", views, " ", role, "s for ", tensors, " tensors");
+}
+
+void check_tensor_view(const TensorSpec& tensor, ConstView view, Device device, std::string_view role) {
+  const auto refuse = [&](const auto&... why) {
+    fail(ErrorCode::invalid_argument, "the ", role, " of \"", tensor.name, "\" ", why...);
+  };
+  if (view.size != tensor.elements) refuse("has ", view.size, " elements, not ", tensor.elements);
+  if (!is_gradient_type(view.dtype)) refuse("is ", name_of(view.dtype), ", not float32, float16 or bfloat16");
+  if (view.size == 0) return;
+  if (view.device != device) refuse("is on ", name_of(view.device), ", not on ", name_of(device));
+  if (view.data == nullptr) refuse("is null");
+  if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+    refuse("is not aligned to its element size");
+  }
+}
+
+void check_gradient(const TensorSpec& tensor, ConstView view, Device device) {
+  check_tensor_view(tensor, view, device, "gradient");
+  if (view.dtype != tensor.dtype && view.size > 0) {
+    fail(ErrorCode::invalid_argument, "the gradient of \"", tensor.name, "\" is ", name_of(view.dtype),
+         ", not ", name_of(tensor.dtype));
+  }
+}
+
+}  // namespace gradwire

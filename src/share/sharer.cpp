@@ -1,0 +1,106 @@
+#include "gradwire/sharer.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "encode/tensors.hpp"
+#include "share/exchanger.hpp"
+#include "share/handshake.hpp"
+#include "share/phase_clock.hpp"
+
+namespace gradwire {
+
+std::string_view name_of(Exchange exchange) {
+  switch (exchange) {
+    case Exchange::gather:
+      return "gather";
+    case Exchange::dense:
+      return "dense";
+  }
+  fail(ErrorCode::invalid_argument, "unknown exchange ", static_cast<int>(exchange));
+}
+
+struct Sharer::Impl {
+  Impl(std::shared_ptr<Transport> over, std::vector<TensorSpec> specs, const SharerOptions& options)
+      : transport(std::move(over)), tensors(std::move(specs)), clock(transport->device()) {
+    check_tensors(tensors);
+    check_bits(options.bits);
+    const bool dense = name_of(options.exchange) == name_of(Exchange::dense);
+    exchanger = (dense ? make_dense_exchanger : make_gather_exchanger)(*transport, tensors, options);
+  }
+
+  [[nodiscard]] std::size_t index_of(std::string_view name) const {
+    const auto found = std::ranges::find(tensors, name, &TensorSpec::name);
+    if (found == tensors.end()) fail(ErrorCode::invalid_argument, "there is no tensor \"", name, "\"");
+    return found - tensors.begin();
+  }
+
+  std::shared_ptr<Transport> transport;
+  std::vector<TensorSpec> tensors;
+  PhaseClock clock;
+  std::unique_ptr<Exchanger> exchanger;
+};
+
+Sharer::Sharer(std::shared_ptr<Transport> transport, std::vector<TensorSpec> tensors,
+               const SharerOptions& options) {
+  if (!transport) fail(ErrorCode::invalid_argument, "the transport is null");
+  // A rank that cannot start must still tell the others, or they would wait for it.
+  std::optional<Error> failure;
+  try {
+    impl_ = std::make_unique<Impl>(transport, std::move(tensors), options);
+  } catch (const Error& error) {
+    failure = error;
+  } catch (const std::bad_alloc&) {
+    failure.emplace(ErrorCode::out_of_memory, "out of host memory");
+  }
+  handshake(*transport, impl_ ? impl_->tensors : std::span<const TensorSpec>{}, options, failure);
+}
+
+Sharer::Sharer(Sharer&&) noexcept = default;
+Sharer& Sharer::operator=(Sharer&&) noexcept = default;
+Sharer::~Sharer() = default;
+
+void Sharer::average(std::span<const View> gradients, Stream stream) {
+  check_view_count(impl_->tensors.size(), gradients.size(), "gradient");
+  for (std::size_t index = 0; index < gradients.size(); ++index) {
+    check_gradient(impl_->tensors[index], gradients[index], impl_->transport->device());
+  }
+  impl_->clock.end(Phase::idle, stream);
+  impl_->exchanger->encode(gradients, stream);
+  impl_->clock.end(Phase::encode, stream);
+  impl_->exchanger->exchange(stream);
+  impl_->clock.end(Phase::exchange, stream);
+  impl_->exchanger->decode(gradients, stream);
+  impl_->clock.end(Phase::decode, stream);
+}
+
+void Sharer::synchronize(Stream stream) {
+  impl_->transport->synchronize(stream);
+  impl_->exchanger->check();
+}
+
+ConstView Sharer::residual(std::string_view name) {
+  return impl_->exchanger->residual(impl_->index_of(name));
+}
+
+ConstView Sharer::dropped(std::string_view name) { return impl_->exchanger->dropped(impl_->index_of(name)); }
+
+SharerStats Sharer::stats(Stream stream) {
+  synchronize(stream);
+  const PhaseTimes times = impl_->clock.read(stream);
+  std::int64_t elements = 0;
+  for (const TensorSpec& tensor : impl_->tensors) elements += tensor.elements;
+  const auto total = [&](double per_step) {
+    return std::llround(per_step * static_cast<double>(times.steps));
+  };
+  return {.steps = times.steps,
+          .bytes_sent = total(impl_->exchanger->bytes_per_step()),
+          .dense_bytes = total(ring_bytes(elements, impl_->transport->size())),
+          .encode_seconds = times.seconds(Phase::encode),
+          .exchange_seconds = times.seconds(Phase::exchange),
+          .decode_seconds = times.seconds(Phase::decode),
+          .codec = impl_->exchanger->stats(stream)};
+}
+
+}  // namespace gradwire
