@@ -1,0 +1,131 @@
+"""A text corpus made from the Python sources on this machine. Run it alone to fill the cache.
+
+The same files give the same tokens. Machines with other packages get another corpus, and so other losses.
+"""
+
+import argparse
+import hashlib
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+VOCABULARY = 4096
+END_OF_FILE = "<|end of file|>"
+LARGEST_FILE_BYTES = 200_000  # Larger files are mostly generated tables.
+HELD_OUT_EVERY = 20
+FILES_FOR_BPE = 1500
+FILES_PER_BATCH = 512
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: NDArray[np.uint16]
+    held_out: NDArray[np.uint16]
+
+    def describe(self) -> dict[str, int | str]:
+        digest = hashlib.sha256(self.train.tobytes() + self.held_out.tobytes()).hexdigest()[:16]
+        return {"train_tokens": len(self.train), "held_out_tokens": len(self.held_out), "sha256": digest}
+
+
+def choose_files(folders: list[Path], budget_bytes: int) -> list[Path]:
+    """Files from all over the folders, shuffled by a hash of their relative paths."""
+    names = {path: path.relative_to(folder) for folder in folders for path in folder.rglob("*.py")}
+    chosen = []
+    for path in sorted(names, key=lambda path: (hashlib.sha256(bytes(names[path])).digest(), path)):
+        if budget_bytes <= 0:
+            break
+        if path.is_file() and 0 < (size := path.stat().st_size) <= LARGEST_FILE_BYTES:
+            chosen.append(path)
+            budget_bytes -= size
+    return chosen
+
+
+def read_texts(files: list[Path]) -> list[str]:
+    """Each distinct text once, so that no held-out file has a copy among the others."""
+    with ThreadPoolExecutor() as pool:
+        contents = dict.fromkeys(pool.map(Path.read_bytes, files))
+    return [content.decode(errors="replace") for content in contents]
+
+
+def train_tokenizer(texts: list[str]) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=[END_OF_FILE],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def tokenize(tokenizer: Tokenizer, texts: list[str]) -> NDArray[np.uint16]:
+    pieces = []
+    for start in range(0, len(texts), FILES_PER_BATCH):
+        batch = [text + END_OF_FILE for text in texts[start : start + FILES_PER_BATCH]]
+        pieces += [np.array(encoding.ids, np.uint16) for encoding in tokenizer.encode_batch_fast(batch)]
+    return np.concatenate(pieces)
+
+
+def build(folders: list[Path], megabytes: float) -> Corpus:
+    texts = read_texts(choose_files(folders, round(megabytes * 1e6)))
+    print(f"corpus: {len(texts)} files, {sum(map(len, texts)) / 1e6:.1f} MB", file=sys.stderr, flush=True)
+    if len(texts) < HELD_OUT_EVERY:
+        where = ", ".join(map(str, folders))
+        raise ValueError(
+            f"a corpus needs {HELD_OUT_EVERY} Python files or more; got {len(texts)} from {where}"
+        )
+    train = [text for index, text in enumerate(texts) if index % HELD_OUT_EVERY]
+    tokenizer = train_tokenizer(train[:FILES_FOR_BPE])
+    return Corpus(tokenize(tokenizer, train), tokenize(tokenizer, texts[::HELD_OUT_EVERY]))
+
+
+def load(cache: Path, folders: list[Path], megabytes: float) -> Corpus:
+    """Builds the corpus on first use. Later changes inside the folders do not renew it."""
+    folders = [folder.resolve() for folder in folders]
+    key = hashlib.sha256(repr((list(map(str, folders)), float(megabytes), VOCABULARY)).encode()).hexdigest()
+    path = cache / f"corpus-{key[:12]}.npz"
+    if not path.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        corpus = build(folders, megabytes)
+        with NamedTemporaryFile(dir=cache, delete=False) as partial:
+            np.savez(partial, train=corpus.train, held_out=corpus.held_out)
+        Path(partial.name).replace(path)
+    with np.load(path) as arrays:
+        return Corpus(arrays["train"], arrays["held_out"])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")]
+    cache = Path(__file__).resolve().parents[2] / "build" / "corpus"
+    parser.add_argument("--cache", type=Path, default=cache, help="where tokens are kept (build/corpus)")
+    parser.add_argument(
+        "--sources",
+        type=Path,
+        nargs="+",
+        default=installed,
+        help="folders (this Python's library and packages)",
+    )
+    parser.add_argument("--megabytes", type=float, default=70, help="of text, at most (70)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    args = parser.parse_args()
+    try:
+        print(load(args.cache, args.sources, args.megabytes).describe())
+    except (OSError, ValueError) as error:
+        sys.exit(f"{parser.prog}: {error}")
+
+
+if __name__ == "__main__":
+    main()
