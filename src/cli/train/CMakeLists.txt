@@ -1,0 +1,13 @@
+find_package(ZLIB REQUIRED)
+
+# Apart from the command, so that tests can run it in one process.
+gradwire_module(trainer
+  SOURCES dataset.cpp mlp.cpp optimizer.cpp trainer.cpp cpu/kernels.cpp
+  CUDA_SOURCES cuda/kernels.cu
+  NO_CUDA_SOURCES cuda/absent.cpp
+  USES gradwire::linalg gradwire::share fmt::fmt ZLIB::ZLIB)
+
+# Without these the compiler cannot vectorise the optimizers' square roots and selects. Results are the same.
+set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
+
+gradwire_program_sources(SOURCES command.cpp USES gradwire::trainer)

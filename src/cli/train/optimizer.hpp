@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "gradwire/buffer.hpp"
+
+namespace gradwire::cli::train {
+
+/// SGD with momentum, or AdamW; both decay the weights apart from the gradient. The learning rate rises
+/// linearly over the first tenth of the steps, and then falls linearly towards zero.
+class Optimizer {
+ public:
+  enum class Kind : std::uint8_t { sgd, adamw };
+
+  Optimizer(Kind kind, View parameters, std::int64_t total_steps);
+
+  void step(ConstView gradients, Stream stream);
+
+ private:
+  Kind kind_;
+  View parameters_;
+  Buffer first_moment_;
+  Buffer second_moment_;
+  std::int64_t total_steps_;
+  std::int64_t steps_ = 0;
+};
+
+}  // namespace gradwire::cli::train

@@ -1,0 +1,224 @@
+"""gradwire train, against the same training written in NumPy, and on Fashion-MNIST itself."""
+
+import gzip
+import itertools
+import os
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+PACKAGED = Path("/usr/share/datasets/fashion-mnist")
+TRAIN_IMAGES, TRAIN_LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+TEST_IMAGES, TEST_LABELS = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
+WIDTHS = (784, 512, 256, 10)
+PARAMETERS = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(WIDTHS))
+BATCH = 512
+
+CPU = ("--device", "cpu")
+placements = pytest.mark.parametrize(
+    "placement",
+    [CPU, ("--device", "cuda", "--transport", "mpi"), ("--device", "cuda", "--transport", "nccl")],
+    ids=["cpu", "cuda-mpi", "cuda-nccl"],
+)
+
+
+def idx(array):
+    return struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape) + array.astype("u1").tobytes()
+
+
+def make_arrays(training=2 * BATCH + 7, test=601):
+    """Ten faint patterns under noise, so that a few steps learn some of them and not all."""
+    random = np.random.default_rng(5)
+    patterns = random.integers(0, 40, (10, 28, 28))
+    arrays = {}
+    for images, labels, count in ((TRAIN_IMAGES, TRAIN_LABELS, training), (TEST_IMAGES, TEST_LABELS, test)):
+        arrays[labels] = random.integers(0, 10, count)
+        arrays[images] = patterns[arrays[labels]] + random.integers(0, 120, (count, 28, 28))
+    return arrays
+
+
+def write(folder, arrays):
+    folder.mkdir()
+    for name, array in arrays.items():
+        (folder / name).write_bytes(idx(array))
+    return folder
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write(tmp_path / "data", make_arrays())
+
+
+class SplitMix64:
+    def __init__(self, seed):
+        self.seed, self.drawn = np.uint64(seed), 0
+
+    def draw(self, count):
+        steps = np.arange(self.drawn + 1, self.drawn + count + 1, dtype=np.uint64)
+        self.drawn += count
+        bits = self.seed + steps * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        return bits
+
+
+def forward(tensors, images):
+    """Each layer's inputs, and the classes' probabilities."""
+    inputs = [(images.reshape(-1, 784) - 72.9) / 90]
+    for weight, bias in zip(tensors[:-2:2], tensors[1:-2:2], strict=True):
+        inputs.append(np.maximum(inputs[-1] @ weight + bias, 0))
+    odds = np.exp(inputs[-1] @ tensors[-2] + tensors[-1])
+    return inputs, odds / odds.sum(axis=1, keepdims=True)
+
+
+def gradients_of(tensors, images, labels):
+    inputs, probabilities = forward(tensors, images)
+    error = (probabilities - np.eye(10)[labels]) / len(labels)
+    gradients = []
+    for layer in (2, 1, 0):
+        gradients[:0] = [inputs[layer].T @ error, error.sum(axis=0)]
+        error = (error @ tensors[2 * layer].T) * (inputs[layer] > 0)
+    return gradients
+
+
+def batches_of(random, count, epochs):
+    order = np.arange(count)
+    for _ in range(epochs):
+        for left, bits in zip(range(count, 1, -1), random.draw(count - 1).tolist(), strict=True):
+            order[left - 1], order[bits % left] = order[bits % left], order[left - 1]
+        yield from order[: count // BATCH * BATCH].reshape(-1, BATCH).copy()
+
+
+def train_in_numpy(arrays, optimizer, epochs, seed):
+    """The test set's loss and accuracy after training in one process, in float64."""
+    random = SplitMix64(seed)
+    tensors = []
+    for inputs, outputs in itertools.pairwise(WIDTHS):
+        uniform = (random.draw(inputs * outputs) >> np.uint64(40)) / 2**23 - 1
+        tensors += [np.sqrt(6 / inputs) * uniform.reshape(inputs, outputs), np.zeros(outputs)]
+    means, squares = ([np.zeros_like(tensor) for tensor in tensors] for _ in range(2))
+
+    batches = list(batches_of(random, len(arrays[TRAIN_LABELS]), epochs))
+    for step, batch in enumerate(batches, 1):
+        share = np.interp(step, [0, max(1, len(batches) // 10), len(batches) + 1], [0, 1, 0])
+        gradients = gradients_of(tensors, arrays[TRAIN_IMAGES][batch], arrays[TRAIN_LABELS][batch])
+        for tensor, gradient, mean, square in zip(tensors, gradients, means, squares, strict=True):
+            if optimizer == "sgd":
+                mean[:] = 0.9 * mean + gradient
+                tensor -= 0.1 * share * (mean + 0.002 * tensor)
+            else:
+                mean += 0.1 * (gradient - mean)
+                square += 0.01 * (gradient**2 - square)
+                direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
+                tensor -= 0.002 * share * (direction + 0.1 * tensor)
+
+    labels = arrays[TEST_LABELS]
+    _, probabilities = forward(tensors, arrays[TEST_IMAGES])
+    loss = -np.log(probabilities[np.arange(len(labels)), labels]).mean()
+    return loss, (probabilities.argmax(axis=1) == labels).mean()
+
+
+@placements
+@pytest.mark.parametrize(("optimizer", "ranks"), [("sgd", 3), ("adamw", 3), ("sgd", None)])
+def test_dense_training_matches_numpy(gradwire, data, placement, optimizer, ranks):
+    flags = ("--exchange", "dense", "--optimizer", optimizer, "--epochs", 2, "--seed", 7, "--data", data)
+    found = gradwire.json("train", *placement, *flags, ranks=ranks)
+    loss, accuracy = train_in_numpy(make_arrays(), optimizer, epochs=2, seed=7)
+    assert found["loss"] == pytest.approx(loss, rel=1e-3)
+    assert found["accuracy"] == pytest.approx(accuracy, abs=0.004)
+    assert found["replicas_equal"] is True
+    assert (found["steps"], found["parameters"]) == (4, PARAMETERS)
+    ring_bytes = 4 * 4 * PARAMETERS * 2 * (found["ranks"] - 1) / found["ranks"]
+    assert [found["bytes_sent"], found["dense_bytes"]] == pytest.approx([ring_bytes] * 2, rel=1e-5)
+
+
+@placements
+def test_one_bit_learns_fashion_mnist(gradwire, placement):
+    folder = os.environ.get("GRADWIRE_DATA")
+    if not folder and not PACKAGED.is_dir():
+        pytest.skip("dataset-fashion-mnist is not installed, and GRADWIRE_DATA is not set")
+    data_flag = ("--data", Path(folder).resolve()) if folder else ()
+    found = gradwire.json("train", *placement, *data_flag, "--epochs", 1, ranks=2)
+    assert found["accuracy"] > 0.83
+    assert found["replicas_equal"] is True
+    assert 28 <= found["dense_bytes"] / found["bytes_sent"] <= 33
+    assert 0 < found["exchange_seconds"] < found["seconds"]
+
+
+@placements
+def test_three_ranks_at_four_bits_stay_near_dense(gradwire, data, placement):
+    found = gradwire.json(
+        "train", *placement, "--bits", 4, "--optimizer", "sgd", "--epochs", 2, "--data", data, ranks=3
+    )
+    assert found["loss"] == pytest.approx(train_in_numpy(make_arrays(), "sgd", epochs=2, seed=1)[0], rel=0.01)
+    assert found["replicas_equal"] is True
+    assert found["bytes_sent"] == pytest.approx(4 * 2 * PARAMETERS * 4 / 8, rel=0.03)
+
+
+def test_progress_goes_to_stderr_once_and_the_table_to_stdout(gradwire, data):
+    result = gradwire.run("train", *CPU, "--epochs", 2, "--data", data, ranks=2)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"epoch (\S+)", result.stderr) == ["1/2", "2/2"]
+    assert result.stdout.count("test accuracy") == 1
+    assert "epoch" not in result.stdout
+
+
+def test_compressed_files_give_the_same_run(gradwire, data):
+    plain = gradwire.json("train", *CPU, "--epochs", 1, "--data", data)
+    for path in list(data.iterdir()):
+        path.with_suffix(".gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+        path.unlink()
+    assert gradwire.json("train", *CPU, "--epochs", 1, "--data", data)["loss"] == plain["loss"]
+
+
+def test_missing_data_gives_the_install_command(gradwire):
+    message = gradwire.error("train", "--data", "no {such} folder", ranks=2)
+    assert "no {such} folder" in message
+    assert "apt-get install dataset-fashion-mnist" in message
+
+
+def with_wrong_checksum(contents):
+    packed = bytearray(gzip.compress(contents))
+    packed[-8] ^= 1
+    return packed
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        (TRAIN_IMAGES, lambda _: b"", "ends too early"),
+        (TRAIN_IMAGES, lambda old: old[:4] + b"\x7f\xff\xff\xff" + old[8:], "ends too early"),
+        (TRAIN_IMAGES, lambda _: b"<html>404</html>", "not an idx file"),
+        (TEST_IMAGES, lambda _: idx(np.zeros((0, 28, 28))), "has 0 images"),
+        (TEST_IMAGES, lambda _: idx(np.zeros((601, 32, 28))), "are 32 x 28"),
+        (TEST_LABELS, lambda _: idx(np.zeros(600)), "600 labels for 601 images"),
+        (TEST_LABELS, lambda old: old + b"\0", "longer than its header says"),
+        (TEST_LABELS, lambda old: old[:-1] + b"\x0a", "the label 10"),
+        (TEST_LABELS, lambda old: gzip.compress(old)[:-3], "ends too early"),
+        (TEST_LABELS, with_wrong_checksum, "damaged"),
+    ],
+)
+def test_a_damaged_file_is_named(gradwire, data, name, damage, cause):
+    (data / name).write_bytes(damage((data / name).read_bytes()))
+    message = gradwire.error("train", "--data", data)
+    assert name in message
+    assert cause in message
+
+
+def test_less_than_a_batch_is_refused(gradwire, tmp_path):
+    data = write(tmp_path / "small", make_arrays(training=BATCH - 1))
+    assert "511 training images" in gradwire.error("train", *CPU, "--data", data)
+
+
+@pytest.mark.parametrize("flag", ["--seed", "--epochs", "--data"])
+def test_ranks_that_disagree_are_refused(gradwire, data, flag):
+    write(data.parent / "2", make_arrays(test=600))
+    data.rename(data.parent / "1")
+    flags = {"--seed": 1, "--epochs": 1, "--data": 1}
+    first, second = (["train", *itertools.chain(*given.items())] for given in (flags, {**flags, flag: 2}))
+    message = gradwire.error(*first, ":", "-np", 1, gradwire.path, *second, ranks=1)
+    assert flag in message
+    assert "rank 1" in message
