@@ -30,7 +30,4 @@ gradwire_program_sources(
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::job gradwire::nccl gradwire::share CLI11::CLI11 nlohmann_json::nlohmann_json)
 
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/train/CMakeLists.txt")
-  add_subdirectory(train)
-  set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS GRADWIRE_HAS_TRAIN)
-endif()
+add_subdirectory(train)

@@ -33,9 +33,7 @@ void serve(const Request& request, Job& job) {
 int run(int argc, const char* const* argv) {
   std::vector<std::unique_ptr<Command>> commands;
   commands.push_back(make_info_command());
-#ifdef GRADWIRE_HAS_TRAIN
   commands.push_back(make_train_command());
-#endif
   commands.push_back(make_replay_command());
   const Request request = parse_command_line(argc, argv, commands);
 

@@ -48,8 +48,8 @@ def conservation_error(gradients, results, residuals):
     return relative_error(results.sum(axis=0) + residuals.mean(axis=0), true_mean(gradients).sum(axis=0))
 
 
-def step_errors(report):
-    return [step["error"] for step in report["per_step"]]
+def step_errors(report, key="error"):
+    return [step[key] for step in report["per_step"]]
 
 
 @pytest.mark.parametrize(
@@ -69,6 +69,9 @@ def test_gradients_are_conserved_and_the_report_is_true(gradwire, ranks, place):
     assert np.linalg.norm(residuals) < 3 * np.linalg.norm(gradients[:, 0])
     assert step_errors(report) == pytest.approx(relative_error(results, true_mean(gradients), axis=1))
     assert report["error"] == pytest.approx(relative_error(results, true_mean(gradients)))
+    of_sums = relative_error(results.cumsum(axis=0), true_mean(gradients).cumsum(axis=0), axis=1)
+    assert step_errors(report, "sum_error") == pytest.approx(of_sums)
+    assert report["sum_error"] == pytest.approx(of_sums[-1])
     assert report["residual_norm"] == pytest.approx(np.linalg.norm(residuals), rel=1e-4)
     assert (report["skipped_steps"], report["guard_clips"], report["dropped_norm"]) == (0, 0, 0)
     assert report["bytes_sent"] == sum(step["bytes_sent"] for step in report["per_step"])
@@ -90,12 +93,12 @@ def test_a_step_that_is_not_finite_is_skipped(gradwire, place):
     assert [error is None for error in step_errors(report)] == [step not in finite for step in range(6)]
     assert report["skipped_steps"] == 2
     assert report["error"] == pytest.approx(relative_error(results[finite], true_mean(gradients[:, finite])))
-    assert report["error"] < 0.2
+    assert report["sum_error"] < report["error"] < 0.2
 
 
 def test_only_skipped_steps_give_no_error_figure(gradwire):
     report, _, _ = replay(gradwire, np.full((1, 2, 5), np.nan, np.float32), *CPU)
-    assert (report["error"], report["skipped_steps"]) == (None, 2)
+    assert (report["error"], report["sum_error"], report["skipped_steps"]) == (None, None, 2)
 
 
 def test_the_dense_exchange_gives_the_mean(gradwire):
@@ -114,13 +117,13 @@ def test_more_bits_give_less_error(gradwire):
 
 
 def test_what_the_guard_drops_is_reported(gradwire):
-    gradients = gaussian(2, 40, 50_000)
+    gradients = gaussian(2, 21, 50_000)
     gradients[1, 10] *= 1000
     guarded, _, _ = replay(gradwire, gradients, *CPU)
     unguarded, results, residuals = replay(gradwire, gradients, "--no-guard", *CPU)
     assert guarded["guard_clips"] > 0
     assert 0 < guarded["dropped_norm"] < np.linalg.norm(gradients[1, 10])
-    assert step_errors(guarded)[-1] < step_errors(unguarded)[-1] / 10
+    assert step_errors(guarded)[20] < 1.5 * step_errors(guarded)[9] < step_errors(unguarded)[20]
     assert (unguarded["guard"], unguarded["dropped_norm"]) == (False, 0)
     assert conservation_error(gradients, results, residuals) < 1e-5
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <optional>
+#include <vector>
 
 #include "cli/connection.hpp"
 #include "cli/rank_paths.hpp"
@@ -45,14 +46,16 @@ class Replayer {
         sharer_(connection.transport, {{tensor_name, elements}}, options),
         host_(Device::cpu(), DType::float32, elements),
         gradient_(device_.is_cuda() ? Buffer(device_, DType::float32, elements) : host_.slice(0, elements)),
-        true_sum_(Device::cpu(), DType::float64, elements) {}
+        true_mean_(static_cast<std::size_t>(elements)),
+        sum_of_means_(true_mean_.size()),
+        sum_of_errors_(true_mean_.size()) {}
 
   /// Collective.
   Step step(NpyReader& input, std::int64_t index, NpyWriter& output) {
     input.read(index * host_.size(), host_.view());
-    input.read(index * host_.size(), true_sum_.view());
-    const std::span sums(true_sum_.view().as<double>(), static_cast<std::size_t>(true_sum_.size()));
-    job_.sum(sums);
+    input.read(index * host_.size(), view_of(true_mean_));
+    job_.sum(true_mean_);
+    for (double& value : true_mean_) value /= job_.size();
 
     if (device_.is_cuda()) copy(host_.view(), gradient_.view(), stream_.get());
     sharer_.average(std::array{gradient_.view()}, stream_.get());
@@ -62,14 +65,8 @@ class Replayer {
 
     const std::int64_t sent_before = stats_.bytes_sent;
     stats_ = sharer_.stats(stream_.get());
-    Step step{.bytes_sent = stats_.bytes_sent - sent_before};
-    const float* result = host_.view().as<float>();
-    const double ranks = job_.size();
-    for (std::size_t i = 0; i < sums.size(); ++i) {
-      const double mean = sums[i] / ranks;
-      step.error_squares += (result[i] - mean) * (result[i] - mean);
-      step.mean_squares += mean * mean;
-    }
+    Step step = measure();
+    step.bytes_sent = stats_.bytes_sent - sent_before;
     return step;
   }
 
@@ -92,6 +89,21 @@ class Replayer {
   }
 
  private:
+  /// Compares the result in host_ with the true mean.
+  Step measure() {
+    const float* result = host_.view().as<float>();
+    Step step;
+    for (std::size_t i = 0; i < true_mean_.size(); ++i)
+      step.result.add(result[i] - true_mean_[i], true_mean_[i]);
+    if (!step.result.finite()) return {step.result, step.result};
+    for (std::size_t i = 0; i < true_mean_.size(); ++i) {
+      sum_of_errors_[i] += result[i] - true_mean_[i];
+      sum_of_means_[i] += true_mean_[i];
+      step.running_sum.add(sum_of_errors_[i], sum_of_means_[i]);
+    }
+    return step;
+  }
+
   void download(ConstView source) {
     copy(source, host_.view(), stream_.get());
     synchronize(device_, stream_.get());
@@ -103,7 +115,9 @@ class Replayer {
   Sharer sharer_;
   Buffer host_;
   Buffer gradient_;  ///< On the device. On the CPU it is host_.
-  Buffer true_sum_;
+  std::vector<double> true_mean_;
+  std::vector<double> sum_of_means_;  ///< Over the finite steps, as is sum_of_errors_.
+  std::vector<double> sum_of_errors_;
   SharerStats stats_;
 };
 

@@ -2,19 +2,13 @@
 
 #include <fmt/core.h>
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 namespace gradwire::cli::replay {
 namespace {
 
-/// An exact result has no error, even where the true mean is zero.
-double relative_error(const Step& step) {
-  return step.error_squares == 0 ? 0 : std::sqrt(step.error_squares / step.mean_squares);
-}
-
-std::string format_error(const Step& step) {
-  return std::isfinite(step.error_squares) ? fmt::format("{:#.4g}", relative_error(step)) : "not finite";
+std::string format_error(const Deviation& deviation) {
+  return deviation.finite() ? fmt::format("{:#.4g}", deviation.relative()) : "not finite";
 }
 
 std::string format_exchange(const SharerOptions& options) {
@@ -44,32 +38,39 @@ std::string format_guard(const Outcome& outcome, const SharerOptions& options) {
 
 void fill_report(const Outcome& outcome, const Connection& connection, const SharerOptions& options,
                  Report& report) {
-  Step finite;
+  Deviation results;
+  Deviation sum;
   std::int64_t skipped_steps = 0;
   Json per_step = Json::array();
   std::vector<Row> rows;
   for (const Step& step : outcome.steps) {
-    if (std::isfinite(step.error_squares)) {
-      finite.error_squares += step.error_squares;
-      finite.mean_squares += step.mean_squares;
+    if (step.result.finite()) {
+      results.error_squares += step.result.error_squares;
+      results.true_squares += step.result.true_squares;
+      sum = step.running_sum;
     } else {
       ++skipped_steps;
     }
-    per_step.push_back(
-        {{"step", rows.size()}, {"error", relative_error(step)}, {"bytes_sent", step.bytes_sent}});
-    rows.push_back({std::to_string(rows.size()), format_error(step), std::to_string(step.bytes_sent)});
+    per_step.push_back({{"step", rows.size()},
+                        {"error", step.result.relative()},
+                        {"sum_error", step.running_sum.relative()},
+                        {"bytes_sent", step.bytes_sent}});
+    rows.push_back({std::to_string(rows.size()), format_error(step.result), format_error(step.running_sum),
+                    std::to_string(step.bytes_sent)});
   }
   // With every step skipped there is nothing to measure, which is not the same as no error.
-  if (skipped_steps > 0 && skipped_steps == std::ssize(outcome.steps)) finite.error_squares = std::nan("");
+  if (skipped_steps > 0 && skipped_steps == std::ssize(outcome.steps))
+    results = sum = outcome.steps.back().result;
 
   Json& json = report.json();
   connection.describe(json);
   json["exchange"] = name_of(options.exchange);
-  json["bits"] = options.bits;
+  json["bits"] = options.exchange == Exchange::dense ? 32.0 : options.bits;
   json["guard"] = options.guard;
   json["steps"] = outcome.steps.size();
   json["elements"] = outcome.elements;
-  json["error"] = relative_error(finite);
+  json["error"] = results.relative();
+  json["sum_error"] = sum.relative();
   json["skipped_steps"] = skipped_steps;
   json["bytes_sent"] = outcome.bytes_sent;
   json["dense_bytes"] = outcome.dense_bytes;
@@ -78,12 +79,13 @@ void fill_report(const Outcome& outcome, const Connection& connection, const Sha
   json["dropped_norm"] = outcome.dropped_norm;
   json["per_step"] = std::move(per_step);
 
-  report.add_table({"step", "relative error", "bytes sent"}, std::move(rows));
+  report.add_table({"step", "error of the step", "error of the sum", "bytes sent"}, std::move(rows));
   report.add_facts({{"ran with", connection.summary()},
                     {"exchange", format_exchange(options)},
                     {"steps", fmt::format("{} of {} elements, {} skipped as not finite", outcome.steps.size(),
                                           outcome.elements, skipped_steps)},
-                    {"relative error", format_error(finite)},
+                    {"relative error", fmt::format("{} in a step, {} in the sum of the steps",
+                                                   format_error(results), format_error(sum))},
                     {"sent", format_traffic(outcome)},
                     {"residual norm", fmt::format("{:.4g}", outcome.residual_norm)},
                     {"guard", format_guard(outcome, options)}});

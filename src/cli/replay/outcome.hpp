@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -9,9 +10,25 @@
 
 namespace gradwire::cli::replay {
 
+/// The relative L2 error of values against true ones.
+struct Deviation {
+  double error_squares = 0;
+  double true_squares = 0;
+
+  void add(double error, double true_value) {
+    error_squares += error * error;
+    true_squares += true_value * true_value;
+  }
+  [[nodiscard]] bool finite() const { return std::isfinite(error_squares); }
+  /// An exact result has no error, even where the true values are zero.
+  [[nodiscard]] double relative() const {
+    return error_squares == 0 ? 0 : std::sqrt(error_squares / true_squares);
+  }
+};
+
 struct Step {
-  double error_squares = 0;  ///< Of the result minus the true mean. Not finite if either of them is not.
-  double mean_squares = 0;   ///< Of the true mean.
+  Deviation result;
+  Deviation running_sum;  ///< Of the finite steps up to this one.
   std::int64_t bytes_sent = 0;
 };
 
