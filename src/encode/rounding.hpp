@@ -11,12 +11,14 @@ namespace gradwire::native {
 /// Sums of 2^127 or more count as not finite, so that no rounded value can overflow.
 inline constexpr Word overflow_bits = 0x7F000000U;
 
+/// Floats near this one are whole numbers, and their low bits count from it.
+inline constexpr float integer_grid = 0x1.8p23F;
+
 GRADWIRE_HD float clamped(float value, float limit) { return std::fmin(std::fmax(value, -limit), limit); }
 
 /// The nearest level, ties to even. Multiplying by the inverse is part of the format: dividing could pick
 /// another level near a tie.
 GRADWIRE_HD float level_of(float sum, float inverse_step, float limit) {
-  constexpr float integer_grid = 0x1.8p23F;  // Floats near it are one apart.
   return (clamped(sum * inverse_step, limit) + integer_grid) - integer_grid;
 }
 

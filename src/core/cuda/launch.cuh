@@ -12,6 +12,13 @@ struct Grid {
   std::size_t shared_bytes = 0;
 };
 
+/// Loads a kernel now. Loading it at its first launch may wait for the whole device, and so for a peer.
+template <class Kernel>
+void preload(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+}
+
 /// Queues a kernel on the current device, and throws if the launch fails. An empty grid does nothing.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Arguments&... arguments) {

@@ -16,6 +16,12 @@ void check(cudaError_t status, const char* what) {
        " failed: ", cudaGetErrorString(status));
 }
 
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 DeviceScope::DeviceScope(Device device) {
   check(cudaGetDevice(&previous_), "cudaGetDevice");
   changed_ = previous_ != device.index;

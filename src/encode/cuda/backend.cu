@@ -1,0 +1,146 @@
+#include "encode/backend.hpp"
+
+#include <algorithm>
+
+#include "core/cuda/launch.cuh"
+#include "encode/cuda/decode_kernel.cuh"
+#include "encode/cuda/encode_kernel.cuh"
+#include "encode/cuda/plan_kernel.cuh"
+#include "gradwire/buffer.hpp"
+
+namespace gradwire::native::gpu {
+namespace {
+
+using gradwire::gpu::DeviceScope;
+using gradwire::gpu::launch;
+using gradwire::gpu::preload;
+
+constexpr int norm_threads = 256;
+
+__global__ void squares_kernel(const float* values, std::int64_t count, double* total) {
+  double squares = 0;
+  const std::int64_t stride = std::int64_t{gridDim.x} * norm_threads;
+  for (auto index = (std::int64_t{blockIdx.x} * norm_threads) + threadIdx.x; index < count; index += stride) {
+    squares += static_cast<double>(values[index]) * values[index];
+  }
+  add_over_warp(squares, total);
+}
+
+/// Enough blocks that each thread has a few of the `items`.
+std::int64_t blocks_for(std::int64_t items, int threads, std::int64_t most) {
+  return std::clamp<std::int64_t>(items / (std::int64_t{4} * threads), 1, most);
+}
+
+/// There is always a batch, for the work on headers.
+std::vector<Batch> cut_into_batches(const Layout& layout) {
+  std::vector<Batch> batches(1);
+  for (std::size_t index = 0; index < layout.segments.size(); ++index) {
+    const Segment& segment = layout.segments[index];
+    if (index > 0 && segment.tensor - batches.back().first_tensor >= Batch::max_tensors)
+      batches.emplace_back();
+    Batch& batch = batches.back();
+    if (batch.segments == 0) {
+      batch = {.first_tensor = segment.tensor,
+               .first_segment = static_cast<int>(index),
+               .first_tile = segment.tiles_before};
+    }
+    batch.tensors = segment.tensor - batch.first_tensor + 1;
+    batch.tiles += segment.tiles;
+    ++batch.segments;
+  }
+  return batches;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Layout& layout, const CodecMemory& memory, Device device)
+      : layout_(layout),
+        memory_(memory),
+        device_(device),
+        batches_(cut_into_batches(layout)),
+        counters_(device, DType::int32, std::int64_t{2} * layout.tiles),
+        squares_(device, DType::float64, 1) {
+    const DeviceScope scope(device);
+    preload(prime_kernel);
+    preload(plan_kernel);
+    preload(encode_kernel);
+    preload(decode_kernel);
+  }
+
+  void encode(std::span<const ConstView> gradients, Word* message, Stream stream) override {
+    const DeviceScope scope(device_);
+    auto* counters = static_cast<Word*>(counters_.view().data);
+    const Clearing clearing{message, counters, 2 * layout_.tiles};
+    std::int64_t clearing_blocks = blocks_for(layout_.message_words / 4, plan_threads, 96);
+    for (Batch& batch : batches_) {
+      bind(gradients, batch);
+      if (!primed_) launch(prime_kernel, {batch.tiles, prime_threads}, stream, memory_, batch);
+      launch(plan_kernel, {batch.segments + clearing_blocks, plan_threads}, stream, memory_, batch, clearing);
+      launch(encode_kernel, {batch.tiles, encode_threads}, stream, memory_, batch,
+             SizeCounters{counters, counters + layout_.tiles}, message);
+      clearing_blocks = 0;
+    }
+    // A captured step may never run, or run later than a step that follows it here.
+    primed_ = primed_ || !gradwire::gpu::is_capturing(stream);
+  }
+
+  void decode(const Word* messages, int count, std::span<const View> results, float scale,
+              Stream stream) override {
+    const DeviceScope scope(device_);
+    const Messages all{messages, count, scale, staging_words(count)};
+    for (Batch& batch : batches_) {
+      bind(results, batch);
+      launch(decode_kernel, {std::max(batch.tiles, 1), decode_threads, all.staging_words * sizeof(Word)},
+             stream, memory_, batch, all);
+    }
+  }
+
+  double residual_squares(Stream stream) override {
+    const DeviceScope scope(device_);
+    zero(squares_.view(), stream);
+    launch(squares_kernel, {blocks_for(layout_.residual_elements, norm_threads, 4096), norm_threads}, stream,
+           memory_.residuals, layout_.residual_elements, squares_.view().as<double>());
+    // A copy to ordinary memory would wait without a deadline.
+    synchronize(device_, stream);
+    double squares = 0;
+    copy(squares_.view(), view_of(&squares, 1, Device::cpu()), stream);
+    synchronize(device_, stream);
+    return squares;
+  }
+
+ private:
+  template <class Views>
+  static void bind(const Views& views, Batch& batch) {
+    for (int index = 0; index < batch.tensors; ++index) {
+      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the encoder's kernels only read.
+      batch.data[index] = const_cast<void*>(views[batch.first_tensor + index].data);
+      batch.dtypes[index] = views[batch.first_tensor + index].dtype;
+    }
+  }
+
+  /// Room for a round of tiles a little larger than average. More would cost resident blocks.
+  [[nodiscard]] int staging_words(int count) const {
+    constexpr std::int64_t most = 6144;
+    const std::int64_t average = layout_.capacity / std::max(layout_.tiles, 1);
+    return static_cast<int>(std::min((((average * 9 / 8) + 8) * std::min(count, round_messages)) + 64, most));
+  }
+
+  const Layout& layout_;
+  CodecMemory memory_;
+  Device device_;
+  std::vector<Batch> batches_;
+  Buffer counters_;
+  Buffer squares_;
+  bool primed_ = false;
+};
+
+}  // namespace
+}  // namespace gradwire::native::gpu
+
+namespace gradwire::native {
+
+std::unique_ptr<Backend> make_cuda_backend(const Layout& layout, const CodecMemory& memory, Device device) {
+  return std::make_unique<gpu::CudaBackend>(layout, memory, device);
+}
+
+}  // namespace gradwire::native

@@ -1,0 +1,153 @@
+// How the step size and the guard behave over many steps.
+
+#include "encode/codec_rig.hpp"
+
+namespace gradwire::test {
+namespace {
+
+constexpr int elements = 100'000;
+constexpr std::array noisy_patterns{Pattern::gaussian, Pattern::heavy_tailed, Pattern::mostly_zero,
+                                    Pattern::uneven_rows};
+
+class StepSize : public DeviceTest {
+ protected:
+  /// The L2 error of each step, in units of that step's scale.
+  template <class Scale>
+  static std::vector<double> errors(CodecRig& rig, Pattern pattern, int steps, Scale scale) {
+    GradientSource source(pattern, elements, 8);
+    std::vector<double> all;
+    for (int step = 0; step < steps; ++step) {
+      const Floats gradient = source.next(elements, scale(step));
+      all.push_back(distance(rig.round_trip(gradient), gradient) / scale(step));
+    }
+    return all;
+  }
+
+  /// The scale changes at step 30. From 10 steps later on, errors must be as they were before.
+  template <class Scale>
+  void expect_recovery(Scale scale) {
+    for (const Pattern pattern : noisy_patterns) {
+      for (const double bits : {0.125, 1.0, 4.0}) {
+        CodecRig rig(device(), stream(), elements, {.bits = bits});
+        const std::vector<double> all = errors(rig, pattern, 50, scale);
+        const double before = *std::max_element(all.begin() + 10, all.begin() + 30);
+        EXPECT_LT(*std::max_element(all.begin() + 39, all.end()), 1.5 * before)
+            << name_of(pattern) << " at " << bits;
+      }
+    }
+  }
+};
+
+TEST_P(StepSize, RecoversFromOneHugeGradient) {
+  expect_recovery([](int step) { return step == 30 ? 1000.0F : 1.0F; });
+}
+
+TEST_P(StepSize, RecoversFromALastingFall) {
+  expect_recovery([](int step) { return step < 30 ? 1.0F : 0.001F; });
+}
+
+TEST_P(StepSize, FollowsALastingRise) {
+  expect_recovery([](int step) { return step < 30 ? 1.0F : 1000.0F; });
+}
+
+TEST_P(StepSize, WithoutTheGuardASpikeIsDeliveredWhole) {
+  CodecRig rig(device(), stream(), elements, {.guard = false});
+  const std::vector<double> all =
+      errors(rig, Pattern::gaussian, 90, [](int step) { return step == 30 ? 1000.0F : 1.0F; });
+  EXPECT_GT(all[40], 10 * all[29]);
+  EXPECT_LT(all.back(), 1.5 * all[29]);
+  EXPECT_EQ(rig.stats().dropped_norm, 0);
+}
+
+TEST_P(StepSize, TheGuardLeavesOrdinaryGradientsAlone) {
+  std::mt19937 random(9);
+  Floats jitter(120);
+  for (float& scale : jitter) scale = std::lognormal_distribution<float>(0, 1)(random);
+  const std::vector<std::pair<std::string, std::function<float(int)>>> schedules{
+      {"steady", [](int) { return 1.0F; }},
+      {"growing", [](int step) { return std::pow(1.2F, static_cast<float>(step)); }},
+      {"slowly falling", [](int step) { return std::pow(0.96F, static_cast<float>(step)); }},
+      {"rare", [](int step) { return step % 25 == 3 ? 1.0F : 0.0F; }},
+      {"uneven", [&](int step) { return jitter[step]; }}};
+  for (const auto& [name, scale] : schedules) {
+    for (const Pattern pattern : noisy_patterns) {
+      for (const double bits : {0.125, 1.0}) {
+        CodecRig rig(device(), stream(), elements, {.bits = bits});
+        GradientSource source(pattern, elements, 10);
+        for (int step = 0; step < 120; ++step) rig.encode(source.next(elements, scale(step)));
+        EXPECT_EQ(rig.stats().guard_clips, 0) << name << " " << name_of(pattern) << " at " << bits;
+      }
+    }
+  }
+}
+
+TEST_P(StepSize, TheGuardLeavesRareDenseStepsAmongSparseOnesAlone) {
+  CodecRig rig(device(), stream(), elements);
+  GradientSource dense(Pattern::gaussian, elements, 11);
+  GradientSource sparse(Pattern::mostly_zero, elements, 12);
+  for (int step = 0; step < 100; ++step) rig.encode((step % 20 == 0 ? dense : sparse).next(elements));
+  EXPECT_EQ(rig.stats().guard_clips, 0);
+}
+
+TEST_P(StepSize, WhatIsOwedArrivesAfterGradientsStop) {
+  for (const Pattern pattern : all_patterns) {
+    CodecRig rig(device(), stream(), elements);
+    const Floats gradient = GradientSource(pattern, elements, 13).next(elements);
+    Floats total = rig.round_trip(gradient);
+    for (int step = 0; step < 80; ++step) {
+      std::ranges::transform(total, rig.round_trip(Floats(elements)), total.begin(), std::plus{});
+    }
+    EXPECT_LE(distance(total, gradient), 3e-3 * norm(gradient)) << name_of(pattern);
+    for (int index = 0; index < elements; ++index) ASSERT_TRUE(gradient[index] != 0 || total[index] == 0);
+  }
+}
+
+TEST_P(StepSize, ALoneElementThatTheSampleMissesIsSent) {
+  constexpr int length = 3'000'000;
+  for (const float value : {1e-20F, 1e20F}) {
+    CodecRig rig(device(), stream(), length);
+    Floats gradient(length);
+    gradient[1'234'567] = value;
+    EXPECT_NEAR(rig.round_trip(gradient)[1'234'567], value, 1e-4 * value) << "the first step";
+
+    // Far larger than anything before, it may run into the highest level and take a second step.
+    gradient[1'234'567] = 0;
+    gradient[7] = 1e6F * value;
+    const float first = rig.round_trip(gradient)[7];
+    EXPECT_NEAR(first + rig.round_trip(Floats(length))[7], gradient[7], 1e-4 * gradient[7]);
+  }
+}
+
+TEST_P(StepSize, ConstantTilesTakeTurns) {
+  constexpr int length = 100 * 4096;
+  CodecRig rig(device(), stream(), length, {.bits = 0.125});
+  Floats total(length);
+  for (int step = 0; step < 100; ++step) {
+    std::ranges::transform(total, rig.round_trip(Floats(length, 1)), total.begin(), std::plus{});
+  }
+  // A slot holds 5 tiles of the 100, so each is served about every 20 steps.
+  EXPECT_GE(std::ranges::min(total), 70);
+  EXPECT_LE(std::ranges::max(total), 115);
+  EXPECT_GT(rig.stats().deferred_tiles, 0);
+}
+
+TEST_P(StepSize, SlotsAreNearlyFullAndFewTilesWait) {
+  constexpr int length = 200 * 4096;
+  for (const Pattern pattern : {Pattern::gaussian, Pattern::heavy_tailed, Pattern::uneven_rows}) {
+    for (const double bits : {1.0, 2.0, 8.0}) {
+      CodecRig rig(device(), stream(), length, {.bits = bits});
+      GradientSource source(pattern, length, 14);
+      for (int step = 0; step < 15; ++step) rig.encode(source.next(length));
+      const CodecStats stats = rig.stats();
+      if (bits < 8) {
+        EXPECT_GT(stats.slot_fill, 0.9) << name_of(pattern) << " at " << bits;
+      }
+      EXPECT_LT(stats.deferred_tiles, 0.02 * 200 * 15) << name_of(pattern) << " at " << bits;
+    }
+  }
+}
+
+GRADWIRE_ON_ALL_DEVICES(StepSize);
+
+}  // namespace
+}  // namespace gradwire::test
