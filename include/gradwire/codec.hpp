@@ -60,9 +60,9 @@ class Codec {
   /// An element that is inf, NaN, or 2^127 or more in size is left out, and marks the message as not finite.
   void encode(std::span<const ConstView> gradients, View message, Stream stream);
 
-  /// Sets `results` to `scale` times the sum of the messages, which lie end to end and are added in order.
-  /// Results may be of any of the three gradient types. All are NaN if a message is marked as not finite, or
-  /// if the messages disagree on version, layout or step; check() then reports the disagreement.
+  /// Sets `results` to `scale` times the sum of the messages, which lie end to end in the order of their
+  /// ranks. Results may be of any of the three gradient types. All are NaN if a message is marked as not
+  /// finite, or if the messages disagree on version, layout or step; check() then reports the disagreement.
   void decode(ConstView messages, std::span<const View> results, float scale, Stream stream);
 
   /// Throws, once, what a finished decode found wrong with its messages. It does not wait. encode, decode and

@@ -55,7 +55,9 @@ class Sharer {
   /// and the next step is unharmed. It allocates nothing, and on NCCL does not wait for the GPU.
   void average(std::span<const View> gradients, Stream stream = nullptr);
 
-  /// Waits for `stream` until the transport's deadline, and throws what went wrong in the steps on it.
+  /// Waits for `stream` until the transport's deadline, and throws what went wrong in the steps on it. On
+  /// NCCL, call it before anything that waits for the GPU without a deadline, as freeing memory and ~Sharer
+  /// do.
   void synchronize(Stream stream = nullptr);
 
   /// What this rank still owes for a tensor, in float32; zeros with the dense exchange.

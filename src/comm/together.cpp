@@ -13,11 +13,16 @@ void succeed_or_fail_together(Transport& transport, const std::function<void()>&
     std::array<char, 508> text{};
   };
   Outcome mine;
+  const auto note = [&](ErrorCode code, std::string_view text) {
+    mine.code = static_cast<int>(code);
+    text.copy(mine.text.data(), mine.text.size() - 1);
+  };
   try {
     local();
   } catch (const Error& error) {
-    mine.code = static_cast<int>(error.code());
-    std::string_view(error.what()).copy(mine.text.data(), mine.text.size() - 1);
+    note(error.code(), error.what());
+  } catch (const std::bad_alloc&) {
+    note(ErrorCode::out_of_memory, "out of host memory");
   }
   const std::vector<Outcome> all = gather_records(transport, mine);
   for (std::size_t rank = 0; rank < all.size(); ++rank) {

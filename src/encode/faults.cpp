@@ -14,9 +14,10 @@ void raise_faults(Faults& faults) {
   const HeaderVerdict verdict = faults.header;
   faults = {};
   if (bad_header == 0) {
-    fail(ErrorCode::bad_message, "message ", damaged_tile - 1, " is damaged: a tile contradicts its slot");
+    fail(ErrorCode::bad_message, "the message of rank ", damaged_tile - 1,
+         " is damaged: a tile contradicts its slot");
   }
-  const std::string message = concat("message ", bad_header - 1);
+  const std::string message = concat("the message of rank ", bad_header - 1);
   switch (verdict.fault) {
     case HeaderFault::version:
       fail(ErrorCode::bad_message, message, " has format version ", verdict.found,
@@ -25,8 +26,8 @@ void raise_faults(Faults& faults) {
       fail(ErrorCode::mismatch, message, " was made for other tensors or another budget: its layout hash is ",
            std::hex, verdict.found, ", not ", verdict.expected);
     case HeaderFault::step_number:
-      fail(ErrorCode::mismatch, message, " is from step ", verdict.found, ", but message 0 is from step ",
-           verdict.expected);
+      fail(ErrorCode::mismatch, message, " is from step ", verdict.found,
+           ", but that of rank 0 is from step ", verdict.expected);
     default:
       fail(ErrorCode::bad_message, message, " is not a gradwire message: it starts with 0x", std::hex,
            verdict.found);

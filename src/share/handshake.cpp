@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "comm/together.hpp"
 #include "core/fail.hpp"
 #include "encode/format.hpp"
 
@@ -37,21 +38,6 @@ using TensorText = FixedText<160>;
 constexpr std::array setting_names{"the message format version", "the exchange", "bits", "the guard",
                                    "the number of tensors"};
 
-struct Greeting {
-  int error_code = 0;
-  FixedText<400> error;
-  std::array<Setting, setting_names.size()> settings;
-};
-
-/// Each rank's `mine`, in rank order.
-template <class T>
-std::vector<T> gather(Transport& transport, std::span<const T> mine) {
-  std::vector<T> all(mine.size() * transport.size());
-  std::ranges::copy(mine, all.begin() + static_cast<std::ptrdiff_t>(mine.size() * transport.rank()));
-  transport.all_gather_host({all.data(), static_cast<std::int64_t>(all.size() * sizeof(T)), DType::uint8});
-  return all;
-}
-
 /// "rank 2" or "ranks 0-3, 5".
 std::string name_ranks(const std::vector<int>& ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
@@ -63,13 +49,12 @@ std::string name_ranks(const std::vector<int>& ranks) {
   return text;
 }
 
-struct Group {
-  std::string value;
-  std::vector<int> ranks;
-};
-
 template <class ValueOf>
-std::vector<Group> group_ranks(int ranks, ValueOf value_of) {
+void require_agreement(int ranks, std::string_view what, ValueOf value_of) {
+  struct Group {
+    std::string value;
+    std::vector<int> ranks;
+  };
   std::vector<Group> groups;
   for (int rank = 0; rank < ranks; ++rank) {
     const std::string value = value_of(rank);
@@ -77,31 +62,12 @@ std::vector<Group> group_ranks(int ranks, ValueOf value_of) {
     if (group == groups.end()) group = groups.insert(group, {value, {}});
     group->ranks.push_back(rank);
   }
-  return groups;
-}
-
-template <class ValueOf>
-void require_agreement(int ranks, std::string_view what, ValueOf value_of) {
-  const std::vector<Group> groups = group_ranks(ranks, value_of);
   if (groups.size() == 1) return;
   std::string values;
   for (const Group& group : groups) {
     values += concat(values.empty() ? "" : "; ", group.value, " on ", name_ranks(group.ranks));
   }
   fail(ErrorCode::mismatch, "ranks disagree on ", what, ": ", values);
-}
-
-void raise_failures(const std::vector<Greeting>& greetings) {
-  const auto failed =
-      std::ranges::find_if(greetings, [](const Greeting& one) { return one.error_code != 0; });
-  if (failed == greetings.end()) return;
-  std::string text;
-  const auto ranks = static_cast<int>(greetings.size());
-  for (const Group& group : group_ranks(ranks, [&](int rank) { return greetings[rank].error.text(); })) {
-    if (!group.value.empty())
-      text += concat(text.empty() ? "" : "; ", name_ranks(group.ranks), ": ", group.value);
-  }
-  throw Error(static_cast<ErrorCode>(failed->error_code), text);
 }
 
 /// The shortest text that tells this number from every other.
@@ -119,7 +85,7 @@ void compare_tensors(Transport& transport, std::span<const TensorSpec> tensors) 
       mine.emplace_back(
           concat(tensor.elements, " ", name_of(tensor.dtype), " elements named \"", tensor.name, "\""));
     }
-    const std::vector<TensorText> all = gather<TensorText>(transport, mine);
+    const std::vector<TensorText> all = comm::gather_records(transport, mine);
     for (std::size_t index = 0; index < mine.size(); ++index) {
       require_agreement(transport.size(), concat("tensor ", first + index),
                         [&](int rank) { return all[(rank * mine.size()) + index].text(); });
@@ -129,22 +95,16 @@ void compare_tensors(Transport& transport, std::span<const TensorSpec> tensors) 
 
 }  // namespace
 
-void handshake(Transport& transport, std::span<const TensorSpec> tensors, const SharerOptions& options,
-               const std::optional<Error>& failure) {
-  Greeting mine;
-  if (failure) {
-    mine.error_code = static_cast<int>(failure->code());
-    mine.error = decltype(mine.error)(failure->what());
-  } else {
-    mine.settings = {Setting(concat(native::format_version)), Setting(concat(name_of(options.exchange))),
-                     Setting(exact_text(options.bits)), Setting(options.guard ? "on" : "off"),
-                     Setting(concat(tensors.size()))};
-  }
-  const std::vector<Greeting> all = gather<Greeting>(transport, {&mine, 1});
-  raise_failures(all);
-  for (std::size_t index = 0; index < setting_names.size(); ++index) {
+void require_same_setup(Transport& transport, std::span<const TensorSpec> tensors,
+                        const SharerOptions& options) {
+  const std::array<Setting, setting_names.size()> mine{
+      Setting(concat(native::format_version)), Setting(concat(name_of(options.exchange))),
+      Setting(exact_text(options.bits)), Setting(options.guard ? "on" : "off"),
+      Setting(concat(tensors.size()))};
+  const auto all = comm::gather_records(transport, mine);
+  for (std::size_t index = 0; index < mine.size(); ++index) {
     require_agreement(transport.size(), setting_names[index],
-                      [&](int rank) { return all[rank].settings[index].text(); });
+                      [&](int rank) { return all[rank][index].text(); });
   }
   compare_tensors(transport, tensors);
 }

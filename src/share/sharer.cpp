@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "comm/together.hpp"
 #include "core/fail.hpp"
 #include "encode/tensors.hpp"
 #include "share/exchanger.hpp"
@@ -18,7 +19,7 @@ std::string_view name_of(Exchange exchange) {
     case Exchange::dense:
       return "dense";
   }
-  fail(ErrorCode::invalid_argument, "unknown exchange ", static_cast<int>(exchange));
+  return "unknown";
 }
 
 struct Sharer::Impl {
@@ -26,8 +27,15 @@ struct Sharer::Impl {
       : transport(std::move(over)), tensors(std::move(specs)), clock(transport->device()) {
     check_tensors(tensors);
     check_bits(options.bits);
-    const bool dense = name_of(options.exchange) == name_of(Exchange::dense);
-    exchanger = (dense ? make_dense_exchanger : make_gather_exchanger)(*transport, tensors, options);
+    switch (options.exchange) {
+      case Exchange::gather:
+        exchanger = make_gather_exchanger(*transport, tensors, options);
+        return;
+      case Exchange::dense:
+        exchanger = make_dense_exchanger(*transport, tensors, options);
+        return;
+    }
+    fail(ErrorCode::invalid_argument, "unknown exchange ", static_cast<int>(options.exchange));
   }
 
   [[nodiscard]] std::size_t index_of(std::string_view name) const {
@@ -45,16 +53,9 @@ struct Sharer::Impl {
 Sharer::Sharer(std::shared_ptr<Transport> transport, std::vector<TensorSpec> tensors,
                const SharerOptions& options) {
   if (!transport) fail(ErrorCode::invalid_argument, "the transport is null");
-  // A rank that cannot start must still tell the others, or they would wait for it.
-  std::optional<Error> failure;
-  try {
-    impl_ = std::make_unique<Impl>(transport, std::move(tensors), options);
-  } catch (const Error& error) {
-    failure = error;
-  } catch (const std::bad_alloc&) {
-    failure.emplace(ErrorCode::out_of_memory, "out of host memory");
-  }
-  handshake(*transport, impl_ ? impl_->tensors : std::span<const TensorSpec>{}, options, failure);
+  comm::succeed_or_fail_together(
+      *transport, [&] { impl_ = std::make_unique<Impl>(transport, std::move(tensors), options); });
+  require_same_setup(*transport, impl_->tensors, options);
 }
 
 Sharer::Sharer(Sharer&&) noexcept = default;

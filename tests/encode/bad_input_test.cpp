@@ -62,9 +62,9 @@ TEST_P(BadInput, ForeignMessagesAreNamed) {
     return [=, &rig] { return rig.decode(join(first, second)); };
   };
   EXPECT_THAT(decoding(rig.encode(gradient)),
-              fails_with(ErrorCode::mismatch, "message 1 is from step 1, but message 0 is from step 0"));
+              fails_with(ErrorCode::mismatch, "rank 1 is from step 1, but that of rank 0 is from step 0"));
   EXPECT_THAT(decoding(CodecRig(device(), stream(), elements + 1).encode(Floats(elements + 1))),
-              fails_with(ErrorCode::mismatch, "message 1 was made for other tensors"));
+              fails_with(ErrorCode::mismatch, "rank 1 was made for other tensors"));
   Bytes newer = first;
   newer[4] = 9;
   EXPECT_THAT(decoding(newer), fails_with(ErrorCode::bad_message, "format version 9"));
@@ -87,7 +87,7 @@ TEST_P(BadInput, DamagedSlotsStayInBounds) {
       try {
         rig.decode(join(sound, damaged));
       } catch (const Error& error) {
-        EXPECT_THAT(error.what(), testing::HasSubstr("message 1 is damaged"));
+        EXPECT_THAT(error.what(), testing::HasSubstr("rank 1 is damaged"));
         ++refused;
       }
     }
