@@ -300,16 +300,17 @@ __global__ void __launch_bounds__(encode_threads, 6)
   }
 
   ThreadMasks masks;
-  RankedTile ranked{};
-  int wanted_words = 0;
-  // A second trip clamps a first tile that is larger than its slot.
-  for (int limit = max_level;; limit = level_limit_to_fit(ranked.shape, segment.capacity)) {
-    masks = round_tile(mine, plan, static_cast<float>(limit), residual, elements, shared);
+  const auto round_to = [&](const Plan& with, int limit) {
+    masks = round_tile(mine, with, static_cast<float>(limit), residual, elements, shared);
     __syncthreads();
-    ranked = rank_tile(plan, static_cast<float>(limit), shared);
-    wanted_words = max(wanted_words, ranked.shape.words());
-    if (turn > 0 || ranked.shape.words() <= segment.capacity) break;
+    return rank_tile(with, static_cast<float>(limit), shared);
+  };
+  RankedTile ranked = round_to(plan, max_level);
+  const int wanted_words = ranked.shape.words();
+  if (turn == 0 && wanted_words > segment.capacity) {
     __syncthreads();
+    // Read again, or the compiler would keep the first trip's products in registers for this rare one.
+    ranked = round_to(memory.states[index].plan, level_limit_to_fit(ranked.shape, segment.capacity));
   }
   const int words = ranked.shape.words();
   if (threadIdx.x == 0) counters.publish(segment, turn, words);
