@@ -113,7 +113,7 @@ def train_in_numpy(arrays, optimizer, epochs, seed):
                 mean += 0.1 * (gradient - mean)
                 square += 0.01 * (gradient**2 - square)
                 direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
-                tensor -= 0.002 * share * (direction + 0.1 * tensor)
+                tensor -= 0.004 * share * (direction + 0.1 * tensor)
 
     labels = arrays[TEST_LABELS]
     _, probabilities = forward(tensors, arrays[TEST_IMAGES])

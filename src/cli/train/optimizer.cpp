@@ -10,7 +10,8 @@ namespace {
 
 constexpr double sgd_rate = 0.1;
 constexpr double sgd_decay = 0.002;
-constexpr double adamw_rate = 0.002;
+// At half this rate both exchanges do worse, and the compressed one more so.
+constexpr double adamw_rate = 0.004;
 constexpr double adamw_decay = 0.1;
 
 /// The share of the peak learning rate. Steps count from 1.
