@@ -1,4 +1,6 @@
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
@@ -14,23 +16,40 @@ namespace {
 constexpr int failure_status = 1;
 constexpr int usage_status = 2;
 
-void print(const std::string& text) {
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+/// Keeps stdout for the report alone. What a library prints, as NCCL does under NCCL_DEBUG, goes to stderr.
+class ReportOutput {
+ public:
+  ReportOutput()
+      : file_(fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), "w"), &std::fclose) {
+    if (!file_) refuse();
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+  }
+
+  void print(const std::string& text) const {
+    if (std::fwrite(text.data(), 1, text.size(), file_.get()) != text.size() || std::fflush(file_.get()) != 0)
+      refuse();
+  }
+
+ private:
+  [[noreturn]] static void refuse() {
     throw std::system_error(errno, std::generic_category(), "cannot write to stdout");
   }
-}
 
-void serve(const Request& request, Job& job) {
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
+};
+
+void serve(const Request& request, Job& job, const ReportOutput& output) {
   Command* command = request.command;
   job.require_same("the subcommand", command == nullptr ? "" : command->help().name);
   Report report;
   if (command != nullptr) command->run(job, report);
   job.meet();
-  if (job.rank() == 0) print(command == nullptr ? request.text : report.render(request.json));
+  if (job.rank() == 0) output.print(command == nullptr ? request.text : report.render(request.json));
   job.meet();
 }
 
 int run(int argc, const char* const* argv) {
+  const ReportOutput output;
   std::vector<std::unique_ptr<Command>> commands;
   commands.push_back(make_info_command());
   commands.push_back(make_train_command());
@@ -40,14 +59,14 @@ int run(int argc, const char* const* argv) {
   // A lone process needs no MPI to give help.
   if (request.command == nullptr && !Job::launched()) {
     if (!request.error.empty()) fmt::print(stderr, "gradwire: {}\n", request.error);
-    print(request.text);
+    output.print(request.text);
     return request.error.empty() ? 0 : usage_status;
   }
 
   Job job;
   if (!request.error.empty()) job.fail(request.error, usage_status);
   try {
-    serve(request, job);
+    serve(request, job, output);
   } catch (const std::bad_alloc&) {
     job.fail("out of memory", failure_status);
   } catch (const std::exception& error) {

@@ -54,11 +54,11 @@ GRADWIRE_HD int transposed(int index) { return ((index & 0x7C) << 5) | ((index >
 
 /// Where one list lies in its tile, in bits.
 struct List {
-  int count = 0;
-  int low_bits = 0;  ///< 0 exactly when the upper part is a bitmap, or the list is empty.
-  int field_bits = 0;
-  int upper_start = 0;
-  int fields_start = 0;
+  int count;
+  int low_bits;  ///< 0 exactly when the upper part is a bitmap, or the list is empty.
+  int field_bits;
+  int upper_start;
+  int fields_start;
 
   [[nodiscard]] GRADWIRE_HD int upper_bits() const { return fields_start - upper_start; }
   [[nodiscard]] GRADWIRE_HD int end() const { return fields_start + (count * field_bits); }

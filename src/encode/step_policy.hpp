@@ -47,7 +47,7 @@ inline constexpr float overshoot = 1.25F;
 /// The guard acts when, for `patience` steps in a row, the gradient is `fall_octaves` under its recent size
 /// and the step is `step_margin` times what such a gradient settles at.
 inline constexpr int patience = 5;
-inline constexpr float fall_octaves = 5;
+inline constexpr float fall_octaves = 7;
 inline constexpr float step_margin = 4;
 inline constexpr float forgotten_octaves_per_step = 1.0F / 32;
 

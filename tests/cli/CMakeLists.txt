@@ -1,3 +1,5 @@
+gradwire_test(trainer SOURCES trainer_test.cpp USES gradwire::trainer)
+
 # End-to-end tests of the program. The interpreter needs pytest and NumPy.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 

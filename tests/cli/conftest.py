@@ -23,6 +23,7 @@ ENVIRONMENT = {
     "OMPI_MCA_osc": "^ucx",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_RAS_ENABLE": "0",
+    "NCCL_DEBUG": "WARN",  # It prints to stdout, which must stay one JSON document.
 }
 
 

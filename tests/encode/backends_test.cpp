@@ -22,22 +22,22 @@ class Backends : public DeviceTest {
       ASSERT_TRUE(same_bits(fast.decode(message, 0.3F), plain.decode(message, 0.3F)));
     }
     EXPECT_TRUE(same_bits(fast.dropped(), plain.dropped()));
-    stats = fast.stats();
+    stats_ = fast.stats();
     expect_same_stats(plain.stats());
   }
 
   void expect_same_stats(const CodecStats& expected) const {
-    EXPECT_EQ(stats.steps, expected.steps);
-    EXPECT_EQ(stats.skipped_steps, expected.skipped_steps);
-    EXPECT_EQ(stats.deferred_tiles, expected.deferred_tiles);
-    EXPECT_EQ(stats.guard_clips, expected.guard_clips);
-    EXPECT_EQ(stats.density, expected.density);
-    EXPECT_EQ(stats.slot_fill, expected.slot_fill);
-    EXPECT_NEAR(stats.dropped_norm, expected.dropped_norm, 1e-9 * expected.dropped_norm);
-    EXPECT_NEAR(stats.residual_norm, expected.residual_norm, 1e-9 * expected.residual_norm);
+    EXPECT_EQ(stats_.steps, expected.steps);
+    EXPECT_EQ(stats_.skipped_steps, expected.skipped_steps);
+    EXPECT_EQ(stats_.deferred_tiles, expected.deferred_tiles);
+    EXPECT_EQ(stats_.guard_clips, expected.guard_clips);
+    EXPECT_EQ(stats_.density, expected.density);
+    EXPECT_EQ(stats_.slot_fill, expected.slot_fill);
+    EXPECT_NEAR(stats_.dropped_norm, expected.dropped_norm, 1e-9 * expected.dropped_norm);
+    EXPECT_NEAR(stats_.residual_norm, expected.residual_norm, 1e-9 * expected.residual_norm);
   }
 
-  CodecStats stats;
+  CodecStats stats_;
 };
 
 TEST_P(Backends, AgreeOnEveryPatternAndBudget) {
@@ -97,8 +97,8 @@ TEST_P(Backends, AgreeThroughSpikesAndValuesThatAreNotFinite) {
       if (step == 12) gradient[elements + 3] = -3e38F;
       return gradient;
     });
-    EXPECT_EQ(stats.skipped_steps, 3);
-    EXPECT_EQ(stats.guard_clips, scale > 1e-40F ? 1 : 0);
+    EXPECT_EQ(stats_.skipped_steps, 3);
+    EXPECT_EQ(stats_.guard_clips, scale > 1e-40F ? 1 : 0);
   }
 }
 

@@ -67,6 +67,7 @@ TEST_P(StepSize, TheGuardLeavesOrdinaryGradientsAlone) {
       {"steady", [](int) { return 1.0F; }},
       {"growing", [](int step) { return std::pow(1.2F, static_cast<float>(step)); }},
       {"slowly falling", [](int step) { return std::pow(0.96F, static_cast<float>(step)); }},
+      {"one 50-fold", [](int step) { return step == 30 ? 50.0F : 1.0F; }},
       {"rare", [](int step) { return step % 25 == 3 ? 1.0F : 0.0F; }},
       {"uneven", [&](int step) { return jitter[step]; }}};
   for (const auto& [name, scale] : schedules) {
