@@ -21,7 +21,9 @@ inline constexpr double min_bits = 0.02;
 inline constexpr double max_bits = 8;
 
 struct CodecOptions {
-  double bits = 1.0;           ///< The budget per element, headers and padding included.
+  /// The budget per element, headers and padding included. Small tensors get more: one of at most 1,024
+  /// elements travels as float32, and any other has at least 1 KB.
+  double bits = 1.0;
   bool guard = true;           ///< Clip a residual that a spike, or a fall in scale, has left far too large.
   bool track_dropped = false;  ///< Keep what is dropped, at 4 bytes an element; see Codec::dropped.
   int threads = 0;             ///< On the CPU. 0 is OpenMP's default.
@@ -36,7 +38,7 @@ struct CodecStats {
   std::int64_t guard_clips = 0;     ///< Times that the guard acted on a segment.
   double density = 0;               ///< The share of elements sent.
   double slot_fill = 0;             ///< The share of the slots' room for tiles that was used.
-  double dropped_norm = 0;          ///< Root of the sum of squares of all that the guard dropped.
+  double dropped_norm = 0;          ///< Root of the sum of squares of all that was clipped from residuals.
   double residual_norm = 0;         ///< L2 norm of the residuals now.
 };
 
@@ -72,7 +74,7 @@ class Codec {
   /// What tensor `index` still owes. Valid as long as the codec, and ordered by the stream of encode.
   [[nodiscard]] ConstView residual(std::size_t index) const;
 
-  /// The sum of what the guard dropped from tensor `index`, and of the results that NaN replaced.
+  /// The sum of what was clipped from the residual of tensor `index`, and of the results that NaN replaced.
   /// Needs track_dropped.
   [[nodiscard]] ConstView dropped(std::size_t index) const;
 

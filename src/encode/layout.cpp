@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/hash.hpp"
 #include "encode/tensors.hpp"
 
 namespace gradwire::native {
@@ -11,16 +12,10 @@ constexpr int residual_alignment = 32;
 
 std::int64_t divide_up(std::int64_t value, std::int64_t by) { return (value + by - 1) / by; }
 
-/// FNV-1a over the value's eight bytes, lowest first.
-std::uint64_t hash_in(std::uint64_t hash, std::uint64_t value) {
-  for (int shift = 0; shift < 64; shift += 8) hash = (hash ^ ((value >> shift) & 0xFFU)) * 0x100000001B3U;
-  return hash;
-}
-
 }  // namespace
 
 Layout::Layout(std::span<const TensorSpec> tensors, double bits)
-    : hash(hash_in(0xCBF29CE484222325U, std::bit_cast<std::uint64_t>(bits))) {
+    : hash(hash_in<double>(empty_hash, {&bits, 1})) {
   check_bits(bits);
   check_tensors(tensors);
   for (const TensorSpec& tensor : tensors) {
@@ -35,7 +30,7 @@ Layout::Layout(std::span<const TensorSpec> tensors, double bits)
     }
     residual_elements += divide_up(tensor.elements, residual_alignment) * residual_alignment;
     elements += tensor.elements;
-    hash = hash_in(hash, tensor.elements);
+    hash = hash_in<std::int64_t>(hash, {&tensor.elements, 1});
   }
   message_words += trailer_words - (message_words % trailer_words);
 }

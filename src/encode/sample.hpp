@@ -67,8 +67,8 @@ struct Histogram {
 struct Sample {
   Histogram sums;       ///< Of residual plus gradient.
   Histogram gradients;  ///< Of the gradient alone.
-  Word gradient_bins;   ///< The sum of the gradients' bin numbers, which are logarithms.
-  Word elements;        ///< Zeros included.
+
+  Word elements;  ///< Zeros included.
 };
 
 /// List::end() for an average count, which need not be whole.

@@ -3,55 +3,28 @@
 // How a segment's step size follows from its sample and its last step; docs/design.md gives the reasons.
 // The CPU and the GPU both run this code, on IEEE operations alone, and get the same bits.
 
-#include "encode/sample.hpp"
+#include "encode/guard.hpp"
 
 namespace gradwire::native {
-
-/// What encoding found out about the whole segment, for the next step.
-struct Outcome {
-  Word wanted_words = 0;
-  Word largest_gradient_bits = 0;
-  Word largest_owed_bits = 0;  ///< In the residual.
-  int first_deferred_tile = 0;
-};
-
-/// What the tiles of a segment need to know.
-struct Plan {
-  float step = 0;
-  float inverse_step = 0;
-  float clip = 0;  ///< If not 0, the residual is first clamped to this size.
-  int first_tile = 0;
-};
-
-/// All that a segment keeps between steps, beside its residual.
-struct SegmentState {
-  Plan plan;
-  Outcome outcome;
-  Word steps = 0;
-  float predicted_words = 0;  ///< For the step in `plan`.
-  float calibration = 1;      ///< Real size over predicted size, smoothed.
-  float peak = 0;             ///< The largest recent magnitude.
-  float recent_octave = 0;    ///< The highest recent log2 of the gradient's typical size, plus 127.
-  int stale_steps = 0;
-  float next_clip = 0;  ///< The guard's decision for the next step.
-};
 
 namespace policy {
 
 inline constexpr float min_step = 0x1p-120F;
 inline constexpr float max_step = 0x1p126F;
-/// The peak's level at the finest step. Half of max_level, so that a larger value still has room.
+/// The peak's level at the finest step. Under max_level, so that a larger value still has room: much room
+/// where the sample is too empty to warn of one.
 inline constexpr float peak_level = 16384;
+inline constexpr float sparse_peak_level = 1024;
+inline constexpr Word sparse_sample = 64;
+inline constexpr float largest_float16 = 65504;
 /// A step above this many times the largest magnitude gives way to that magnitude.
 inline constexpr float overshoot = 1.25F;
-/// The guard acts when, for `patience` steps in a row, the gradient is `fall_octaves` under its recent size
-/// and the step is `step_margin` times what such a gradient settles at.
-inline constexpr int patience = 5;
-inline constexpr float fall_octaves = 7;
-inline constexpr float step_margin = 4;
-inline constexpr float forgotten_octaves_per_step = 1.0F / 32;
+/// A skipped step that raised the largest residual this many times was a blow-up.
+inline constexpr float blow_up = 4;
 
-GRADWIRE_HD float finest_step(float peak) { return std::fmax(peak / peak_level, min_step); }
+GRADWIRE_HD float finest_step(float peak, float level = peak_level) {
+  return std::fmax(peak / level, min_step);
+}
 
 /// The smallest step from `finest` up, to 1 part in 2048, whose payload is predicted to fit `words`.
 /// `last_of_32(test)` gives the highest index under 32 that passes `test`, or -1.
@@ -78,66 +51,93 @@ GRADWIRE_HD void calibrate(SegmentState& state, int capacity) {
   const auto wanted = static_cast<float>(state.outcome.wanted_words);
   if (std::fmin(wanted, state.predicted_words) < static_cast<float>(capacity) / 4) return;
   const float ratio = std::fmin(std::fmax(wanted / state.predicted_words, 0.5F), 2.0F);
-  state.calibration += (ratio - state.calibration) * (state.steps == 1 ? 1.0F : 0.25F);
+  state.history.calibration += (ratio - state.history.calibration) * (state.steps == 1 ? 1.0F : 0.25F);
 }
 
-/// Decides whether the next step clips the residual. A step whose sample holds no gradient is no evidence.
+/// `budgeted` is the step that the budget forces, or 0 if there is room for the finest. A step whose sample
+/// holds no gradient is no evidence either way.
 template <class Search>
-GRADWIRE_HD void guard(SegmentState& state, const Sample& sample, const Segment& segment, float words,
-                       float fitting, Search last_of_32) {
-  const Word gradients = sample.gradients.counts[0];
-  if (gradients == 0) return;
-  const float octave = static_cast<float>(sample.gradient_bins) / static_cast<float>(gradients) / 16;
-  state.recent_octave = std::fmax(octave, state.recent_octave - forgotten_octaves_per_step);
-  const int stale_steps = state.stale_steps + 1;
-  state.stale_steps = 0;
-  if (octave > state.recent_octave - fall_octaves) return;
-
-  const float largest =
-      std::fmax(float_of(sample.gradients.largest_bits), float_of(state.outcome.largest_gradient_bits));
-  const float needed =
-      fitting_step(sample.gradients, sample.elements, segment, words, finest_step(largest), last_of_32);
-  // With a residual, a step settles above what the gradient alone needs: the more so, the fewer the bits.
-  const float bits = 32.0F * static_cast<float>(segment.capacity) / static_cast<float>(segment.elements);
-  if (fitting <= step_margin * needed * std::fmin(std::fmax(2 / bits, 1.0F), 8.0F)) return;
-
-  if (stale_steps < patience) {
-    state.stale_steps = stale_steps;
-  } else {
-    state.next_clip = std::fmin(needed, largest) / 4;
-    state.recent_octave = octave;
+GRADWIRE_HD void watch_for_stale_residual(SegmentState& state, const Sample& sample, const Segment& segment,
+                                          float words, float budgeted, Search last_of_32) {
+  if (sample.gradients.counts[0] == 0) return;
+  History& history = state.history;
+  const float octave = guard::octave_of(sample.gradients, last_of_32);
+  if (guard::has_fallen(history, octave)) {
+    // The last step's largest gradient may be the spike itself.
+    const float largest = float_of(sample.gradients.largest_bits);
+    const float needed =
+        fitting_step(sample.gradients, sample.elements, segment, words, finest_step(largest), last_of_32);
+    if (guard::is_stale(history, segment, budgeted, needed)) {
+      guard::count_stale_step(history, state.steps, octave, std::fmin(needed, largest) / 4);
+      return;
+    }
   }
+  history.stale_steps = 0;
 }
 
 }  // namespace policy
 
-/// Moves `state` on to the step whose sample is given. The sample saw the residual clamped to next_clip.
+/// Starts a step, before its sample is taken: sets plan.clip. `skipped_steps` is the decoder's count.
+GRADWIRE_HD void begin_step(SegmentState& state, Word skipped_steps) {
+  const float owed = float_of(state.outcome.largest_owed_bits);
+  const bool skipped = skipped_steps != state.skipped_steps && state.steps > 0;
+  // Beside an inf there are often huge finite values, whose rounding errors must not reach later steps.
+  const bool blown_up = skipped && owed > policy::blow_up * state.owed_before;
+  if (blown_up) {
+    state.history = state.history_before;
+    state.outcome = {.first_deferred_tile = state.outcome.first_deferred_tile};
+  }
+  state.plan.clip = blown_up ? std::fmax(state.owed_before, policy::min_step) : state.history.next_clip;
+  state.plan.clip_by_guard = !blown_up && state.plan.clip > 0;
+  if (state.plan.clip > 0) state.outcome.largest_owed_bits = bits_of(state.plan.clip);
+  if (state.plan.clip_by_guard) state.history.peak = 0;
+  state.history.next_clip = 0;
+  state.history_before = state.history;
+  state.owed_before = state.steps > 0 ? float_of(state.outcome.largest_owed_bits) : 0;
+  state.skipped_steps = skipped_steps;
+}
+
+/// Completes the plan from the step's sample, which saw the residual clamped to plan.clip.
 template <class Search>
-GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segment& segment, bool guard,
-                           Search last_of_32) {
+GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segment& segment, DType dtype,
+                           bool guarded, Search last_of_32) {
+  History& history = state.history;
   const Outcome last = state.outcome;
-  const float clip = state.next_clip;
-  state.next_clip = 0;
   policy::calibrate(state, segment.capacity);
 
-  // The sample can miss a few large elements; the last step saw them all.
-  const float owed = clip > 0 ? clip : float_of(last.largest_owed_bits);
-  const float largest = std::fmax(float_of(sample.sums.largest_bits), owed);
-  // A tensor that gets no gradient keeps its peak, and is ready for the next one.
-  const float kept_peak = last.largest_gradient_bits == 0 ? state.peak : state.peak / 8;
-  state.peak = std::fmax(std::fmax(largest, float_of(last.largest_gradient_bits)), clip > 0 ? 0 : kept_peak);
+  // The sample can miss a few large elements; the last step saw them all. A tensor that gets no gradient
+  // keeps its peak, and is ready for the next one.
+  const float largest = std::fmax(float_of(sample.sums.largest_bits), float_of(last.largest_owed_bits));
+  if (last.largest_gradient_bits != 0) {
+    history.peak = std::fmax(history.peak / 4, float_of(last.largest_gradient_bits));
+    history.sparse = state.sampled_gradients < policy::sparse_sample;
+  }
+  history.peak = std::fmax(history.peak, largest);
+  state.sampled_gradients = sample.gradients.counts[0];
+  const bool blind = history.sparse && state.sampled_gradients < policy::sparse_sample;
+  const float finest =
+      policy::finest_step(history.peak, blind ? policy::sparse_peak_level : policy::peak_level);
 
   // With few tiles the size is less predictable, and one deferred tile is a large share.
   const float fill = 0.96F - (0.08F / std::sqrt(static_cast<float>(segment.tiles)));
-  const float words = fill * static_cast<float>(segment.capacity) / state.calibration;
-  const float finest = policy::finest_step(state.peak);
+  const float words = fill * static_cast<float>(segment.capacity) / history.calibration;
   const float fitting =
       policy::fitting_step(sample.sums, sample.elements, segment, words, finest, last_of_32);
-  const float step = fitting > policy::overshoot * largest ? std::fmax(largest, finest) : fitting;
-  if (guard) policy::guard(state, sample, segment, words, fitting, last_of_32);
+  if (guarded)
+    policy::watch_for_stale_residual(state, sample, segment, words, fitting > finest ? fitting : 0,
+                                     last_of_32);
 
-  state.plan = {step, 1.0F / step, clip, last.first_deferred_tile};
-  state.predicted_words = predicted_words(sample.sums, sample.elements, segment, step);
+  Plan& plan = state.plan;
+  plan.step = fitting > policy::overshoot * largest ? std::fmax(largest, finest) : fitting;
+  plan.level_limit = max_level;
+  if (dtype == DType::float16) {
+    // What a float16 result could not hold stays owed.
+    plan.step = std::fmin(plan.step, policy::largest_float16);
+    plan.level_limit = static_cast<int>(std::fmin(policy::largest_float16 / plan.step, float{max_level}));
+  }
+  plan.inverse_step = 1.0F / plan.step;
+  plan.first_tile = last.first_deferred_tile;
+  state.predicted_words = predicted_words(sample.sums, sample.elements, segment, plan.step);
   state.outcome = {};
   ++state.steps;
 }

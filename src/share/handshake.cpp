@@ -8,6 +8,7 @@
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
+#include "core/hash.hpp"
 #include "encode/format.hpp"
 
 namespace gradwire {
@@ -22,8 +23,7 @@ struct FixedText {
   FixedText() = default;
   explicit FixedText(std::string text) {
     if (text.size() >= Size || text.find('\0') != std::string::npos) {
-      std::uint64_t hash = 0xCBF29CE484222325U;
-      for (const char character : text) hash = (hash ^ static_cast<std::uint8_t>(character)) * 0x100000001B3U;
+      const std::uint64_t hash = hash_in<char>(empty_hash, text);
       text = concat(text.substr(0, std::min(text.find('\0'), Size - 24)), "... #", std::hex, hash);
     }
     std::ranges::copy(text, characters.begin());

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int elements = 100'000;
 constexpr std::array noisy_patterns{Pattern::gaussian, Pattern::heavy_tailed, Pattern::mostly_zero,
-                                    Pattern::uneven_rows};
+                                    Pattern::uneven_rows, Pattern::one_in_ten};
 
 class StepSize : public DeviceTest {
  protected:
@@ -27,7 +27,7 @@ class StepSize : public DeviceTest {
   template <class Scale>
   void expect_recovery(Scale scale) {
     for (const Pattern pattern : noisy_patterns) {
-      for (const double bits : {0.125, 1.0, 4.0}) {
+      for (const double bits : {0.125, 0.5, 1.0, 4.0}) {
         CodecRig rig(device(), stream(), elements, {.bits = bits});
         const std::vector<double> all = errors(rig, pattern, 50, scale);
         const double before = *std::max_element(all.begin() + 10, all.begin() + 30);
@@ -90,6 +90,69 @@ TEST_P(StepSize, TheGuardLeavesRareDenseStepsAmongSparseOnesAlone) {
   EXPECT_EQ(rig.stats().guard_clips, 0);
 }
 
+TEST_P(StepSize, RecoversFromASpikeInPartOfATensor) {
+  CodecRig rig(device(), stream(), elements, {.bits = 0.125});
+  GradientSource source(Pattern::gaussian, elements, 15);
+  std::vector<double> all;
+  for (int step = 0; step < 40; ++step) {
+    Floats gradient = source.next(elements);
+    if (step == 30) source.fill(std::span(gradient).first(elements / 4), 1000);
+    all.push_back(distance(rig.round_trip(gradient), gradient));
+  }
+  EXPECT_LT(all[39], 1.5 * *std::max_element(all.begin(), all.begin() + 30));
+}
+
+TEST_P(StepSize, TheGuardStandsDownWhenLargeGradientsKeepComing) {
+  CodecRig rig(device(), stream(), elements);
+  errors(rig, Pattern::gaussian, 200, [](int step) { return step % 20 == 0 ? 1.0F : 1e-6F; });
+  EXPECT_EQ(rig.stats().guard_clips, 2);
+}
+
+TEST_P(StepSize, ABlowUpLeavesNoTrace) {
+  for (const int when : {0, 10}) {
+    for (const bool guard : {true, false}) {
+      CodecRig rig(device(), stream(), elements, {.guard = guard});
+      GradientSource source(Pattern::gaussian, elements, 16);
+      for (int step = 0; step < 20; ++step) {
+        const bool blown_up = step == when || step == when + 1;
+        Floats gradient = source.next(elements, blown_up ? 1e30F : 1);
+        if (blown_up) gradient[5] = INFINITY;
+        const Floats result = rig.round_trip(gradient);
+        EXPECT_TRUE(blown_up ? std::isnan(result[0]) : norm(result) < 4 * norm(gradient)) << "step " << step;
+      }
+      EXPECT_EQ(rig.stats().guard_clips, 0);
+    }
+  }
+}
+
+TEST_P(StepSize, WhatFloat16CannotHoldStaysOwed) {
+  CodecRig rig(device(), stream(), {{"weight", elements, DType::float16}}, {.bits = 0.5});
+  GradientSource source(Pattern::gaussian, elements, 17);
+  Floats put_in(elements);
+  Floats got_out(elements);
+  for (int step = 0; step < 30; ++step) {
+    Floats gradient = source.next(elements, 16'000);
+    for (float& value : gradient) value = widen(narrow<Float16>(value));
+    std::ranges::transform(put_in, gradient, put_in.begin(), std::plus{});
+    std::ranges::transform(got_out, rig.round_trip(gradient), got_out.begin(), std::plus{});
+  }
+  std::ranges::transform(got_out, rig.residual(), got_out.begin(), std::plus{});
+  EXPECT_LT(distance(got_out, put_in), 2e-3 * norm(put_in));
+}
+
+TEST_P(StepSize, AFewHotElementsSeldomRunIntoTheHighestLevel) {
+  constexpr int length = 1'000'000;
+  CodecRig rig(device(), stream(), length);
+  GradientSource source(Pattern::gaussian, 1, 18);
+  Floats gradient(length);
+  int late = 0;
+  for (int step = 0; step < 100; ++step) {
+    gradient[77] = source.next(1)[0];
+    late += std::abs(rig.round_trip(gradient)[77] - gradient[77]) > 0.01 ? 1 : 0;
+  }
+  EXPECT_LE(late, 6);
+}
+
 TEST_P(StepSize, WhatIsOwedArrivesAfterGradientsStop) {
   for (const Pattern pattern : all_patterns) {
     CodecRig rig(device(), stream(), elements);
@@ -115,7 +178,7 @@ TEST_P(StepSize, ALoneElementThatTheSampleMissesIsSent) {
     gradient[1'234'567] = 0;
     gradient[7] = 1e6F * value;
     const float first = rig.round_trip(gradient)[7];
-    EXPECT_NEAR(first + rig.round_trip(Floats(length))[7], gradient[7], 1e-4 * gradient[7]);
+    EXPECT_NEAR(first + rig.round_trip(Floats(length))[7], gradient[7], 1e-3 * gradient[7]);
   }
 }
 

@@ -11,14 +11,23 @@
 
 namespace gradwire::test {
 
-enum class Pattern : std::uint8_t { gaussian, heavy_tailed, mostly_zero, all_zero, constant, uneven_rows };
+enum class Pattern : std::uint8_t {
+  gaussian,
+  heavy_tailed,
+  mostly_zero,
+  all_zero,
+  constant,
+  uneven_rows,
+  one_in_ten
+};
 
-inline constexpr std::array all_patterns{Pattern::gaussian, Pattern::heavy_tailed, Pattern::mostly_zero,
-                                         Pattern::all_zero, Pattern::constant,     Pattern::uneven_rows};
+inline constexpr std::array all_patterns{Pattern::gaussian,  Pattern::heavy_tailed, Pattern::mostly_zero,
+                                         Pattern::all_zero,  Pattern::constant,     Pattern::uneven_rows,
+                                         Pattern::one_in_ten};
 
 inline std::string name_of(Pattern pattern) {
-  constexpr std::array names{"gaussian", "heavy_tailed", "mostly_zero",
-                             "all_zero", "constant",     "uneven_rows"};
+  constexpr std::array names{"gaussian", "heavy_tailed", "mostly_zero", "all_zero",
+                             "constant", "uneven_rows",  "one_in_ten"};
   return names[static_cast<std::size_t>(pattern)];
 }
 
@@ -37,6 +46,7 @@ class GradientSource {
       if (pattern == Pattern::gaussian) value = normal(random_);
       if (pattern == Pattern::heavy_tailed) value = student(random_);
       if (pattern == Pattern::mostly_zero && random_() % 200 == 0) value = normal(random_);
+      if (pattern == Pattern::one_in_ten && random_() % 10 == 0) value = normal(random_);
       if (pattern == Pattern::constant) value = 0.7F;
       if (pattern == Pattern::uneven_rows) value = row_scale * normal(random_);
     }

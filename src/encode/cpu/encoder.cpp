@@ -30,13 +30,12 @@ void take_sample(const T* gradient, const float* residual, const Segment& segmen
     const int first = groups.element(index);
     for (int element = first; element < std::min(first + group_elements, segment.elements); ++element) {
       const float owed =
-          state.next_clip > 0 ? clamped(residual[element], state.next_clip) : residual[element];
+          state.plan.clip > 0 ? clamped(residual[element], state.plan.clip) : residual[element];
       const float value = widen(gradient[element]);
       ++sample.elements;
       if (magnitude_bits(owed + value) >= overflow_bits) continue;
       enter(sample.sums, magnitude_bits(owed + value));
       enter(sample.gradients, magnitude_bits(value));
-      sample.gradient_bins += magnitude_bits(value) >> Histogram::bin_shift;
     }
   }
   make_cumulative(sample.sums);
@@ -80,9 +79,10 @@ void CpuEncoder::plan(int index, Sample& sample) {
   with_gradient_type(gradient.dtype, [&]<class T>(T /*type*/) {
     const T* values = static_cast<const T*>(gradient.data) + segment.start;
     if (state.steps == 0) state.outcome.largest_owed_bits = largest_finite_bits(values, segment.elements);
+    begin_step(state, static_cast<Word>(memory_.totals->skipped_steps));
     take_sample(values, memory_.residuals + segment.residual, segment, state, sample);
   });
-  plan_step(state, sample, segment, memory_.guard, [](auto test) {
+  plan_step(state, sample, segment, gradient.dtype, memory_.guard, [](auto test) {
     int candidate = 31;
     while (candidate >= 0 && !test(candidate)) --candidate;
     return candidate;
@@ -116,7 +116,7 @@ void CpuEncoder::round(int turn, const TileSource& next, Rounded& rounded, TileW
   }
   kernels_.add(rounded.source, work);
   if (segment.raw()) return;
-  kernels_.round(rounded.source, next, plan, max_level, work);
+  kernels_.round(rounded.source, next, plan, plan.level_limit, work);
   rounded.wanted_words = work.shape.words();
   if (turn == segment.tiles_before && rounded.wanted_words > segment.capacity) {
     kernels_.round(rounded.source, next, plan, level_limit_to_fit(work.shape, segment.capacity), work);
@@ -132,7 +132,7 @@ void CpuEncoder::claim_room(int turn, Rounded& rounded, const TileWork& work) {
   Totals& totals = *memory_.totals;
   if (turn == segment.tiles_before) {
     claimed_words_ = 0;
-    totals.guard_clips += state.plan.clip > 0 ? 1 : 0;
+    totals.guard_clips += state.plan.clip_by_guard ? 1 : 0;
   }
   const int offset = claimed_words_;
   const int words = work.shape.words();

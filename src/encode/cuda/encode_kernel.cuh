@@ -250,7 +250,7 @@ __device__ inline void record(const CodecMemory& memory, const Segment& segment,
   if (placed.turn == 0) {
     slot[Segment::step_at] = bits_of(plan.step);
     slot[Segment::first_tile_at] = plan.first_tile;
-    if (plan.clip > 0) atomicAdd(&totals.guard_clips, Counter{1});
+    if (plan.clip_by_guard) atomicAdd(&totals.guard_clips, Counter{1});
   }
   if (placed.kept) {
     list_in_directory(segment, slot, placed.tile, placed.shape, placed.offset);
@@ -305,7 +305,7 @@ __global__ void __launch_bounds__(encode_threads, 6)
     __syncthreads();
     return rank_tile(with, static_cast<float>(limit), shared);
   };
-  RankedTile ranked = round_to(plan, max_level);
+  RankedTile ranked = round_to(plan, plan.level_limit);
   const int wanted_words = ranked.shape.words();
   if (turn == 0 && wanted_words > segment.capacity) {
     __syncthreads();

@@ -43,7 +43,6 @@ __device__ void take_sample(const T* gradient, const float* residual, const Segm
   const SampledGroups groups(segment, state.steps);
   Word largest_sum = 0;
   Word largest_gradient = 0;
-  Word gradient_bins = 0;
   Word elements = 0;
   for (auto base = static_cast<int>(threadIdx.x); base < groups.count; base += loads * plan_threads) {
     Group<T> gradients[loads]{};
@@ -62,24 +61,21 @@ __device__ void take_sample(const T* gradient, const float* residual, const Segm
       const float value = widen(gradients[index / 4].values[index % 4]);
       const float owed = residuals[index / 4].values[index % 4];
       const Word sum_bits =
-          magnitude_bits((state.next_clip > 0 ? clamped(owed, state.next_clip) : owed) + value);
+          magnitude_bits((state.plan.clip > 0 ? clamped(owed, state.plan.clip) : owed) + value);
       const Word gradient_bits = magnitude_bits(value);
       if (sum_bits >= overflow_bits) continue;
       if (sum_bits != 0) atomicAdd(&sample.sums.counts[sum_bits >> Histogram::bin_shift], 1U);
       if (gradient_bits != 0) atomicAdd(&sample.gradients.counts[gradient_bits >> Histogram::bin_shift], 1U);
       largest_sum = max(largest_sum, sum_bits);
       largest_gradient = max(largest_gradient, gradient_bits);
-      gradient_bins += gradient_bits >> Histogram::bin_shift;
     }
   }
   largest_sum = warp_max(largest_sum);
   largest_gradient = warp_max(largest_gradient);
-  gradient_bins = warp_sum(gradient_bins);
   elements = warp_sum(elements);
   if (lane_index() == 0) {
     atomicMax(&sample.sums.largest_bits, largest_sum);
     atomicMax(&sample.gradients.largest_bits, largest_gradient);
-    atomicAdd(&sample.gradient_bins, gradient_bins);
     atomicAdd(&sample.elements, elements);
   }
 }
@@ -140,6 +136,8 @@ __global__ void __launch_bounds__(plan_threads)
   SegmentState state = memory.states[batch.first_segment + block];
   if (segment.raw()) return;
 
+  begin_step(state, static_cast<Word>(memory.totals->skipped_steps));
+
   __shared__ Sample sample;
   auto* sample_words = reinterpret_cast<Word*>(&sample);
   for (auto index = threadIdx.x; index < sizeof sample / sizeof(Word); index += plan_threads)
@@ -154,7 +152,7 @@ __global__ void __launch_bounds__(plan_threads)
   if (warp_index() > 0) return;
 
   // Every lane runs the policy, and tries another candidate in its searches.
-  plan_step(state, sample, segment, memory.guard,
+  plan_step(state, sample, segment, batch.dtype_of(segment), memory.guard,
             [](auto test) { return bit_length(__ballot_sync(whole_warp, test(lane_index()))) - 1; });
   if (lane_index() == 0) memory.states[batch.first_segment + block] = state;
 }
