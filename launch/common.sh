@@ -76,6 +76,12 @@ missing_packages() {
         has_header gmock/gmock.h || echo libgmock-dev
         python_with 'pytest, numpy' >/dev/null || printf '%s\n' python3-pytest python3-numpy
         ;;
+      properties) has_header rapidcheck.h || echo librapidcheck-dev ;;
+      fuzz)
+        has_command clang++-22 || echo clang-22
+        has_header sanitizer/asan_interface.h clang++-22 || echo libclang-rt-22-dev
+        has_header omp.h clang++-22 || echo libomp-22-dev
+        ;;
       lint)
         has_command git || echo git
         has_command clang-format-22 || echo clang-format-22
@@ -84,7 +90,7 @@ missing_packages() {
         has_command shellcheck || echo shellcheck
         python_with ensurepip >/dev/null || echo python3-venv
         ;;
-      *) die "unknown group '$group'; the groups are program, tests and lint" ;;
+      *) die "unknown group '$group'; the groups are program, tests, properties, fuzz and lint" ;;
     esac
   done
 }

@@ -1,4 +1,6 @@
 find_package(GTest REQUIRED)
+find_package(rapidcheck CONFIG QUIET)
+set(GRADWIRE_HAS_RAPIDCHECK ${rapidcheck_FOUND})
 
 add_library(gradwire_test_support STATIC support/heap_counter.cpp)
 target_include_directories(gradwire_test_support PUBLIC . "${PROJECT_SOURCE_DIR}/src")
@@ -28,6 +30,20 @@ function(gradwire_test name)
   add_test(NAME ${name}.cuda COMMAND ${name}_test --gtest_filter=*cuda*)
   set_tests_properties(${name} ${name}.cuda PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
   set_tests_properties(${name}.cuda PROPERTIES LABELS gpu)
+endfunction()
+
+# gradwire_property_test(NAME ...), with the same arguments: RapidCheck properties on the CPU, with a fixed
+# seed. CTest runs them as NAME, which is skipped without RapidCheck.
+function(gradwire_property_test name)
+  if(GRADWIRE_HAS_RAPIDCHECK)
+    gradwire_test_program(${name} ${ARGN})
+    target_sources(${name}_test PRIVATE $<TARGET_OBJECTS:gradwire_test_main>)
+    target_link_libraries(${name}_test PRIVATE rapidcheck)
+    add_test(NAME ${name} COMMAND ${name}_test)
+  else()
+    add_test(NAME ${name} COMMAND sh -c "echo 'RapidCheck was not found'; exit 77")
+  endif()
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT RC_PARAMS=seed=1 SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
 add_library(gradwire_test_main OBJECT support/main.cpp)
