@@ -5,8 +5,8 @@
 #include "core/fail.hpp"
 #include "core/floats.hpp"
 #include "gradwire/buffer.hpp"
+#include "gradwire/file.hpp"
 #include "gradwire/npy.hpp"
-#include "memory/npy_file.hpp"
 #include "memory/npy_header.hpp"
 
 namespace gradwire {
@@ -17,7 +17,7 @@ constexpr std::int64_t chunk_elements = 1 << 15;
 
 std::span<std::byte> bytes_of(View view) { return {static_cast<std::byte*>(view.data), view.bytes()}; }
 
-npy::Header read_header(const npy::InputFile& file) {
+npy::Header read_header(const InputFile& file) {
   std::string start(static_cast<std::size_t>(std::min(file.bytes(), npy::max_header_bytes)), '\0');
   file.read(0, std::as_writable_bytes(std::span(start)));
   try {
@@ -126,7 +126,7 @@ struct NpyReader::Impl {
     }
   }
 
-  npy::InputFile file;
+  InputFile file;
   npy::Header header;
   Buffer whole;  ///< The data of a file in Fortran order.
   Buffer chunk;  ///< Elements of the file's type on their way to another.

@@ -1,6 +1,6 @@
 #include "core/fail.hpp"
+#include "gradwire/file.hpp"
 #include "gradwire/npy.hpp"
-#include "memory/npy_file.hpp"
 #include "memory/npy_header.hpp"
 
 namespace gradwire {
@@ -13,7 +13,7 @@ struct NpyWriter::Impl {
     file.append(std::as_bytes(std::span(header)));
   }
 
-  npy::StagedFile file;
+  StagedFile file;
   DType dtype;
   std::int64_t missing;
 };

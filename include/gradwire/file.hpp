@@ -1,13 +1,15 @@
 #pragma once
 
-// The files beneath NpyReader and NpyWriter. Their errors are ErrorCode::io, and name the path.
+// The files that arrays and messages are kept in. Their errors are ErrorCode::io, and name the path.
 
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <span>
 
-namespace gradwire::npy {
+namespace gradwire {
+
+namespace detail {
 
 /// Owns a file descriptor, or holds -1.
 class Descriptor {
@@ -24,6 +26,8 @@ class Descriptor {
   int value_ = -1;
 };
 
+}  // namespace detail
+
 /// A regular file, whose length is known in advance.
 class InputFile {
  public:
@@ -36,7 +40,7 @@ class InputFile {
 
  private:
   std::filesystem::path path_;
-  Descriptor file_;
+  detail::Descriptor file_;
   std::int64_t bytes_ = 0;
 };
 
@@ -45,6 +49,7 @@ class InputFile {
 /// `path`.
 class StagedFile {
  public:
+  /// `bytes` is the length that it will have. Throws now if the path cannot be written, or has no room.
   StagedFile(std::filesystem::path path, std::int64_t bytes);
   StagedFile(const StagedFile&) = delete;
   StagedFile& operator=(const StagedFile&) = delete;
@@ -62,7 +67,7 @@ class StagedFile {
   std::filesystem::path target_;  ///< The path with its links resolved.
   std::filesystem::path hidden_;
   bool has_hidden_name_ = false;
-  Descriptor file_;
+  detail::Descriptor file_;
 };
 
-}  // namespace gradwire::npy
+}  // namespace gradwire

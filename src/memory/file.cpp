@@ -1,4 +1,4 @@
-#include "memory/npy_file.hpp"
+#include "gradwire/file.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -12,7 +12,7 @@
 
 #include "core/fail.hpp"
 
-namespace gradwire::npy {
+namespace gradwire {
 namespace {
 
 [[noreturn]] void cannot(const char* verb, const std::filesystem::path& path, const std::string& why) {
@@ -26,11 +26,11 @@ void require_regular(const char* verb, const std::filesystem::path& path, const 
   cannot(verb, path, S_ISDIR(status.st_mode) ? "it is a directory" : "it is not a regular file");
 }
 
-std::string proc_path(const Descriptor& file) { return concat("/proc/self/fd/", file.get()); }
+std::string proc_path(const detail::Descriptor& file) { return concat("/proc/self/fd/", file.get()); }
 
 }  // namespace
 
-void Descriptor::reset(int value) noexcept {
+void detail::Descriptor::reset(int value) noexcept {
   if (value_ >= 0) close(value_);
   value_ = value;
 }
@@ -116,4 +116,4 @@ void StagedFile::give_up(int error_number) {
   cannot("write", path_, text_of(error_number));
 }
 
-}  // namespace gradwire::npy
+}  // namespace gradwire
