@@ -6,6 +6,7 @@
 #include "cli/flags.hpp"
 #include "cli/job.hpp"
 #include "cli/report.hpp"
+#include "gradwire/error.hpp"
 
 namespace gradwire::cli {
 
@@ -28,9 +29,25 @@ class Command {
   /// Binds flags to members. Their present values are the defaults.
   virtual void declare(Flags& flags) = 0;
 
+  /// Throws if the flags that were given do not fit together. That is a usage error.
+  virtual void check_flags() const {}
+
   /// Runs on every rank, and writes nothing to stdout. Rank 0's report is printed once all have succeeded.
   /// Any rank may throw at any time.
   virtual void run(Job& job, Report& report) = 0;
+};
+
+/// A subcommand that is one process. It runs without MPI, and refuses to be one of several ranks.
+class Tool : public Command {
+ public:
+  virtual void run_alone(Report& report) = 0;
+
+  void run(Job& job, Report& report) final {
+    if (job.size() > 1) {
+      throw Error(ErrorCode::invalid_argument, help().name + " is a single process; run it without mpirun");
+    }
+    run_alone(report);
+  }
 };
 
 [[nodiscard]] std::unique_ptr<Command> make_info_command();

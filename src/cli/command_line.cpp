@@ -36,7 +36,14 @@ void add_command(CLI::App& app, Command& command, Request& request) {
   const Help help = command.help();
   CLI::App& subcommand = *app.add_subcommand(help.name, help.summary);
   subcommand.footer(example_section(help.example));
-  subcommand.callback([&] { request.command = &command; });
+  subcommand.callback([&] {
+    try {
+      command.check_flags();
+    } catch (const Error& error) {
+      throw CLI::ValidationError(error.what());
+    }
+    request.command = &command;
+  });
   Flags flags;
   command.declare(flags);
   flags.toggle("--json", request.json, "Print one JSON document in place of the table");

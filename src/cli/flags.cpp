@@ -19,8 +19,8 @@ std::string with_default(const std::string& help, const T& value) {
   return text.empty() ? help : fmt::format("{} [default: {}]", help, text);
 }
 
-template <class T>
-auto assign_in_range(T& target, T low, T high, std::string_view kind) {
+template <class Target, class T>
+auto assign_in_range(Target& target, T low, T high, std::string_view kind) {
   return [&target, low, high, kind](const std::string& text) {
     T value{};
     const char* end = text.data() + text.size();
@@ -61,6 +61,18 @@ void Flags::integer(std::string name, std::int64_t& target, std::int64_t low, st
 void Flags::number(std::string name, double& target, double low, double high, const std::string& help) {
   flags_.push_back({std::move(name), "X", with_default(help, target), false,
                     assign_in_range(target, low, high, "a number")});
+}
+
+void Flags::integer(std::string name, std::optional<std::int64_t>& target, std::int64_t low,
+                    std::int64_t high, std::string help) {
+  flags_.push_back(
+      {std::move(name), "N", std::move(help), false, assign_in_range(target, low, high, "a whole number")});
+}
+
+void Flags::number(std::string name, std::optional<double>& target, double low, double high,
+                   std::string help) {
+  flags_.push_back(
+      {std::move(name), "X", std::move(help), false, assign_in_range(target, low, high, "a number")});
 }
 
 void Flags::choice(std::string name, std::string& target, const std::vector<std::string>& choices,

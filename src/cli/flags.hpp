@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,11 @@ class Flags {
   void integer(std::string name, std::int64_t& target, std::int64_t low, std::int64_t high,
                const std::string& help);
   void number(std::string name, double& target, double low, double high, const std::string& help);
+
+  /// Like the two above, with no default: the target stays empty unless the flag is given.
+  void integer(std::string name, std::optional<std::int64_t>& target, std::int64_t low, std::int64_t high,
+               std::string help);
+  void number(std::string name, std::optional<double>& target, double low, double high, std::string help);
 
   void choice(std::string name, std::string& target, const std::vector<std::string>& choices,
               const std::string& help);

@@ -63,6 +63,13 @@ int run(int argc, const char* const* argv) {
     return request.error.empty() ? 0 : usage_status;
   }
 
+  if (auto* tool = dynamic_cast<Tool*>(request.command); tool != nullptr && !Job::launched()) {
+    Report report;
+    tool->run_alone(report);
+    output.print(report.render(request.json));
+    return 0;
+  }
+
   Job job;
   if (!request.error.empty()) job.fail(request.error, usage_status);
   try {

@@ -17,19 +17,18 @@ fs::path resolve(const fs::path& path) {
   return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
 }
 
-/// The files need not exist.
+[[noreturn]] void refuse(const RankPath& output, std::string_view why) {
+  throw Error(ErrorCode::invalid_argument, fmt::format("{} '{}' {}", output.flag, output.pattern, why));
+}
+
+}  // namespace
+
 bool same_file(const fs::path& first, const fs::path& second) {
   std::error_code ignored;
   if (fs::equivalent(first, second, ignored)) return true;
   const fs::path resolved = resolve(first);
   return !resolved.empty() && resolved == resolve(second);
 }
-
-[[noreturn]] void refuse(const RankPath& output, std::string_view why) {
-  throw Error(ErrorCode::invalid_argument, fmt::format("{} '{}' {}", output.flag, output.pattern, why));
-}
-
-}  // namespace
 
 bool RankPath::varies() const { return pattern.find(placeholder) != std::string::npos; }
 

@@ -17,6 +17,9 @@ struct RankPath {
   [[nodiscard]] std::filesystem::path of(int rank) const;
 };
 
+/// Under any names. The files need not exist.
+[[nodiscard]] bool same_file(const std::filesystem::path& first, const std::filesystem::path& second);
+
 /// Local. Throws if one of this rank's outputs is also some rank's input, or another output of any rank,
 /// under any name.
 void require_separate_outputs(const Job& job, const RankPath& input, std::span<const RankPath> outputs);
