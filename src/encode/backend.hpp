@@ -34,7 +34,7 @@ struct CodecMemory {
   Faults* faults = nullptr;
   std::int64_t message_words = 0;
   std::uint64_t layout_hash = 0;
-  bool guard = true;
+  Method method;
 };
 
 /// The work of Codec on one kind of device. Arguments have been checked.

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "encode/backend.hpp"
+#include "encode/inspect.hpp"
 #include "encode/tensors.hpp"
 #include "gradwire/buffer.hpp"
 
@@ -41,7 +42,6 @@ void check_message_memory(ConstView view, Device device) {
 struct Codec::Impl {
   Impl(Device on, std::vector<TensorSpec> specs, const CodecOptions& options)
       : device(on), tensors(std::move(specs)), layout(tensors, options.bits) {
-    if (options.threads < 0) fail(ErrorCode::invalid_argument, "threads is ", options.threads);
     require_available(device);
     std::vector<int> segment_of_tile;
     for (std::size_t index = 0; index < layout.segments.size(); ++index) {
@@ -56,7 +56,10 @@ struct Codec::Impl {
               .faults = make_faults(),
               .message_words = layout.message_words,
               .layout_hash = layout.hash,
-              .guard = options.guard};
+              .method = {.guard = options.guard && !options.step,
+                         .toward_zero = options.rounding == Rounding::toward_zero,
+                         .decay = static_cast<float>(options.decay),
+                         .fixed_step = static_cast<float>(options.step.value_or(0))}};
     tracks_dropped = options.track_dropped;
     backend = device.is_cuda()
                   ? make_cuda_backend(layout, memory, device)
@@ -83,6 +86,22 @@ struct Codec::Impl {
                                             : Buffer(device, DType::uint8, bytes))) native::Faults;
   }
 
+  /// Checks the arguments of a decode.
+  [[nodiscard]] int count_messages(ConstView messages, std::span<const View> results, float scale) const {
+    check_view_count(tensors.size(), results.size(), "result");
+    for (std::size_t index = 0; index < results.size(); ++index) {
+      check_tensor_view(tensors[index], results[index], device, "result");
+    }
+    if (!std::isfinite(scale)) fail(ErrorCode::invalid_argument, "scale is ", scale);
+    const std::int64_t bytes = layout.message_words * std::int64_t{sizeof(Word)};
+    const std::int64_t count = messages.size / bytes;
+    if (count < 1 || count > std::numeric_limits<int>::max() || messages.size % bytes != 0) {
+      fail(ErrorCode::bad_message, messages.size, " bytes are not one or more messages of ", bytes);
+    }
+    check_message_memory(messages, device);
+    return static_cast<int>(count);
+  }
+
   [[nodiscard]] ConstView part_of(const float* all, std::size_t index) const {
     if (index >= tensors.size()) {
       fail(ErrorCode::invalid_argument, "there is no tensor ", index, " among ", tensors.size());
@@ -99,8 +118,11 @@ struct Codec::Impl {
   std::unique_ptr<native::Backend> backend;
 };
 
-Codec::Codec(Device device, std::vector<TensorSpec> tensors, const CodecOptions& options)
-    : impl_(std::make_unique<Impl>(device, std::move(tensors), options)) {}
+Codec::Codec(Device device, std::vector<TensorSpec> tensors, const CodecOptions& options) {
+  check_options(options);
+  impl_ = std::make_unique<Impl>(device, std::move(tensors), options);
+}
+
 Codec::Codec(Codec&&) noexcept = default;
 Codec& Codec::operator=(Codec&&) noexcept = default;
 Codec::~Codec() = default;
@@ -125,19 +147,20 @@ void Codec::encode(std::span<const ConstView> gradients, View message, Stream st
 
 void Codec::decode(ConstView messages, std::span<const View> results, float scale, Stream stream) {
   check();
-  check_view_count(tensors().size(), results.size(), "result");
-  for (std::size_t index = 0; index < results.size(); ++index) {
-    check_tensor_view(tensors()[index], results[index], impl_->device, "result");
-  }
-  if (!std::isfinite(scale)) fail(ErrorCode::invalid_argument, "scale is ", scale);
-  const std::int64_t count = messages.size / message_bytes();
-  if (count < 1 || count > std::numeric_limits<int>::max() || messages.size % message_bytes() != 0) {
-    fail(ErrorCode::bad_message, messages.size, " bytes are not one or more messages of ", message_bytes());
-  }
-  check_message_memory(messages, impl_->device);
-  impl_->backend->decode(static_cast<const Word*>(messages.data), static_cast<int>(count), results, scale,
-                         stream);
+  const int count = impl_->count_messages(messages, results, scale);
+  impl_->backend->decode(static_cast<const Word*>(messages.data), count, results, scale, stream);
   if (!impl_->device.is_cuda()) check();
+}
+
+void Codec::decode_checked(ConstView messages, std::span<const View> results, float scale, Stream stream) {
+  const int count = impl_->count_messages(messages, results, scale);
+  synchronize(impl_->device, stream);
+  const Buffer on_host = impl_->device.is_cuda() ? Buffer::copy_of(messages, Device::cpu()) : Buffer();
+  const auto* words = static_cast<const Word*>(impl_->device.is_cuda() ? on_host.view().data : messages.data);
+  for (int rank = 0; rank < count; ++rank) {
+    inspect(words + (rank * impl_->layout.message_words), words, impl_->layout, rank);
+  }
+  decode(messages, results, scale, stream);
 }
 
 void Codec::check() { raise_faults(*impl_->memory.faults); }

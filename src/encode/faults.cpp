@@ -7,17 +7,12 @@
 
 namespace gradwire::native {
 
-void raise_faults(Faults& faults) {
-  const Word bad_header = std::atomic_ref(faults.bad_header).load();
-  const Word damaged_tile = std::atomic_ref(faults.damaged_tile).load();
-  if (bad_header == 0 && damaged_tile == 0) return;
-  const HeaderVerdict verdict = faults.header;
-  faults = {};
-  if (bad_header == 0) {
-    fail(ErrorCode::bad_message, "the message of rank ", damaged_tile - 1,
-         " is damaged: a tile contradicts its slot");
-  }
-  const std::string message = concat("the message of rank ", bad_header - 1);
+std::string name_message(int rank) {
+  return rank == lone_message ? "the message" : concat("the message of rank ", rank);
+}
+
+void raise_header_fault(const HeaderVerdict& verdict, int rank) {
+  const std::string message = name_message(rank);
   switch (verdict.fault) {
     case HeaderFault::version:
       fail(ErrorCode::bad_message, message, " has format version ", verdict.found,
@@ -32,6 +27,16 @@ void raise_faults(Faults& faults) {
       fail(ErrorCode::bad_message, message, " is not a gradwire message: it starts with 0x", std::hex,
            verdict.found);
   }
+}
+
+void raise_faults(Faults& faults) {
+  const auto bad_header = static_cast<int>(std::atomic_ref(faults.bad_header).load());
+  const auto damaged_tile = static_cast<int>(std::atomic_ref(faults.damaged_tile).load());
+  if (bad_header == 0 && damaged_tile == 0) return;
+  const HeaderVerdict verdict = faults.header;
+  faults = {};
+  if (bad_header != 0) raise_header_fault(verdict, bad_header - 1);
+  fail(ErrorCode::bad_message, name_message(damaged_tile - 1), " is damaged: a tile contradicts its slot");
 }
 
 }  // namespace gradwire::native

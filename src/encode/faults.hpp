@@ -2,6 +2,8 @@
 
 // What a decoder finds wrong with its messages, and how that reaches the host without a wait.
 
+#include <string>
+
 #include "encode/format.hpp"
 
 namespace gradwire::native {
@@ -32,6 +34,12 @@ struct Faults {
   Word bad_header = 0;
   Word damaged_tile = 0;
 };
+
+/// In place of a rank, for a message that is not one of several.
+inline constexpr int lone_message = -1;
+
+[[nodiscard]] std::string name_message(int rank);
+[[noreturn]] void raise_header_fault(const HeaderVerdict& verdict, int rank);
 
 /// Throws for a recorded fault, and clears the record.
 void raise_faults(Faults& faults);

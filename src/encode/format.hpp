@@ -40,6 +40,15 @@ inline constexpr int max_raw_elements = 1024;
 inline constexpr int bitmap_entries = 1024;
 inline constexpr int tiles_per_offset = 4;
 
+/// Between these, a step and its inverse are normal numbers.
+inline constexpr float min_step = 0x1p-120F;
+inline constexpr float max_step = 0x1p126F;
+
+template <class Real>
+GRADWIRE_HD bool is_step(Real step) {
+  return step >= min_step && step <= max_step;
+}
+
 GRADWIRE_HD int bit_length(Word value) {
 #ifdef __CUDA_ARCH__
   return 32 - __clz(static_cast<int>(value));
@@ -155,8 +164,7 @@ GRADWIRE_HD FoundTile find_tile(const Segment& segment, const Word* slot, int ti
   const TileShape shape = TileShape::of_descriptor(descriptors[tile]);
   if (shape.descriptor() == 0) offset = 0;
   const bool valid = shape.valid() && offset + shape.words() <= static_cast<Word>(segment.capacity) &&
-                     step_bits > 0 && step_bits < infinity_bits &&
-                     first_tile < static_cast<Word>(segment.tiles);
+                     is_step(float_of(step_bits)) && first_tile < static_cast<Word>(segment.tiles);
   if (!valid) return {};
   return {shape, float_of(step_bits), segment.payload_at() + static_cast<int>(offset), true};
 }

@@ -9,14 +9,22 @@ namespace gradwire::native {
 namespace {
 
 constexpr int residual_alignment = 32;
+/// Each slot pays for the message's header and trailer, so its size does not depend on its neighbours.
+constexpr int shared_words = header_words + trailer_words;
 
 std::int64_t divide_up(std::int64_t value, std::int64_t by) { return (value + by - 1) / by; }
 
 }  // namespace
 
+double least_bits(const Segment& segment, int words) {
+  if (words <= min_capacity) return 0;
+  // Half a word more, so that rounding cannot lose one.
+  return (words + segment.payload_at() + shared_words + 0.5) * 32 / segment.elements;
+}
+
 Layout::Layout(std::span<const TensorSpec> tensors, double bits)
     : hash(hash_in<double>(empty_hash, {&bits, 1})) {
-  check_bits(bits);
+  check_bits(bits, max_fixed_step_bits);
   check_tensors(tensors);
   for (const TensorSpec& tensor : tensors) {
     const auto index = static_cast<int>(residual_starts.size());
@@ -47,8 +55,7 @@ void Layout::add_segment(int tensor, std::int64_t start, int length, bool raw, d
     message_words += length;
     raw_elements += length;
   } else {
-    // Each slot pays for the message's header and trailer, so its size does not depend on its neighbours.
-    const int budget = static_cast<int>(length * bits / 32) - header_words - trailer_words;
+    const int budget = static_cast<int>(length * bits / 32) - shared_words;
     segment.capacity = std::max(budget - segment.payload_at(), min_capacity);
     message_words += segment.payload_at() + segment.capacity;
     capacity += segment.capacity;

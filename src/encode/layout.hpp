@@ -27,4 +27,7 @@ struct Layout {
   void add_segment(int tensor, std::int64_t start, int length, bool raw, double bits);
 };
 
+/// The smallest budget that gives `segment` a capacity of `words`.
+[[nodiscard]] double least_bits(const Segment& segment, int words);
+
 }  // namespace gradwire::native

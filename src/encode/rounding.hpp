@@ -2,6 +2,7 @@
 
 // The arithmetic of one element, and the rule for a tile that is larger than its whole slot.
 
+#include <algorithm>
 #include <cmath>
 
 #include "encode/format.hpp"
@@ -14,12 +15,35 @@ inline constexpr Word overflow_bits = 0x7F000000U;
 /// Floats near this one are whole numbers, and their low bits count from it.
 inline constexpr float integer_grid = 0x1.8p23F;
 
-GRADWIRE_HD float clamped(float value, float limit) { return std::fmin(std::fmax(value, -limit), limit); }
+/// The options that decide what is sent.
+struct Method {
+  bool guard = true;
+  bool toward_zero = false;
+  float decay = 1;
+  float fixed_step = 0;  ///< 0 if the step is chosen to fit.
+};
 
-/// The nearest level, ties to even. Multiplying by the inverse is part of the format: dividing could pick
-/// another level near a tie.
-GRADWIRE_HD float level_of(float sum, float inverse_step, float limit) {
-  return (clamped(sum * inverse_step, limit) + integer_grid) - integer_grid;
+/// Neither may be NaN.
+GRADWIRE_HD float clamped(float value, float limit) {
+#ifdef __CUDA_ARCH__
+  return fminf(fmaxf(value, -limit), limit);
+#else
+  return std::min(std::max(value, -limit), limit);
+#endif
+}
+
+/// What a step takes over of a residual. A `clip` of 0 is none.
+GRADWIRE_HD float carried(float residual, float decay, float clip) {
+  // Adding zero turns -0 into 0, so that no sum depends on the sign of a zero.
+  const float decayed = (residual * decay) + 0.0F;
+  return clip > 0 ? clamped(decayed, clip) : decayed;
+}
+
+/// The nearest level with ties to even, or the next toward zero. Multiplying by the inverse is part of the
+/// format: dividing could pick another level near a tie.
+GRADWIRE_HD float level_of(float sum, float inverse_step, float limit, bool toward_zero) {
+  const float steps = clamped(sum * inverse_step, limit);
+  return ((toward_zero ? std::trunc(steps) : steps) + integer_grid) - integer_grid;
 }
 
 GRADWIRE_HD float residual_of(float sum, float level, float step) { return std::fma(-level, step, sum); }

@@ -6,6 +6,13 @@
 
 #include "encode/rounding.hpp"
 
+// One warp runs the policy once, so fetching its instructions costs more than running them.
+#ifdef __CUDA_ARCH__
+#define GRADWIRE_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define GRADWIRE_KEEP_LOOP
+#endif
+
 namespace gradwire::native {
 
 /// A sample is made of groups of this many neighbours, which cost one memory access.
@@ -79,25 +86,35 @@ GRADWIRE_HD float average_list_bits(float count) {
   return (count * static_cast<float>(low_bits + 2)) + static_cast<float>(tile_elements >> low_bits);
 }
 
-/// The payload that `step` would give if the sampled magnitudes were spread evenly over the tiles.
-GRADWIRE_HD float predicted_words(const Histogram& histogram, Word sampled, const Segment& segment,
-                                  float step) {
-  const auto tiles = static_cast<float>(segment.tiles);
-  const float to_tile = static_cast<float>(segment.elements) / (static_cast<float>(sampled) * tiles);
-  const auto reaching = [&](int level) {
-    return histogram.above((static_cast<float>(level) - 0.5F) * step) * to_tile;
-  };
-  const float entries = reaching(1);
-  const float larger = reaching(2);
-  constexpr float padding = 16;
-  float bits =
-      average_list_bits(entries - larger) + average_list_bits(larger) + (padding * std::fmin(entries, 1.0F));
-  // One entry that needs another level bit costs that bit for all larger entries of its tile.
-  for (int bit = 0; bit < 15; ++bit) {
-    const float needing = reaching(2 + (1 << bit));
-    bits += std::fmax(needing, larger * std::fmin(needing, 1.0F));
+/// Predicts payloads as if the sampled magnitudes were spread evenly over the tiles.
+struct SizeModel {
+  float tiles;
+  float to_tile;   ///< From a count in the sample to one in a tile.
+  float rounding;  ///< By how many steps a magnitude may fall short of its level.
+
+  GRADWIRE_HD SizeModel(const Segment& segment, Word sampled, bool toward_zero)
+      : tiles(static_cast<float>(segment.tiles)),
+        to_tile(static_cast<float>(segment.elements) / (static_cast<float>(sampled) * tiles)),
+        rounding(toward_zero ? 0 : 0.5F) {}
+
+  [[nodiscard]] GRADWIRE_HD float words(const Histogram& histogram, float step) const {
+    const auto reaching = [&](int level) {
+      return histogram.above((static_cast<float>(level) - rounding) * step) * to_tile;
+    };
+    const float entries = reaching(1);
+    const float larger = reaching(2);
+    constexpr float padding = 16;
+    float bits = average_list_bits(entries - larger) + average_list_bits(larger) +
+                 (padding * std::fmin(entries, 1.0F));
+    // One entry that needs another level bit costs that bit for all larger entries of its tile.
+    GRADWIRE_KEEP_LOOP
+    for (int bit = 0; bit < 15; ++bit) {
+      const float needing = reaching(2 + (1 << bit));
+      if (needing == 0) break;
+      bits += std::fmax(needing, larger * std::fmin(needing, 1.0F));
+    }
+    return bits * tiles / 32;
   }
-  return bits * tiles / 32;
-}
+};
 
 }  // namespace gradwire::native

@@ -22,6 +22,7 @@ struct Plan {
   float clip = 0;  ///< If not 0, the residual is first clamped to this size.
   int first_tile = 0;
   bool clip_by_guard = false;
+  bool toward_zero = false;
 };
 
 /// What past steps have taught.

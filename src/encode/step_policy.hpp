@@ -9,8 +9,6 @@ namespace gradwire::native {
 
 namespace policy {
 
-inline constexpr float min_step = 0x1p-120F;
-inline constexpr float max_step = 0x1p126F;
 /// The peak's level at the finest step. Under max_level, so that a larger value still has room: much room
 /// where the sample is too empty to warn of one.
 inline constexpr float peak_level = 16384;
@@ -29,21 +27,29 @@ GRADWIRE_HD float finest_step(float peak, float level = peak_level) {
 /// The smallest step from `finest` up, to 1 part in 2048, whose payload is predicted to fit `words`.
 /// `last_of_32(test)` gives the highest index under 32 that passes `test`, or -1.
 template <class Search>
-GRADWIRE_HD float fitting_step(const Histogram& histogram, Word sampled, const Segment& segment, float words,
-                               float finest, Search last_of_32) {
+GRADWIRE_HD float fitting_step(const Histogram& histogram, const SizeModel& model, float words, float finest,
+                               Search last_of_32) {
   const auto step_at = [](Word bits) {
     return float_of(bits < bits_of(max_step) ? bits : bits_of(max_step));
   };
   constexpr int last_shift = 12;
   Word too_fine = bits_of(finest);
+  GRADWIRE_KEEP_LOOP
   for (int shift = last_shift + 10; shift >= last_shift; shift -= 5) {
     const int index = last_of_32([&](int candidate) {
-      return predicted_words(histogram, sampled, segment, step_at(too_fine + (candidate << shift))) > words;
+      return model.words(histogram, step_at(too_fine + (candidate << shift))) > words;
     });
     if (index < 0) return finest;
     too_fine += index << shift;
   }
   return step_at(too_fine + (1 << last_shift));
+}
+
+/// A step that fits only by sending next to nothing gives way to one that sends the largest magnitude.
+GRADWIRE_HD float step_that_sends(float fitting, float largest, bool toward_zero) {
+  constexpr float just_under = 1 - 0x1p-10F;
+  if (toward_zero) return std::fmin(fitting, just_under * largest);
+  return fitting > overshoot * largest ? largest : fitting;
 }
 
 /// Learns how far the prediction, which ignores how values cluster, was from the last step's real size.
@@ -58,15 +64,15 @@ GRADWIRE_HD void calibrate(SegmentState& state, int capacity) {
 /// holds no gradient is no evidence either way.
 template <class Search>
 GRADWIRE_HD void watch_for_stale_residual(SegmentState& state, const Sample& sample, const Segment& segment,
-                                          float words, float budgeted, Search last_of_32) {
+                                          const SizeModel& model, float words, float budgeted,
+                                          Search last_of_32) {
   if (sample.gradients.counts[0] == 0) return;
   History& history = state.history;
   const float octave = guard::octave_of(sample.gradients, last_of_32);
   if (guard::has_fallen(history, octave)) {
     // The last step's largest gradient may be the spike itself.
     const float largest = float_of(sample.gradients.largest_bits);
-    const float needed =
-        fitting_step(sample.gradients, sample.elements, segment, words, finest_step(largest), last_of_32);
+    const float needed = fitting_step(sample.gradients, model, words, finest_step(largest), last_of_32);
     if (guard::is_stale(history, segment, budgeted, needed)) {
       guard::count_stale_step(history, state.steps, octave, std::fmin(needed, largest) / 4);
       return;
@@ -87,7 +93,7 @@ GRADWIRE_HD void begin_step(SegmentState& state, Word skipped_steps) {
     state.history = state.history_before;
     state.outcome = {.first_deferred_tile = state.outcome.first_deferred_tile};
   }
-  state.plan.clip = blown_up ? std::fmax(state.owed_before, policy::min_step) : state.history.next_clip;
+  state.plan.clip = blown_up ? std::fmax(state.owed_before, min_step) : state.history.next_clip;
   state.plan.clip_by_guard = !blown_up && state.plan.clip > 0;
   if (state.plan.clip > 0) state.outcome.largest_owed_bits = bits_of(state.plan.clip);
   if (state.plan.clip_by_guard) state.history.peak = 0;
@@ -97,10 +103,10 @@ GRADWIRE_HD void begin_step(SegmentState& state, Word skipped_steps) {
   state.skipped_steps = skipped_steps;
 }
 
-/// Completes the plan from the step's sample, which saw the residual clamped to plan.clip.
+/// Completes the plan from the step's sample, which saw the residual as it is carried over.
 template <class Search>
 GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segment& segment, DType dtype,
-                           bool guarded, Search last_of_32) {
+                           const Method& method, Search last_of_32) {
   History& history = state.history;
   const Outcome last = state.outcome;
   policy::calibrate(state, segment.capacity);
@@ -121,23 +127,23 @@ GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segm
   // With few tiles the size is less predictable, and one deferred tile is a large share.
   const float fill = 0.96F - (0.08F / std::sqrt(static_cast<float>(segment.tiles)));
   const float words = fill * static_cast<float>(segment.capacity) / history.calibration;
-  const float fitting =
-      policy::fitting_step(sample.sums, sample.elements, segment, words, finest, last_of_32);
-  if (guarded)
-    policy::watch_for_stale_residual(state, sample, segment, words, fitting > finest ? fitting : 0,
+  const SizeModel model(segment, sample.elements, method.toward_zero);
+  const float fitting = policy::fitting_step(sample.sums, model, words, finest, last_of_32);
+  if (method.guard) {
+    policy::watch_for_stale_residual(state, sample, segment, model, words, fitting > finest ? fitting : 0,
                                      last_of_32);
+  }
 
   Plan& plan = state.plan;
-  plan.step = fitting > policy::overshoot * largest ? std::fmax(largest, finest) : fitting;
-  plan.level_limit = max_level;
-  if (dtype == DType::float16) {
-    // What a float16 result could not hold stays owed.
-    plan.step = std::fmin(plan.step, policy::largest_float16);
-    plan.level_limit = static_cast<int>(std::fmin(policy::largest_float16 / plan.step, float{max_level}));
-  }
+  // What a float16 result could not hold stays owed.
+  const float ceiling = dtype == DType::float16 ? policy::largest_float16 : float_of(infinity_bits);
+  const float chosen = std::fmax(policy::step_that_sends(fitting, largest, method.toward_zero), finest);
+  plan.step = method.fixed_step > 0 ? method.fixed_step : std::fmin(chosen, ceiling);
+  plan.level_limit = static_cast<int>(std::fmin(std::fmax(ceiling / plan.step, 1.0F), float{max_level}));
+  plan.toward_zero = method.toward_zero;
   plan.inverse_step = 1.0F / plan.step;
   plan.first_tile = last.first_deferred_tile;
-  state.predicted_words = predicted_words(sample.sums, sample.elements, segment, plan.step);
+  state.predicted_words = model.words(sample.sums, plan.step);
   state.outcome = {};
   ++state.steps;
 }

@@ -3,7 +3,7 @@
 #include <unordered_set>
 
 #include "core/fail.hpp"
-#include "core/floats.hpp"
+#include "encode/format.hpp"
 
 namespace gradwire {
 
@@ -24,9 +24,23 @@ void check_tensors(std::span<const TensorSpec> tensors) {
   }
 }
 
-void check_bits(double bits) {
-  if (bits >= min_bits && bits <= max_bits) return;
-  fail(ErrorCode::invalid_argument, "bits must be from ", min_bits, " to ", max_bits, ", not ", bits);
+void check_bits(double bits, double most) {
+  if (bits >= min_bits && bits <= most) return;
+  fail(ErrorCode::invalid_argument, "bits must be from ", min_bits, " to ", most, ", not ", bits);
+}
+
+void check_options(const CodecOptions& options) {
+  constexpr auto invalid = ErrorCode::invalid_argument;
+  check_bits(options.bits, options.step ? max_fixed_step_bits : max_bits);
+  if (options.step && !native::is_step(*options.step)) {
+    fail(invalid, "step must be from 2^-120 to 2^126, not ", *options.step);
+  }
+  if (options.rounding != Rounding::nearest && options.rounding != Rounding::toward_zero) {
+    fail(invalid, "unknown rounding ", static_cast<int>(options.rounding));
+  }
+  const bool is_share = options.decay >= 0 && options.decay <= 1;
+  if (!is_share) fail(invalid, "decay must be from 0 to 1, not ", options.decay);
+  if (options.threads < 0) fail(invalid, "threads is ", options.threads);
 }
 
 void check_view_count(std::size_t tensors, std::size_t views, std::string_view role) {

@@ -16,7 +16,10 @@ inline constexpr std::int64_t max_total_elements = std::int64_t{1} << 40;
 void check_tensors(std::span<const TensorSpec> tensors);
 
 /// Throws unless the budget is in range.
-void check_bits(double bits);
+void check_bits(double bits, double most);
+
+/// Throws unless every option is in range.
+void check_options(const CodecOptions& options);
 
 /// Throws unless `view` can hold the tensor on `device`. `role` is "gradient" or "result".
 void check_tensor_view(const TensorSpec& tensor, ConstView view, Device device, std::string_view role);

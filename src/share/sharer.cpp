@@ -26,7 +26,7 @@ struct Sharer::Impl {
   Impl(std::shared_ptr<Transport> over, std::vector<TensorSpec> specs, const SharerOptions& options)
       : transport(std::move(over)), tensors(std::move(specs)), clock(transport->device()) {
     check_tensors(tensors);
-    check_bits(options.bits);
+    check_options({.bits = options.bits});
     switch (options.exchange) {
       case Exchange::gather:
         exchanger = make_gather_exchanger(*transport, tensors, options);

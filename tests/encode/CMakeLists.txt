@@ -1,3 +1,3 @@
 gradwire_test(encode
-  SOURCES backends_test.cpp bad_input_test.cpp codec_rig.cpp format_test.cpp step_size_test.cpp
+  SOURCES backends_test.cpp bad_input_test.cpp codec_rig.cpp format_test.cpp options_test.cpp step_size_test.cpp
   USES gradwire::encode)

@@ -2,7 +2,6 @@
 
 #include <numeric>
 
-#include "core/fail.hpp"
 #include "encode/cpu/encoder.hpp"
 #include "encode/cpu/workers.hpp"
 
@@ -12,14 +11,6 @@ namespace {
 /// Fewer tiles than this do not repay waking a thread.
 constexpr int min_tiles_per_worker = 16;
 constexpr int decode_batch_tiles = 8;
-
-const TileKernels& kernels_for(Simd simd) {
-  if (simd == Simd::none) return plain_kernels();
-#ifdef __x86_64__
-  if (simd == best_simd()) return avx2_kernels();
-#endif
-  fail(ErrorCode::unavailable, "this CPU lacks ", name_of(simd));
-}
 
 class CpuBackend final : public Backend {
  public:

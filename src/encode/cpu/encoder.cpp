@@ -19,7 +19,7 @@ void make_cumulative(Histogram& histogram) {
 
 template <class T>
 void take_sample(const T* gradient, const float* residual, const Segment& segment, const SegmentState& state,
-                 Sample& sample) {
+                 float decay, Sample& sample) {
   constexpr int prefetch_distance = 16;
   sample = {};
   const SampledGroups groups(segment, state.steps);
@@ -29,8 +29,7 @@ void take_sample(const T* gradient, const float* residual, const Segment& segmen
     __builtin_prefetch(residual + ahead);
     const int first = groups.element(index);
     for (int element = first; element < std::min(first + group_elements, segment.elements); ++element) {
-      const float owed =
-          state.plan.clip > 0 ? clamped(residual[element], state.plan.clip) : residual[element];
+      const float owed = carried(residual[element], decay, state.plan.clip);
       const float value = widen(gradient[element]);
       ++sample.elements;
       if (magnitude_bits(owed + value) >= overflow_bits) continue;
@@ -53,10 +52,10 @@ Word largest_finite_bits(const T* gradient, int elements) {
 }
 
 /// Returns the sum of the squares of what it took away. `dropped` may be null.
-double clip_residual(const TileSource& source, float clip, float* dropped) {
+double carry_over(const TileSource& source, float decay, float clip, float* dropped) {
   double squares = 0;
   for (int element = 0; element < source.elements; ++element) {
-    const float kept = clamped(source.residual[element], clip);
+    const float kept = carried(source.residual[element], decay, clip);
     const float lost = source.residual[element] - kept;
     source.residual[element] = kept;
     squares += static_cast<double>(lost) * lost;
@@ -80,9 +79,9 @@ void CpuEncoder::plan(int index, Sample& sample) {
     const T* values = static_cast<const T*>(gradient.data) + segment.start;
     if (state.steps == 0) state.outcome.largest_owed_bits = largest_finite_bits(values, segment.elements);
     begin_step(state, static_cast<Word>(memory_.totals->skipped_steps));
-    take_sample(values, memory_.residuals + segment.residual, segment, state, sample);
+    take_sample(values, memory_.residuals + segment.residual, segment, state, memory_.method.decay, sample);
   });
-  plan_step(state, sample, segment, gradient.dtype, memory_.guard, [](auto test) {
+  plan_step(state, sample, segment, gradient.dtype, memory_.method, [](auto test) {
     int candidate = 31;
     while (candidate >= 0 && !test(candidate)) --candidate;
     return candidate;
@@ -109,10 +108,10 @@ CpuEncoder::Rounded CpuEncoder::locate(int turn) const {
 void CpuEncoder::round(int turn, const TileSource& next, Rounded& rounded, TileWork& work) const {
   const Segment& segment = memory_.segments[rounded.segment];
   const Plan& plan = memory_.states[rounded.segment].plan;
-  if (plan.clip > 0) {
+  if (plan.clip > 0 || memory_.method.decay < 1) {
     const std::ptrdiff_t first = rounded.source.residual - memory_.residuals;
-    rounded.dropped_squares = clip_residual(rounded.source, plan.clip,
-                                            memory_.dropped != nullptr ? memory_.dropped + first : nullptr);
+    rounded.dropped_squares = carry_over(rounded.source, memory_.method.decay, plan.clip,
+                                         memory_.dropped != nullptr ? memory_.dropped + first : nullptr);
   }
   kernels_.add(rounded.source, work);
   if (segment.raw()) return;

@@ -67,6 +67,7 @@ class Prefetcher {
 /// Takes two rows of 128 elements at a time, whose groups of four are neighbours by position.
 GRADWIRE_AVX2 void round_levels(float* residual, const Plan& plan, int limit, Prefetcher& next,
                                 TileWork& work) {
+  const bool toward_zero = plan.toward_zero;
   const __m256 step = _mm256_set1_ps(plan.step);
   const __m256 inverse = _mm256_set1_ps(plan.inverse_step);
   const __m256 highest = _mm256_set1_ps(static_cast<float>(limit));
@@ -78,8 +79,8 @@ GRADWIRE_AVX2 void round_levels(float* residual, const Plan& plan, int limit, Pr
       for (int half = 0; half < 2; ++half) {
         const int element = row + (half * 128) + column;
         const __m256 sums = _mm256_load_ps(&work.sums[element]);
-        levels[half] =
-            _mm256_cvtps_epi32(_mm256_min_ps(_mm256_max_ps(_mm256_mul_ps(sums, inverse), lowest), highest));
+        const __m256 steps = _mm256_min_ps(_mm256_max_ps(_mm256_mul_ps(sums, inverse), lowest), highest);
+        levels[half] = toward_zero ? _mm256_cvttps_epi32(steps) : _mm256_cvtps_epi32(steps);
         const __m256 left = _mm256_fnmadd_ps(_mm256_cvtepi32_ps(levels[half]), step, sums);
         _mm256_storeu_ps(residual + element, left);
         largest = avx2::raise(largest, left);
@@ -177,8 +178,8 @@ GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source
     larger_count += __builtin_popcount(larger[word]);
     if (word % 2 == 0) next.advance();
   }
-  const float top_level =
-      level_of(float_of(work.largest_sum_bits), plan.inverse_step, static_cast<float>(limit));
+  const float top_level = level_of(float_of(work.largest_sum_bits), plan.inverse_step,
+                                   static_cast<float>(limit), plan.toward_zero);
   work.shape = TileShape::of_levels(one_count, larger_count, static_cast<int>(top_level));
   std::fill_n(work.words.begin(), work.shape.words() + 1, 0);
   pack<false>(work.shape.ones_list(), ones, next, work);

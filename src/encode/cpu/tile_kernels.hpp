@@ -48,5 +48,7 @@ const TileKernels& plain_kernels();
 #ifdef __x86_64__
 const TileKernels& avx2_kernels();
 #endif
+/// Throws if this CPU lacks `simd`.
+const TileKernels& kernels_for(Simd simd);
 
 }  // namespace gradwire::native

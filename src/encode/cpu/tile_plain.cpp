@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/fail.hpp"
 #include "encode/cpu/tile_kernels.hpp"
 
 namespace gradwire::native {
@@ -56,7 +57,8 @@ void round(const TileSource& source, const TileSource& /*next*/, const Plan& pla
   work.levels.fill(0);
   work.largest_residual_bits = 0;
   for (int element = 0; element < source.elements; ++element) {
-    const float level = level_of(work.sums[element], plan.inverse_step, static_cast<float>(limit));
+    const float level =
+        level_of(work.sums[element], plan.inverse_step, static_cast<float>(limit), plan.toward_zero);
     source.residual[element] = residual_of(work.sums[element], level, plan.step);
     work.largest_residual_bits =
         std::max(work.largest_residual_bits, magnitude_bits(source.residual[element]));
@@ -101,6 +103,14 @@ void store(const float* sums, int elements, DType dtype, void* result) {
 }
 
 }  // namespace
+
+const TileKernels& kernels_for(Simd simd) {
+  if (simd == Simd::none) return plain_kernels();
+#ifdef __x86_64__
+  if (simd == best_simd()) return avx2_kernels();
+#endif
+  fail(ErrorCode::unavailable, "this CPU lacks ", name_of(simd));
+}
 
 const TileKernels& plain_kernels() {
   static constexpr TileKernels kernels{add, round, accumulate, store};

@@ -57,13 +57,14 @@ class CudaBackend final : public Backend {
       : layout_(layout),
         memory_(memory),
         device_(device),
+        encode_kernel_(memory.method.toward_zero ? encode_kernel<true> : encode_kernel<false>),
         batches_(cut_into_batches(layout)),
         counters_(device, DType::int32, std::int64_t{2} * layout.tiles),
         squares_(device, DType::float64, 1) {
     const DeviceScope scope(device);
     preload(prime_kernel);
     preload(plan_kernel);
-    preload(encode_kernel);
+    preload(encode_kernel_);
     preload(decode_kernel);
   }
 
@@ -76,7 +77,7 @@ class CudaBackend final : public Backend {
       bind(gradients, batch);
       if (!primed_) launch(prime_kernel, {batch.tiles, prime_threads}, stream, memory_, batch);
       launch(plan_kernel, {batch.segments + clearing_blocks, plan_threads}, stream, memory_, batch, clearing);
-      launch(encode_kernel, {batch.tiles, encode_threads}, stream, memory_, batch,
+      launch(encode_kernel_, {batch.tiles, encode_threads}, stream, memory_, batch,
              SizeCounters{counters, counters + layout_.tiles}, message);
       clearing_blocks = 0;
     }
@@ -128,6 +129,7 @@ class CudaBackend final : public Backend {
   const Layout& layout_;
   CodecMemory memory_;
   Device device_;
+  decltype(&encode_kernel<true>) encode_kernel_;
   std::vector<Batch> batches_;
   Buffer counters_;
   Buffer squares_;

@@ -61,15 +61,25 @@ struct EncodeShared {
   Word offsets[encode_warps];
 };
 
+/// The first element of one of this thread's groups.
+__device__ inline int first_of(int group) {
+  return (((warp_index() * thread_groups) + group) * 128) + (lane_index() * 4);
+}
+
+// The residual is padded with zeros, so a group that starts inside it lies inside it.
+__device__ inline Group<float> load_residual(const float* residual, int group, int elements) {
+  return first_of(group) < elements ? load_whole_group(residual, first_of(group)) : Group<float>{};
+}
+
+__device__ inline void store_residual(const Group<float>& values, float* residual, int group, int elements) {
+  if (first_of(group) < elements) *reinterpret_cast<Group<float>*>(residual + first_of(group)) = values;
+}
+
 /// A thread's 32 elements.
 struct ThreadTile {
   Group<float> sums[thread_groups];
   Word largest_sum = 0;
   Word largest_gradient = 0;
-
-  __device__ static int first_of(int group) {
-    return (((warp_index() * thread_groups) + group) * 128) + (lane_index() * 4);
-  }
 
   /// The common case: all loads are in flight together. Leaves largest_sum too high if a sum is not finite.
   template <class T>
@@ -96,7 +106,7 @@ struct ThreadTile {
     for (int group = 0; group < thread_groups; ++group) {
       const int first = first_of(group);
       const Group<T> values = load_group(gradient, first, elements);
-      sums[group] = first < elements ? load_whole_group(residual, first) : Group<float>{};
+      sums[group] = load_residual(residual, group, elements);
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         float value = widen(values.values[index]);
@@ -116,25 +126,27 @@ struct ThreadTile {
   }
 };
 
-/// The residual is padded with zeros, so a group that starts inside it lies inside it.
-__device__ inline void store_residual(const Group<float>& values, float* residual, int group, int elements) {
-  const int first = ThreadTile::first_of(group);
-  if (first < elements) *reinterpret_cast<Group<float>*>(residual + first) = values;
-}
-
-/// Each thread clips the elements that it will load.
-__device__ inline void clip_residual(const CodecMemory& memory, std::int64_t start, int elements,
-                                     float clip) {
+/// Decays and clips the residual. Each thread takes the elements that it will load.
+__device__ inline void carry_over(const CodecMemory& memory, std::int64_t start, int elements, float clip) {
+  float* residual = memory.residuals + start;
+  Group<float> owed[thread_groups];
+#pragma unroll
+  for (int group = 0; group < thread_groups; ++group) owed[group] = load_residual(residual, group, elements);
   double squares = 0;
-#pragma unroll 1
-  for (int index = 0; index < 4 * thread_groups; ++index) {
-    const int element = ThreadTile::first_of(index / 4) + (index % 4);
-    if (element >= elements) break;
-    const float owed = memory.residuals[start + element];
-    const float lost = owed - clamped(owed, clip);
-    memory.residuals[start + element] = clamped(owed, clip);
-    squares += static_cast<double>(lost) * lost;
-    if (memory.dropped != nullptr) memory.dropped[start + element] += lost;
+#pragma unroll
+  for (int group = 0; group < thread_groups; ++group) {
+    Group<float> dropped{};
+    if (memory.dropped != nullptr) dropped = load_residual(memory.dropped + start, group, elements);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const float kept = carried(owed[group].values[index], memory.method.decay, clip);
+      const float lost = owed[group].values[index] - kept;
+      owed[group].values[index] = kept;
+      dropped.values[index] += lost;
+      squares += static_cast<double>(lost) * lost;
+    }
+    store_residual(owed[group], residual, group, elements);
+    if (memory.dropped != nullptr) store_residual(dropped, memory.dropped + start, group, elements);
   }
   add_over_warp(squares, &memory.totals->dropped_squares);
 }
@@ -147,8 +159,9 @@ struct ThreadMasks {
 };
 
 /// Rounds, stores the new residual, and leaves this warp's counts and maxima in shared memory.
-__device__ inline ThreadMasks round_tile(const ThreadTile& mine, const Plan& plan, float limit,
-                                         float* residual, int elements, EncodeShared& shared) {
+template <bool TowardZero>
+__device__ ThreadMasks round_tile(const ThreadTile& mine, const Plan& plan, float limit, float* residual,
+                                  int elements, EncodeShared& shared) {
   ThreadMasks masks;
   float largest_left = 0;
 #pragma unroll
@@ -158,7 +171,7 @@ __device__ inline ThreadMasks round_tile(const ThreadTile& mine, const Plan& pla
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const float sum = mine.sums[group].values[index];
-      const float level = level_of(sum, plan.inverse_step, limit);
+      const float level = level_of(sum, plan.inverse_step, limit, TowardZero);
       left.values[index] = residual_of(sum, level, plan.step);
       largest_left = fmaxf(largest_left, fabsf(left.values[index]));
       levels.values[index] = static_cast<std::int16_t>(bits_of(level + integer_grid));
@@ -201,7 +214,8 @@ __device__ inline RankedTile rank_tile(const Plan& plan, float limit, const Enco
   }
   const Word inclusive = warp_scan(in_lane);
   const Word total = __shfl_sync(whole_warp, inclusive, 31);
-  const float top_level = level_of(float_of(largest_of(shared.largest_sum)), plan.inverse_step, limit);
+  const float top_level =
+      level_of(float_of(largest_of(shared.largest_sum)), plan.inverse_step, limit, plan.toward_zero);
   return {TileShape::of_levels(static_cast<int>(total & 0xFFFFU), static_cast<int>(total >> 16),
                                static_cast<int>(top_level)),
           inclusive - in_lane + in_earlier_warps};
@@ -266,6 +280,7 @@ __device__ inline void record(const CodecMemory& memory, const Segment& segment,
             largest_of(placed.kept ? shared.largest_residual : shared.largest_sum));
 }
 
+template <bool TowardZero>
 __global__ void __launch_bounds__(encode_threads, 6)
     encode_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch,
                   const SizeCounters counters, Word* message) {
@@ -280,7 +295,8 @@ __global__ void __launch_bounds__(encode_threads, 6)
   float* residual = memory.residuals + segment.residual + start;
   Word* slot = message + segment.slot;
 
-  if (plan.clip > 0) clip_residual(memory, segment.residual + start, elements, plan.clip);
+  if (plan.clip > 0 || memory.method.decay < 1)
+    carry_over(memory, segment.residual + start, elements, plan.clip);
   ThreadTile mine;
   with_gradient_type(batch.dtype_of(segment), [&](auto type) {
     const auto* gradient = batch.elements_of<const decltype(type)>(segment) + start;
@@ -294,14 +310,14 @@ __global__ void __launch_bounds__(encode_threads, 6)
   if (segment.raw()) {
 #pragma unroll
     for (int group = 0; group < thread_groups; ++group) {
-      store_group(mine.sums[group], reinterpret_cast<float*>(slot), ThreadTile::first_of(group), elements);
+      store_group(mine.sums[group], reinterpret_cast<float*>(slot), first_of(group), elements);
     }
     return;
   }
 
   ThreadMasks masks;
   const auto round_to = [&](const Plan& with, int limit) {
-    masks = round_tile(mine, with, static_cast<float>(limit), residual, elements, shared);
+    masks = round_tile<TowardZero>(mine, with, static_cast<float>(limit), residual, elements, shared);
     __syncthreads();
     return rank_tile(with, static_cast<float>(limit), shared);
   };

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(prime_threads)
 /// Adds this thread's share of the sample to a zeroed `sample` in shared memory.
 template <class T>
 __device__ void take_sample(const T* gradient, const float* residual, const Segment& segment,
-                            const SegmentState& state, Sample& sample) {
+                            const SegmentState& state, float decay, Sample& sample) {
   constexpr int loads = 4;
   const SampledGroups groups(segment, state.steps);
   Word largest_sum = 0;
@@ -60,8 +60,7 @@ __device__ void take_sample(const T* gradient, const float* residual, const Segm
     for (int index = 0; index < loads * group_elements; ++index) {
       const float value = widen(gradients[index / 4].values[index % 4]);
       const float owed = residuals[index / 4].values[index % 4];
-      const Word sum_bits =
-          magnitude_bits((state.plan.clip > 0 ? clamped(owed, state.plan.clip) : owed) + value);
+      const Word sum_bits = magnitude_bits(carried(owed, decay, state.plan.clip) + value);
       const Word gradient_bits = magnitude_bits(value);
       if (sum_bits >= overflow_bits) continue;
       if (sum_bits != 0) atomicAdd(&sample.sums.counts[sum_bits >> Histogram::bin_shift], 1U);
@@ -145,14 +144,14 @@ __global__ void __launch_bounds__(plan_threads)
   __syncthreads();
   with_gradient_type(batch.dtype_of(segment), [&](auto type) {
     take_sample(batch.elements_of<const decltype(type)>(segment), memory.residuals + segment.residual,
-                segment, state, sample);
+                segment, state, memory.method.decay, sample);
   });
   __syncthreads();
   make_cumulative(sample);
   if (warp_index() > 0) return;
 
   // Every lane runs the policy, and tries another candidate in its searches.
-  plan_step(state, sample, segment, batch.dtype_of(segment), memory.guard,
+  plan_step(state, sample, segment, batch.dtype_of(segment), memory.method,
             [](auto test) { return bit_length(__ballot_sync(whole_warp, test(lane_index()))) - 1; });
   if (lane_index() == 0) memory.states[batch.first_segment + block] = state;
 }
