@@ -30,4 +30,5 @@ gradwire_program_sources(
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::job gradwire::nccl gradwire::share CLI11::CLI11 nlohmann_json::nlohmann_json)
 
+add_subdirectory(message)
 add_subdirectory(train)

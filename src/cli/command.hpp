@@ -11,7 +11,7 @@
 namespace gradwire::cli {
 
 struct Help {
-  std::string name;
+  std::string name;  ///< "train", or "bench codec" for a member of a group that command_line.cpp lists.
   std::string summary;
   std::string example;  ///< One command line, or several separated by newlines.
 };
@@ -53,5 +53,8 @@ class Tool : public Command {
 [[nodiscard]] std::unique_ptr<Command> make_info_command();
 [[nodiscard]] std::unique_ptr<Command> make_train_command();
 [[nodiscard]] std::unique_ptr<Command> make_replay_command();
+[[nodiscard]] std::unique_ptr<Command> make_encode_command();
+[[nodiscard]] std::unique_ptr<Command> make_decode_command();
+[[nodiscard]] std::unique_ptr<Command> make_inspect_command();
 
 }  // namespace gradwire::cli

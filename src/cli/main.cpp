@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <new>
+#include <stdexcept>
 #include <system_error>
 #include <vector>
 
@@ -45,6 +46,7 @@ void serve(const Request& request, Job& job, const ReportOutput& output) {
   if (command != nullptr) command->run(job, report);
   job.meet();
   if (job.rank() == 0) output.print(command == nullptr ? request.text : report.render(request.json));
+  if (!report.failure().empty()) job.fail(report.failure(), failure_status);
   job.meet();
 }
 
@@ -54,6 +56,9 @@ int run(int argc, const char* const* argv) {
   commands.push_back(make_info_command());
   commands.push_back(make_train_command());
   commands.push_back(make_replay_command());
+  commands.push_back(make_encode_command());
+  commands.push_back(make_decode_command());
+  commands.push_back(make_inspect_command());
   const Request request = parse_command_line(argc, argv, commands);
 
   // A lone process needs no MPI to give help.
@@ -67,6 +72,7 @@ int run(int argc, const char* const* argv) {
     Report report;
     tool->run_alone(report);
     output.print(report.render(request.json));
+    if (!report.failure().empty()) throw std::runtime_error(report.failure());
     return 0;
   }
 
