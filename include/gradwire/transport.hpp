@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -29,7 +31,7 @@ class Transport {
   [[nodiscard]] virtual int size() const = 0;
   [[nodiscard]] virtual Device device() const = 0;
 
-  /// Local. Sets aside what the two collectives below need for views of up to `bytes`, so that they do not
+  /// Local. Sets aside what the three collectives below need for views of up to `bytes`, so that they do not
   /// allocate.
   virtual void reserve(std::size_t bytes) = 0;
 
@@ -37,11 +39,15 @@ class Transport {
   /// is sent, and the other parts are received. NCCL only queues the work; the others may wait for it.
   virtual void all_gather(View data, Stream stream) = 0;
 
+  /// Like all_gather, but only the first `used[r]` elements of part r travel, and the rest of each part is
+  /// left alone. All ranks pass the same `used`, a count for each rank.
+  virtual void all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) = 0;
+
   /// Collective, in place, in stream order. Sums float32 `data` over ranks; all get the same bits.
   virtual void all_reduce(View data, Stream stream) = 0;
 
   /// Collective. Like all_gather, for host memory whatever device() is, and complete on return. For
-  /// handshakes and reports; it may allocate.
+  /// handshakes, sizes and reports; it may allocate if `data` is larger than any before.
   virtual void all_gather_host(View data) = 0;
 
   /// Local. Waits for `stream` while watching for failed peers, until the deadline.

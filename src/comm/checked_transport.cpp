@@ -62,6 +62,25 @@ void CheckedTransport::all_gather(View data, Stream stream) {
   if (size_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather(bytes, stream); });
 }
 
+void CheckedTransport::all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) {
+  check_usable();
+  check_caller(stream);
+  check_view("all_gather_uneven", data, device());
+  check_parts("all_gather_uneven", data);
+  if (used.size() != used_bytes_.size()) {
+    fail(ErrorCode::invalid_argument, "all_gather_uneven got ", used.size(), " counts for ", size_, " ranks");
+  }
+  const std::int64_t part = data.size / size_;
+  for (std::size_t rank = 0; rank < used.size(); ++rank) {
+    if (used[rank] < 0 || used[rank] > part) {
+      fail(ErrorCode::invalid_argument, "all_gather_uneven cannot take ", used[rank], " elements of rank ",
+           rank, " from a part of ", part);
+    }
+    used_bytes_[rank] = used[rank] * static_cast<std::int64_t>(size_of(data.dtype));
+  }
+  if (size_ > 1) attempt([&] { do_all_gather_uneven(data.as_bytes(), used_bytes_, stream); });
+}
+
 void CheckedTransport::all_reduce(View data, Stream stream) {
   check_usable();
   check_caller(stream);

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "gradwire/error.hpp"
 #include "gradwire/transport.hpp"
@@ -21,13 +22,14 @@ class CheckedTransport : public Transport {
 
   void reserve(std::size_t bytes) final;
   void all_gather(View data, Stream stream) final;
+  void all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) final;
   void all_reduce(View data, Stream stream) final;
   void all_gather_host(View data) final;
   void synchronize(Stream stream) final;
 
  protected:
   CheckedTransport(int rank, int size, TransportOptions options)
-      : rank_(rank), size_(size), options_(options) {}
+      : rank_(rank), size_(size), options_(options), used_bytes_(static_cast<std::size_t>(size)) {}
 
   [[nodiscard]] Seconds timeout() const { return options_.timeout; }
 
@@ -38,6 +40,7 @@ class CheckedTransport : public Transport {
   virtual void do_reserve(std::size_t /*bytes*/) {}
   /// The collectives see checked views, and more than one rank. The gathers see bytes.
   virtual void do_all_gather(View data, Stream stream) = 0;
+  virtual void do_all_gather_uneven(View data, std::span<const std::int64_t> used_bytes, Stream stream) = 0;
   virtual void do_all_reduce(View data, Stream stream) = 0;
   virtual void do_all_gather_host(View data) = 0;
   virtual void do_synchronize(Stream stream);
@@ -53,6 +56,7 @@ class CheckedTransport : public Transport {
   int rank_;
   int size_;
   TransportOptions options_;
+  std::vector<std::int64_t> used_bytes_;
   std::optional<std::string> failure_;
 };
 

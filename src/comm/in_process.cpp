@@ -5,6 +5,7 @@
 #include "comm/checked_transport.hpp"
 #include "comm/meeting.hpp"
 #include "core/fail.hpp"
+#include "core/hash.hpp"
 
 namespace gradwire {
 namespace comm {
@@ -28,10 +29,21 @@ class InProcessTransport final : public CheckedTransport {
 
   void gather(std::string_view call, View data, Device where, Stream stream) {
     const std::int64_t part = data.size / size();
-    together(call, data, where, stream, [&] {
+    together({call, data}, where, stream, [&] {
       for (int peer = 0; peer < size(); ++peer) {
         if (peer == rank()) continue;
         copy(meeting_->data_of(peer).slice(peer * part, part), data.slice(peer * part, part), stream);
+      }
+    });
+  }
+
+  void do_all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
+    const std::int64_t part = data.size / size();
+    together({"all_gather_uneven", data, hash_in(empty_hash, used)}, device(), stream, [&] {
+      for (int peer = 0; peer < size(); ++peer) {
+        if (peer == rank()) continue;
+        copy(meeting_->data_of(peer).slice(peer * part, used[peer]), data.slice(peer * part, used[peer]),
+             stream);
       }
     });
   }
@@ -42,16 +54,16 @@ class InProcessTransport final : public CheckedTransport {
     const std::int64_t first = std::min(rank() * part, data.size);
     const std::int64_t count = std::min(part, data.size - first);
     const auto stretch_of = [&](int peer) { return meeting_->data_of(peer).slice(first, count); };
-    together("all_reduce", data, device(), stream, [&] {
+    together({"all_reduce", data}, device(), stream, [&] {
       for (int peer = 1; peer < size(); ++peer) add(stretch_of(peer), stretch_of(0), stream);
       for (int peer = 1; peer < size(); ++peer) copy(stretch_of(0), stretch_of(peer), stream);
     });
   }
 
   template <class Work>
-  void together(std::string_view call, View data, Device where, Stream stream, Work work) {
+  void together(const Meeting::Call& call, Device where, Stream stream, Work work) {
     gradwire::synchronize(where, stream, timeout());
-    meeting_->attend(rank(), call, data, [&] {
+    meeting_->attend(rank(), call, [&] {
       work();
       gradwire::synchronize(where, stream, timeout());
     });

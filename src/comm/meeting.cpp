@@ -51,14 +51,19 @@ void Meeting::begin_if_calls_agree() {
   const Call& first = calls_.front();
   const auto other = std::ranges::find_if(
       calls_, [&](const Call& call) { return call.name != first.name || call.data.size != first.data.size; });
-  if (other == calls_.end()) {
+  const auto uneven =
+      std::ranges::find_if(calls_, [&](const Call& call) { return call.counts_hash != first.counts_hash; });
+  if (other != calls_.end()) {
+    record(ErrorCode::mismatch,
+           concat("rank 0 called ", first.name, " with ", first.data.bytes(), " bytes, but rank ",
+                  other - calls_.begin(), " called ", other->name, " with ", other->data.bytes(), " bytes"));
+  } else if (uneven != calls_.end()) {
+    record(ErrorCode::mismatch,
+           concat("ranks 0 and ", uneven - calls_.begin(), " called ", first.name, " with different counts"));
+  } else {
     ++begun_;
     changed_.notify_all();
-    return;
   }
-  record(ErrorCode::mismatch,
-         concat("rank 0 called ", first.name, " with ", first.data.bytes(), " bytes, but rank ",
-                other - calls_.begin(), " called ", other->name, " with ", other->data.bytes(), " bytes"));
 }
 
 std::string Meeting::absent_ranks() const {

@@ -16,13 +16,19 @@ namespace gradwire::comm {
 /// Where the threads of an in-process transport show each other their data, one collective after another.
 class Meeting {
  public:
+  struct Call {
+    std::string_view name;  ///< Empty while the rank is absent.
+    View data;
+    std::uint64_t counts_hash = 0;  ///< Where the ranks' parts are unequal.
+  };
+
   Meeting(int ranks, Seconds timeout) : timeout_(timeout), calls_(static_cast<std::size_t>(ranks)) {}
 
   /// Waits until all ranks have made the same call, runs `work`, and waits until all have run theirs. So no
   /// rank returns or throws while another touches its data. If one throws, all do.
   template <class Work>
-  void attend(int rank, std::string_view call, View data, Work work) {
-    arrive(rank, {call, data});
+  void attend(int rank, const Call& call, Work work) {
+    arrive(rank, call);
     try {
       work();
     } catch (const Error& error) {
@@ -38,11 +44,6 @@ class Meeting {
   void cancel(const std::string& reason);
 
  private:
-  struct Call {
-    std::string_view name;  ///< Empty while the rank is absent.
-    View data;
-  };
-
   void arrive(int rank, Call call);
   void spoil(int rank, const Error& error);
   void leave();

@@ -52,6 +52,15 @@ TEST_P(InProcess, UnequalCallsFailAllRanks) {
   });
 }
 
+TEST_P(InProcess, UnequalCountsFailAllRanks) {
+  run_threads(in_process_transports(3, {device(), test_timeout}), [](Peer transport, Stream stream) {
+    const Buffer data = Buffer::zeros(device(), DType::float32, 3);
+    const std::vector<std::int64_t> used{1, transport->rank() == 2 ? 0 : 1, 1};
+    EXPECT_THAT([&] { transport->all_gather_uneven(data.view(), used, stream); },
+                fails_with(ErrorCode::mismatch, "ranks 0 and 2 called all_gather_uneven with different"));
+  });
+}
+
 TEST_P(InProcess, RoundsDoNotMix) {
   run_threads(in_process_transports(5, {device(), test_timeout}), [](Peer transport, Stream stream) {
     const Buffer data(device(), DType::float32, 5);
@@ -83,7 +92,7 @@ TEST(Meeting, WorkThatFailsOnOneRankFailsAll) {
     const auto work = [&] {
       if (transport->rank() == 1) fail(ErrorCode::device, "broken");
     };
-    EXPECT_THAT([&] { meeting.attend(transport->rank(), "call", {}, work); },
+    EXPECT_THAT([&] { meeting.attend(transport->rank(), {"call"}, work); },
                 fails_with(ErrorCode::device, "rank 1: broken"));
   });
 }

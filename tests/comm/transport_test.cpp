@@ -86,6 +86,27 @@ TEST_P(Transports, AllGatherFillsTheOtherPartsAndNothingElse) {
   });
 }
 
+TEST_P(Transports, AllGatherUnevenMovesOnlyWhatIsUsed) {
+  on_ranks([](Peer transport, Stream stream) {
+    const std::int64_t piece = comm::largest_part(ranks());
+    const std::vector<std::vector<std::int64_t>> cases{
+        {0, 0, 0, 0, 0}, {0, 7, 1, 33, 2}, {33, 0, 33, 0, 0}, {piece + 5, 3, piece, 0, piece + 1}};
+    for (const std::vector<std::int64_t>& counts : cases) {
+      const std::span used = std::span(counts).first(ranks());
+      const std::int64_t part = std::ranges::max(counts);
+      Bytes expected = fenced_parts(ranks(), part, {});
+      for (int peer = 0; peer < ranks(); ++peer) {
+        if (peer == transport->rank()) continue;
+        std::fill_n(expected.begin() + 1 + (peer * part) + used[peer], part - used[peer], fence);
+      }
+      const Buffer data = upload(fenced_parts(ranks(), part, transport->rank()), device());
+      transport->all_gather_uneven(data.view().slice(1, ranks() * part), used, stream);
+      transport->synchronize(stream);
+      EXPECT_TRUE(download<std::uint8_t>(data.view(), stream) == expected) << testing::PrintToString(counts);
+    }
+  });
+}
+
 TEST_P(Transports, AllGatherHostIsCompleteOnReturn) {
   on_ranks([](Peer transport, Stream /*stream*/) {
     for (const std::int64_t part : part_sizes(ranks())) {
@@ -119,6 +140,7 @@ TEST_P(Transports, AllReduceGivesAllRanksTheSameSum) {
 TEST_P(Transports, AllocateNothingAfterReserve) {
   on_ranks([](Peer transport, Stream stream) {
     const Buffer data = Buffer::zeros(device(), DType::float32, ranks() * 1001);
+    const std::vector<std::int64_t> used(ranks(), 1001);
     transport->reserve(data.view().bytes());
     // Buffers are counted for the whole process, so no rank may be setting up while another counts.
     const auto wait_for_all = [&] { static_cast<void>(comm::gather_records(*transport, 0)); };
@@ -126,6 +148,7 @@ TEST_P(Transports, AllocateNothingAfterReserve) {
     const std::int64_t buffers = buffer_allocations();
     const std::int64_t objects = heap_allocations();
     transport->all_gather(data.view(), stream);
+    transport->all_gather_uneven(data.view(), used, stream);
     transport->all_reduce(data.view(), stream);
     transport->all_reduce(data.view().slice(0, data.size() - 1), stream);
     transport->synchronize(stream);
@@ -145,6 +168,13 @@ TEST_P(Transports, ABadArgumentIsRefusedAndDoesNoHarm) {
     EXPECT_THAT([&] { transport->all_gather_host(elsewhere); }, fails_with(invalid, "needs data on cpu"));
     EXPECT_THAT([&] { transport->all_reduce(data.view().as_bytes(), stream); }, fails_with(invalid, "uint8"));
     EXPECT_THAT([&] { transport->all_reduce(null, stream); }, fails_with(invalid, "was given a view"));
+    EXPECT_THAT([&] { transport->all_gather_uneven(data.view(), {}, stream); },
+                fails_with(invalid, "0 counts"));
+    for (const std::int64_t count : {std::int64_t{-1}, std::int64_t{2}, std::int64_t{1} << 62}) {
+      const std::vector<std::int64_t> used(ranks(), count);
+      EXPECT_THAT([&] { transport->all_gather_uneven(data.view(), used, stream); },
+                  fails_with(invalid, "cannot take " + std::to_string(count)));
+    }
     if (ranks() > 1) {
       EXPECT_THAT([&] { transport->all_gather(data.view().slice(0, 1), stream); },
                   fails_with(invalid, "equal parts"));

@@ -24,6 +24,10 @@ class CountingTransport final : public Transport {
     sent += static_cast<double>(data.bytes()) * (size() - 1) / size();
     inner_->all_gather(data, stream);
   }
+  void all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
+    sent += static_cast<double>(data.slice(0, used[rank()]).bytes()) * (size() - 1);
+    inner_->all_gather_uneven(data, used, stream);
+  }
   void all_reduce(View data, Stream stream) override {
     sent += 2 * static_cast<double>(data.bytes()) * (size() - 1) / size();
     inner_->all_reduce(data, stream);

@@ -1,6 +1,8 @@
 #include "comm/mpi/communicator.hpp"
 
+#include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "comm/staging.hpp"
 #include "core/deadline.hpp"
@@ -54,6 +56,7 @@ MpiCommunicator::MpiCommunicator(MPI_Comm original, Seconds timeout)
   if (is_inter != 0) fail(ErrorCode::invalid_argument, "a transport cannot use an intercommunicator");
   check(MPI_Comm_rank(original, &rank_), "MPI_Comm_rank");
   check(MPI_Comm_size(original, &size_), "MPI_Comm_size");
+  layout_ = std::make_shared<std::vector<int>>(2 * static_cast<std::size_t>(size_));
   try {
     complete("MPI_Comm_idup", MPI_Comm_idup(original, comm_.get(), &request_));
   } catch (const Error&) {
@@ -76,6 +79,20 @@ void MpiCommunicator::all_to_all(ConstView sent, View received) {
   const int part = part_bytes(sent);
   complete("MPI_Ialltoall",
            MPI_Ialltoall(sent.data, part, MPI_BYTE, received.data, part, MPI_BYTE, *comm_, &request_));
+}
+
+void MpiCommunicator::all_gather_uneven(View data, std::span<const std::int64_t> bytes) {
+  int* counts = layout_->data();
+  int* offsets = counts + size_;
+  std::ranges::transform(bytes, counts, [](std::int64_t count) { return static_cast<int>(count); });
+  std::exclusive_scan(counts, counts + size_, offsets, 0);
+  try {
+    complete("MPI_Iallgatherv", MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, data.data, counts,
+                                                offsets, MPI_BYTE, *comm_, &request_));
+  } catch (const Error&) {
+    keep_until_exit(layout_);
+    throw;
+  }
 }
 
 int MpiCommunicator::part_bytes(ConstView data) const { return static_cast<int>(data.bytes()) / size_; }

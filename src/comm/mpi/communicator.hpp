@@ -3,6 +3,8 @@
 #include <mpi.h>
 
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "gradwire/view.hpp"
 
@@ -31,6 +33,9 @@ class MpiCommunicator {
   void all_gather(View data);
   void all_to_all(ConstView sent, View received);
 
+  /// Parts of `bytes[r]` bytes lie end to end in `data`, which has fewer than 2^31.
+  void all_gather_uneven(View data, std::span<const std::int64_t> bytes);
+
  private:
   /// Waits for the request that `call` has just started with `status`.
   void complete(const char* call, int status);
@@ -40,6 +45,8 @@ class MpiCommunicator {
   int rank_ = 0;
   int size_ = 0;
   std::shared_ptr<MPI_Comm> comm_;  ///< On the heap, because a copy that timed out may be written later.
+  /// A count for each rank, then an offset for each. MPI reads them until the call has ended.
+  std::shared_ptr<std::vector<int>> layout_;
   MPI_Request request_ = MPI_REQUEST_NULL;
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "comm/add.hpp"
 #include "comm/checked_transport.hpp"
@@ -24,7 +25,8 @@ class MpiTransport final : public CheckedTransport {
       : CheckedTransport(comm->rank(), comm->size(), options),
         comm_(std::move(comm)),
         part_limit_(largest_part(size())),
-        needs_pinned_(options.device.is_cuda() && !mpi_info().cuda_aware) {}
+        needs_pinned_(options.device.is_cuda() && !mpi_info().cuda_aware),
+        piece_bytes_(static_cast<std::size_t>(size())) {}
 
   [[nodiscard]] std::string_view name() const override { return "mpi"; }
 
@@ -47,6 +49,40 @@ class MpiTransport final : public CheckedTransport {
       comm_->all_gather(piece);
     });
     drain(stream);
+  }
+
+  void do_all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
+    do_reserve(data.bytes());
+    const std::int64_t longest = std::ranges::max(used);
+    for (std::int64_t done = 0; done < longest; done += part_limit_) {
+      std::ranges::transform(used, piece_bytes_.begin(), [&](std::int64_t bytes) {
+        return std::clamp<std::int64_t>(bytes - done, 0, part_limit_);
+      });
+      gather_uneven_piece(data, done, stream);
+    }
+    drain(stream);
+  }
+
+  /// Gathers piece_bytes_ of each part, from byte `first` on.
+  void gather_uneven_piece(View data, std::int64_t first, Stream stream) {
+    const View staging = staging_.view().as_bytes();
+    const std::int64_t part = data.size / size();
+    const auto for_each_owner = [&](auto body) {
+      std::int64_t offset = 0;
+      for (int owner = 0; owner < size(); ++owner) {
+        const std::int64_t bytes = piece_bytes_[owner];
+        body(owner, data.slice((owner * part) + first, bytes), staging.slice(offset, bytes));
+        offset += bytes;
+      }
+    };
+    for_each_owner([&](int owner, View in_data, View staged) {
+      if (owner == rank()) copy(in_data, staged, stream);
+    });
+    drain(stream);
+    comm_->all_gather_uneven(staging, piece_bytes_);
+    for_each_owner([&](int owner, View in_data, View staged) {
+      if (owner != rank()) copy(staged, in_data, stream);
+    });
   }
 
   void do_all_gather_host(View data) override {
@@ -96,6 +132,7 @@ class MpiTransport final : public CheckedTransport {
   std::unique_ptr<MpiCommunicator> comm_;
   std::int64_t part_limit_;
   bool needs_pinned_;
+  std::vector<std::int64_t> piece_bytes_;  ///< Each rank's share of an uneven piece.
   Buffer staging_;
   Buffer host_staging_;
 };

@@ -88,6 +88,26 @@ void NcclCommunicator::all_gather(View data, Stream stream) {
   complete("ncclAllGather", ncclAllGather(mine.data, data.data, mine.bytes(), ncclUint8, comm_, stream));
 }
 
+/// NCCL has no all-gather of unequal counts, so each rank broadcasts, and a group makes that one launch.
+void NcclCommunicator::all_gather_uneven(View data, std::span<const std::int64_t> used_bytes, Stream stream) {
+  is_ready("an earlier NCCL call");
+  const gpu::DeviceScope scope(options_.device);
+  const std::int64_t part = data.size / size_;
+  check(ncclGroupStart(), "ncclGroupStart");
+  try {
+    for (int root = 0; root < size_; ++root) {
+      const View used = data.slice(root * part, used_bytes[root]);
+      if (used.size == 0) continue;
+      check(ncclBroadcast(used.data, used.data, used.bytes(), ncclUint8, root, comm_, stream),
+            "ncclBroadcast");
+    }
+  } catch (const Error&) {
+    ncclGroupEnd();  // An open group would swallow this thread's later calls.
+    throw;
+  }
+  complete("a group of ncclBroadcast", ncclGroupEnd());
+}
+
 void NcclCommunicator::all_reduce(View data, Stream stream) {
   is_ready("an earlier NCCL call");
   const gpu::DeviceScope scope(options_.device);

@@ -18,6 +18,7 @@ class NcclCommunicator {
 
   /// In place. The work is on the stream when these return.
   void all_gather(View data, Stream stream);
+  void all_gather_uneven(View data, std::span<const std::int64_t> used_bytes, Stream stream);
   void all_reduce(View data, Stream stream);
 
   /// Waits for `stream`, or for a peer to fail.

@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "comm/checked_transport.hpp"
 #include "comm/nccl/communicator.hpp"
@@ -28,6 +30,7 @@ class NcclTransport final : public CheckedTransport {
     for (const std::int64_t part : {std::int64_t{4}, part_limit_}) {
       const View bytes = on_gpu_.view().slice(0, size() * part);
       all_gather(bytes, own_stream_.get());
+      all_gather_uneven(bytes, std::vector(static_cast<std::size_t>(size()), part), own_stream_.get());
       all_reduce({bytes.data, bytes.size / 4, DType::float32, device()}, own_stream_.get());
     }
     synchronize(own_stream_.get());
@@ -43,6 +46,10 @@ class NcclTransport final : public CheckedTransport {
 
   void do_all_gather(View data, Stream stream) override {
     if (data.size > 0) comm_.all_gather(data, stream);
+  }
+
+  void do_all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
+    if (std::ranges::max(used) > 0) comm_.all_gather_uneven(data, used, stream);
   }
 
   void do_all_reduce(View data, Stream stream) override {
