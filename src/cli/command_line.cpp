@@ -1,6 +1,7 @@
 #include "cli/command_line.hpp"
 
 #include <CLI/CLI.hpp>
+#include <map>
 #include <sstream>
 
 #include "gradwire/error.hpp"
@@ -32,9 +33,27 @@ void add_flag(CLI::App& app, const Flag& flag) {
   }
 }
 
+/// A group is made by its first member, whose example it shows.
+CLI::App& add_subcommand(CLI::App& app, const Help& help) {
+  const std::map<std::string, std::string> group_summaries{{"bench", "Measure speed"}};
+  const std::size_t space = help.name.find(' ');
+  if (space == std::string::npos) return *app.add_subcommand(help.name, help.summary);
+  const std::string group = help.name.substr(0, space);
+  if (app.get_subcommands([&](const CLI::App* other) { return other->get_name() == group; }).empty()) {
+    app.add_subcommand(group, group_summaries.at(group))->footer(example_section(help.example));
+  }
+  return *app.get_subcommand(group)->add_subcommand(help.name.substr(space + 1), help.summary);
+}
+
+/// "gradwire bench codec", as far as the command line got.
+std::string words_parsed(const CLI::App& app) {
+  const std::vector<CLI::App*> next = app.get_subcommands();
+  return next.empty() ? app.get_name() : app.get_name() + " " + words_parsed(*next.front());
+}
+
 void add_command(CLI::App& app, Command& command, Request& request) {
   const Help help = command.help();
-  CLI::App& subcommand = *app.add_subcommand(help.name, help.summary);
+  CLI::App& subcommand = add_subcommand(app, help);
   subcommand.footer(example_section(help.example));
   subcommand.callback([&] {
     try {
@@ -70,9 +89,7 @@ Request parse_command_line(int argc, const char* const* argv,
     app.exit(success, text);
     return {.text = text.str()};
   } catch (const CLI::ParseError& error) {
-    std::string help = "gradwire ";
-    for (const CLI::App* subcommand : app.get_subcommands()) help += subcommand->get_name() + " ";
-    return {.error = std::string(error.what()) + "; see '" + help + "--help'"};
+    return {.error = std::string(error.what()) + "; see '" + words_parsed(app) + " --help'"};
   }
 }
 

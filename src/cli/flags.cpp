@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <utility>
 
 #include "gradwire/error.hpp"
@@ -32,6 +33,33 @@ auto assign_in_range(Target& target, T low, T high, std::string_view kind) {
     }
     target = value;
   };
+}
+
+/// A number, or a power with an optional "+N" or "-N". NaN for anything else.
+double evaluate(const std::string& text) {
+  const char* at = text.data();
+  const char* end = at + text.size();
+  const auto number = [&] {
+    double value = NAN;
+    at = std::from_chars(at, end, value).ptr;
+    return value;
+  };
+  const auto skip = [&](char sign) {
+    if (at == end || *at != sign) return false;
+    ++at;
+    return true;
+  };
+  double value = number();
+  if (skip('^')) {
+    const double exponent = number();
+    value = value >= 2 && exponent >= 0 ? std::pow(value, exponent) : NAN;
+    if (skip('+')) {
+      value += number();
+    } else if (skip('-')) {
+      value -= number();
+    }
+  }
+  return at == end ? value : NAN;
 }
 
 auto assign_text(std::string& target) {
@@ -73,6 +101,19 @@ void Flags::number(std::string name, std::optional<double>& target, double low, 
                    std::string help) {
   flags_.push_back(
       {std::move(name), "X", std::move(help), false, assign_in_range(target, low, high, "a number")});
+}
+
+void Flags::count(std::string name, std::optional<std::int64_t>& target, std::int64_t high,
+                  std::string help) {
+  const auto assign = [&target, high](const std::string& text) {
+    const double value = evaluate(text);
+    if (!(value >= 1 && value <= static_cast<double>(high) && value == std::floor(value))) {
+      throw Error(ErrorCode::invalid_argument,
+                  fmt::format("expected a whole number from 1 to {}, found '{}'", high, text));
+    }
+    target = static_cast<std::int64_t>(value);
+  };
+  flags_.push_back({std::move(name), "N", std::move(help), false, assign});
 }
 
 void Flags::choice(std::string name, std::string& target, const std::vector<std::string>& choices,

@@ -30,6 +30,10 @@ class Report {
   /// Adds columns of figures, aligned to the right, to the readable form.
   void add_table(Row heading, std::vector<Row> rows);
 
+  /// The report is still printed. `why` follows as an error, and the exit status is 1.
+  void set_failure(std::string why) { failure_ = std::move(why); }
+  [[nodiscard]] const std::string& failure() const { return failure_; }
+
   [[nodiscard]] std::string render(bool as_json) const;
 
  private:
@@ -37,6 +41,7 @@ class Report {
 
   std::unique_ptr<Json> json_;
   std::string text_;
+  std::string failure_;
 };
 
 /// "512 B" or "1.25 MB", in powers of 1000.
