@@ -32,3 +32,4 @@ gradwire_program_sources(
 
 add_subdirectory(message)
 add_subdirectory(train)
+add_subdirectory(bench)

@@ -56,5 +56,6 @@ class Tool : public Command {
 [[nodiscard]] std::unique_ptr<Command> make_encode_command();
 [[nodiscard]] std::unique_ptr<Command> make_decode_command();
 [[nodiscard]] std::unique_ptr<Command> make_inspect_command();
+[[nodiscard]] std::unique_ptr<Command> make_bench_codec_command();
 
 }  // namespace gradwire::cli

@@ -18,11 +18,15 @@ def _input_file(tmp_path):
 
 
 def test_every_subcommand_has_help_with_an_example(gradwire):
-    listing = gradwire.text("--help").split("Subcommands:")[1]
-    names = re.findall(r"^  (\w+)  ", listing, re.MULTILINE)
-    assert {"info", "train", "replay"} <= set(names)
+    def below(*words):
+        listing = gradwire.text(*words, "--help").partition("Subcommands:")[2]
+        members = re.findall(r"^  (\w+)  ", listing, re.MULTILINE)
+        return [name for member in members for name in below(*words, member)] or [" ".join(words)]
+
+    names = below()
+    assert {"info", "train", "replay", "bench codec"} <= set(names)
     for name in names:
-        usage, example = gradwire.text(name, "--help").split("Example:")
+        usage, example = gradwire.text(*name.split(), "--help").split("Example:")
         assert "--json" in usage
         assert f"gradwire {name}" in example
         for flag in re.findall(r"--[a-z-]+", example):

@@ -1,0 +1,139 @@
+#include <fmt/core.h>
+
+#include "cli/bench/codec_report.hpp"
+#include "cli/bench/codec_rows.hpp"
+#include "cli/command.hpp"
+#include "cli/gpu.hpp"
+#include "gradwire/error.hpp"
+#include "gradwire/nd4j.hpp"
+
+namespace gradwire::cli::bench {
+namespace {
+
+constexpr std::int64_t most_elements = std::int64_t{1} << 40;
+
+class BenchCodec final : public Command {
+ public:
+  [[nodiscard]] Help help() const override {
+    return {"bench codec", "Time the codecs beside their floors and peers, and verify each result",
+            "gradwire bench codec\ngradwire bench codec --elements 2^27 --codec native --bits 1 --json"};
+  }
+
+  void declare(Flags& flags) override {
+    flags.choice("--device", device_, {"auto", "cpu", "cuda"}, "auto is cuda if there is a GPU");
+    flags.count("--elements", elements_, most_elements,
+                "Only this size, such as 4096, 1e8 or 2^31+5 [default: two sizes, and GPT-2's tensors]");
+    flags.text("--input", "FILE", input_, "Take the data from a .npy file");
+    flags.choice("--codec", codec_, {"all", "native", "nd4j"}, "Only these rows; nd4j includes the peers");
+    flags.number("--bits", bits_, min_bits, max_bits, "Only this native budget [default: 0.125 to 2]");
+  }
+
+  void check_flags() const override {
+    if (bits_ && codec_ == "nd4j") refuse("--bits is a budget of the native codec, and --codec is nd4j");
+  }
+
+  void run(Job& job, Report& report) override {
+    if (job.size() > 1) job.note("bench codec measures rank 0 alone");
+    if (job.rank() != 0) return;
+    const std::unique_ptr<Machine> machine = make_machine(job);
+    std::vector<Measurement> rows;
+    if (!input_.empty()) {
+      NpyReader file(input_);
+      const std::int64_t elements = elements_.value_or(file.size());
+      if (file.size() == 0) refuse(fmt::format("'{}' has no elements", input_));
+      if (elements > file.size()) {
+        refuse(fmt::format("--elements is {}, but '{}' has only {}", elements, input_, file.size()));
+      }
+      check_size(job, *machine, elements);
+      sweep(job, *machine, Gradients::recorded(*machine, file, elements), elements, rows);
+    } else {
+      const Gradients gaussian = Gradients::gaussian(*machine);
+      const Gradients heavy_tailed = Gradients::heavy_tailed(*machine);
+      for (const std::int64_t elements : sizes(machine->device())) {
+        check_size(job, *machine, elements);
+        sweep(job, *machine, gaussian, elements, rows);
+        sweep(job, *machine, heavy_tailed, elements, rows);
+      }
+      if (!elements_ && with_native()) compare_buckets(job, *machine, heavy_tailed, rows);
+    }
+    report_rows(*machine, rows, report);
+  }
+
+ private:
+  [[noreturn]] static void refuse(const std::string& why) { throw Error(ErrorCode::invalid_argument, why); }
+
+  [[nodiscard]] bool with_native() const { return codec_ != "nd4j"; }
+  [[nodiscard]] bool with_nd4j(std::int64_t elements) const {
+    return codec_ != "native" && elements <= nd4j::max_elements;
+  }
+
+  [[nodiscard]] std::unique_ptr<Machine> make_machine(const Job& job) const {
+    if (device_ == "cpu") return make_cpu_machine(job.threads());
+    if (const CudaInfo cuda = cuda_info(); cuda.gpus.empty()) {
+      if (device_ == "auto") return make_cpu_machine(job.threads());
+      throw Error(ErrorCode::unavailable, "--device cuda needs a GPU: " + cuda.why_unavailable);
+    }
+    static_cast<void>(claim_gpu(Device::cuda()));
+    return make_cuda_machine(Device::cuda());
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> sizes(Device device) const {
+    if (elements_) return {*elements_};
+    if (device.is_cuda()) return {1 << 22, 1 << 27};
+    return {1 << 20, 1 << 25};
+  }
+
+  [[nodiscard]] std::vector<Budget> budgets() const {
+    const std::vector<DType> all{DType::float32, DType::bfloat16, DType::float16};
+    if (bits_) return {{*bits_, all}};
+    return {{2}, {1, all}, {0.5}, {0.25}, {0.125}};
+  }
+
+  void check_size(const Job& job, const Machine& machine, std::int64_t elements) const {
+    if (codec_ != "native" && !with_nd4j(elements)) {
+      const std::string why = fmt::format("ND4J's formats hold at most {} elements", nd4j::max_elements);
+      if (!with_native()) refuse(why);
+      job.note(why + ", so their rows and the peers' are left out");
+    }
+    // Float32 arrays, messages, and on the CPU the copies that wait to be inspected.
+    const std::int64_t each = (with_nd4j(elements) ? 24 : 18) + static_cast<std::int64_t>(bits_.value_or(2)) +
+                              (input_.empty() ? 0 : 4) + (machine.device().is_cuda() ? 0 : 4);
+    if (const std::int64_t free = machine.free_bytes(); elements > free / each) {
+      throw Error(ErrorCode::out_of_memory,
+                  fmt::format("out of memory: {} elements need about {}, and {} has {} free", elements,
+                              format_bytes(elements * each), name_of(machine.device()), format_bytes(free)));
+    }
+  }
+
+  void sweep(const Job& job, Machine& machine, const Gradients& gradients, std::int64_t elements,
+             std::vector<Measurement>& rows) const {
+    job.note(fmt::format("measuring {} elements of {} data", elements, gradients.name()));
+    if (with_native()) measure_native(machine, gradients, Layout::flat(elements), budgets(), rows);
+    if (with_nd4j(elements)) measure_nd4j(machine, gradients, elements, rows);
+  }
+
+  void compare_buckets(const Job& job, Machine& machine, const Gradients& gradients,
+                       std::vector<Measurement>& rows) const {
+    const Layout gpt2 = Layout::gpt2();
+    check_size(job, machine, gpt2.elements);
+    job.note(fmt::format("measuring GPT-2's tensors in {} buckets, and as one", gpt2.buckets.size()));
+    for (const Layout& layout : {gpt2, Layout::flat(gpt2.elements)}) {
+      measure_native(machine, gradients, layout, {{bits_.value_or(1)}}, rows);
+    }
+  }
+
+  std::string device_ = "auto";
+  std::optional<std::int64_t> elements_;
+  std::string input_;
+  std::string codec_ = "all";
+  std::optional<double> bits_;
+};
+
+}  // namespace
+}  // namespace gradwire::cli::bench
+
+namespace gradwire::cli {
+
+std::unique_ptr<Command> make_bench_codec_command() { return std::make_unique<bench::BenchCodec>(); }
+
+}  // namespace gradwire::cli
