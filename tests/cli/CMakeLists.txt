@@ -1,4 +1,7 @@
 gradwire_test(trainer SOURCES trainer_test.cpp USES gradwire::trainer)
+gradwire_test(message_file SOURCES message_file_test.cpp USES gradwire::message_file)
+target_compile_definitions(message_file_test
+  PRIVATE GRADWIRE_SAMPLE_FILE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.gw")
 
 # End-to-end tests of the program. The interpreter needs pytest and NumPy.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
