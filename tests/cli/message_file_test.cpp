@@ -75,7 +75,7 @@ TEST_F(MessageFile, AMatchingChecksumDoesNotExcuseTheContent) {
   EXPECT_THAT(reading(forged(16, 65)), refused("65 dimensions"));
   EXPECT_THAT(reading(forged(24, std::int64_t{-30})), refused("the shape (-30, 50)"));
   EXPECT_THAT(reading(forged(24, std::int64_t{1} << 62)), refused("2^40"));
-  EXPECT_THAT(reading(forged(56, 0)), refused("lengths"));
+  EXPECT_THAT(reading(forged(56, 0)), refused("other tensors"));
   EXPECT_THAT(reading(forged(44, 2)), refused("version 2"));
   EXPECT_THAT(reading(forged(48, 1)), refused("not finite"));
   EXPECT_THAT(reading(forged(64, -1.0F)), refused("step -1"));
