@@ -6,9 +6,18 @@
 
 #include "core/fail.hpp"
 #include "encode/cpu/workers.hpp"
+#include "encode/nd4j/cpu/plain_kernels.hpp"
+
+#ifdef __x86_64__
 #include "encode/nd4j/cpu/avx2_kernels.hpp"
+#endif
 
 namespace gradwire::nd4j {
+
+#ifndef __x86_64__
+namespace avx2 = plain;  // Never chosen there.
+#endif
+
 namespace {
 
 /// Fewer do not repay waking a thread.
@@ -175,7 +184,7 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_cpu_backend(std::int64_t largest, Report& report, Simd simd, int threads) {
-  if (simd > best_simd()) fail(ErrorCode::unavailable, "this CPU has no ", name_of(simd));
+  if (simd > best_simd()) fail(ErrorCode::unavailable, "this CPU lacks ", name_of(simd));
   return std::make_unique<CpuBackend>(largest, report, simd, threads);
 }
 

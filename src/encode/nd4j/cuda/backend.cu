@@ -70,12 +70,13 @@ class CudaBackend final : public Backend {
   void decode(const Decoding& job, Stream stream) override {
     const DeviceScope scope(device_);
     const std::int64_t tiles = (job.elements / tile_elements) + 1;
-    const std::int64_t resident = decode_blocks_per_multiprocessor * multiprocessors_;
-    // A block for each tile streams best, but costs more where a launch finds a short list or nothing to do.
+    const std::int64_t resident =
+        std::min<std::int64_t>(tiles, decode_blocks_per_multiprocessor * multiprocessors_);
+    // Many short blocks stream best, but cost more where a launch finds a short list or nothing to do.
     const bool bitmap_first = job.takes_bitmaps && job.sizes[0] >= header_words + bitmap_words(job.elements);
     with_value_type(job.target_type, [&](auto type) {
       for (int message = 0; message < (job.takes_lists ? job.count : 1); ++message) {
-        const std::int64_t blocks = message == 0 && bitmap_first ? tiles : std::min(tiles, resident);
+        const std::int64_t blocks = message == 0 && bitmap_first ? std::max(tiles / 2, resident) : resident;
         launch(decode_kernel<decltype(type)>, {blocks, tile_threads}, stream, job, message, report_);
       }
     });

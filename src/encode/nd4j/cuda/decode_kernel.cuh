@@ -45,12 +45,12 @@ __device__ void add_list(const Decoding& job, int message, Word count, Wide<T> s
   if (out_of_range) record(report, Fault::index, job.first_number + message);
 }
 
-/// One predicated addition an element.
-template <class T>
+/// One predicated addition an element, chosen by 16 bits from `First` on.
+template <int First, class T>
 __device__ void add_where(Share<T>& sums, Word chosen, Wide<T> addend) {
 #pragma unroll
   for (int index = 0; index < word_elements; ++index) {
-    if ((chosen & (1U << index)) != 0) sums[index] = plus(sums[index], addend);
+    if ((chosen & (1U << (First + index))) != 0) sums[index] = plus(sums[index], addend);
   }
 }
 
@@ -58,23 +58,29 @@ __device__ void add_where(Share<T>& sums, Word chosen, Wide<T> addend) {
 template <class T>
 __device__ void add_bitmaps(const Decoding& job, Word run, Wide<T> lane_step, Tile tile) {
   auto* target = static_cast<T*>(job.target);
+  const Word at =
+      static_cast<Word>(header_words) + min(tile.word(), static_cast<Word>(job.elements) / word_elements);
   Word words[Decoding::most];
 #pragma unroll
   for (int message = 0; message < Decoding::most; ++message) {
-    const bool wanted = ((run >> message) & 1U) != 0 && tile.word() < bitmap_words(job.elements);
-    words[message] = wanted ? job.messages[message][header_words + tile.word()] : 0;
+    words[message] = (run & (1U << message)) != 0 ? job.messages[message][at] : 0;
   }
   Share<T> sums;
   sums.load(target, tile);
 #pragma unroll
+  for (Word& word : words) word = trade_flags(word);
+#pragma unroll
   for (int message = 0; message < Decoding::most; ++message) {
-    if (((run >> message) & 1U) == 0) continue;
+    if ((run & (1U << message)) == 0) continue;
     const Wide<T> step = __shfl_sync(whole_warp, lane_step, message);
-    const Word flags = trade_flags(words[message]);
+    const Word flags = words[message];
     const Word highs = highs_of(flags);
-    add_where(sums, flags & ~highs, step);
-    add_where(sums, flags & highs, -step);
-    add_where(sums, ~flags & highs, -step / 2);
+    // Behind a byte permutation the compiler moves 7 bits to predicates at once, where it would test each.
+    const Word ups_and_downs = __byte_perm(flags & ~highs, flags & highs, 0x5410);
+    const Word half_downs = __byte_perm(~flags & highs, 0, 0x1032);
+    add_where<0>(sums, ups_and_downs, step);
+    add_where<word_elements>(sums, ups_and_downs, -step);
+    add_where<word_elements>(sums, half_downs, -step / 2);
   }
   sums.store(target, tile, ~0U);
 }

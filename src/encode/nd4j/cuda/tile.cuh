@@ -30,24 +30,20 @@ struct Tile {
   }
 
   /// The bitmap word that this thread loads or stores.
-  [[nodiscard]] __device__ std::int64_t word() const {
-    return (first / word_elements) + (warp_index() * 32) + ((lane_index() % 4) * 8) + (lane_index() / 4);
+  [[nodiscard]] __device__ Word word() const {
+    return (static_cast<Word>(first) / word_elements) + (warp_index() * 32) + ((lane_index() % 4) * 8) +
+           (lane_index() / 4);
   }
 };
 
 /// Turns the flags of a thread's own elements into its Tile::word, and the other way. Four neighbouring lanes
 /// hold a 4 x 4 matrix of nibbles in each half of their words, and this transposes it.
 __device__ inline Word trade_flags(Word flags) {
-#pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool upper = (lane_index() & distance) != 0;
-    const Word lower_part = distance == 1 ? 0x0F0F0F0FU : 0x00FF00FFU;
-    const Word kept = upper ? ~lower_part : lower_part;
-    const Word other = __shfl_xor_sync(whole_warp, flags, distance);
-    flags =
-        (flags & kept) | (__funnelshift_r(other, other, upper ? 4 * distance : 32 - (4 * distance)) & ~kept);
-  }
-  return flags;
+  const Word odd = lane_index() & 1;
+  const Word kept = 0x0F0F0F0FU << (4 * odd);
+  const Word neighbour = __shfl_xor_sync(whole_warp, flags, 1);
+  flags = (flags & kept) | (__funnelshift_r(neighbour, neighbour, 28 - (24 * odd)) & ~kept);
+  return __byte_perm(flags, __shfl_xor_sync(whole_warp, flags, 2), (lane_index() & 2) != 0 ? 0x3715 : 0x6240);
 }
 
 /// A thread's 16 elements of a tile, with zeros past the end.
