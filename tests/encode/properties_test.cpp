@@ -191,6 +191,7 @@ RC_GTEST_PROP(NativeCodec, AChangedMessageIsRefusedOrDecodesInBounds, ()) {
   constexpr float mark = 123;
   Floats target(scenario.elements + 1);
   std::vector<View> views;
+  views.reserve(scenario.tensors.size());
   for (std::int64_t start = 0; const TensorSpec& tensor : scenario.tensors) {
     views.push_back(view_of(target).slice(std::exchange(start, start + tensor.elements), tensor.elements));
   }
