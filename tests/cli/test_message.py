@@ -149,7 +149,7 @@ def test_an_nd4j_list_from_elsewhere_may_be_in_any_order(gradwire, tmp_path):
 
 
 def test_a_file_of_version_1_stays_readable(gradwire, round_trip, tmp_path):
-    array = (np.arange(1500, dtype=np.float32) * 37 % 101 - 50).reshape(30, 50) ** 3 / 4096
+    array = ((np.arange(1500) * 37 % 101 - 50) ** 3 / 4096).astype(np.float32).reshape(30, 50)
     sample = (DATA / "version1.gw").read_bytes()
     magic, version, bits, dimensions, *shape = struct.unpack_from("<4sIdQqq", sample)
     assert (magic, version, dimensions, shape, sample[40:44]) == (b"GWF\x89", 1, 2, [30, 50], b"GWIR")
