@@ -47,10 +47,6 @@ class DenseExchanger final : public Exchanger {
   /// An all-reduce has no headers that could disagree.
   void check() override {}
 
-  [[nodiscard]] double bytes_per_step() const override {
-    return ring_bytes(packed_.size(), transport_.size());
-  }
-
   ConstView residual(std::size_t index) override {
     if (zeros_.size() < longest_) zeros_ = Buffer::zeros(device_, DType::float32, longest_);
     return zeros_.view().slice(0, length(index));
@@ -61,11 +57,12 @@ class DenseExchanger final : public Exchanger {
     return dropped_.view().slice(starts_[index], length(index));
   }
 
-  CodecStats stats(Stream stream) override {
+  void report(SharerStats& stats, Stream stream) override {
     DenseCounts counts{};
     copy(counts_.view(), {&counts, sizeof counts, DType::uint8}, stream);
     synchronize(device_, stream);
-    return {.steps = counts.steps, .skipped_steps = counts.skipped_steps, .density = 1};
+    stats.bytes_sent = ring_bytes(packed_.size(), transport_.size(), stats.steps);
+    stats.codec = {.steps = counts.steps, .skipped_steps = counts.skipped_steps, .density = 1};
   }
 
  private:

@@ -11,11 +11,7 @@ class GatherExchanger final : public Exchanger {
  public:
   GatherExchanger(Transport& transport, const std::vector<TensorSpec>& tensors, const SharerOptions& options)
       : transport_(transport),
-        codec_(transport.device(), tensors,
-               {.bits = options.bits,
-                .guard = options.guard,
-                .track_dropped = options.track_dropped,
-                .threads = options.threads}),
+        codec_(transport.device(), tensors, native_options(options)),
         messages_(transport.device(), DType::uint8, codec_.message_bytes() * transport.size()),
         gradients_(tensors.size()) {
     transport.reserve(messages_.view().bytes());
@@ -35,13 +31,13 @@ class GatherExchanger final : public Exchanger {
 
   void check() override { codec_.check(); }
 
-  [[nodiscard]] double bytes_per_step() const override {
-    return static_cast<double>(codec_.message_bytes() * (transport_.size() - 1));
-  }
-
   ConstView residual(std::size_t index) override { return codec_.residual(index); }
   ConstView dropped(std::size_t index) override { return codec_.dropped(index); }
-  CodecStats stats(Stream stream) override { return codec_.stats(stream); }
+
+  void report(SharerStats& stats, Stream stream) override {
+    stats.bytes_sent = stats.steps * codec_.message_bytes() * (transport_.size() - 1);
+    stats.codec = codec_.stats(stream);
+  }
 
  private:
   Transport& transport_;

@@ -32,11 +32,8 @@ struct FixedText {
   [[nodiscard]] std::string text() const { return {characters.data(), strnlen(characters.data(), Size)}; }
 };
 
-using Setting = FixedText<32>;
+using SettingText = FixedText<32>;
 using TensorText = FixedText<160>;
-
-constexpr std::array setting_names{"the message format version", "the exchange", "bits", "the guard",
-                                   "the number of tensors"};
 
 /// "rank 2" or "ranks 0-3, 5".
 std::string name_ranks(const std::vector<int>& ranks) {
@@ -76,6 +73,33 @@ std::string exact_text(double value) {
   return {text.data(), std::to_chars(text.begin(), text.end(), value).ptr};
 }
 
+struct Setting {
+  std::string_view name;
+  std::string value;
+};
+
+/// Equally many, whatever the options.
+std::vector<Setting> shared_settings(const SharerOptions& options, std::size_t tensors) {
+  const Nd4jOptions nd4j = options.nd4j.value_or(Nd4jOptions{});
+  return {{"the message format version", concat(native::format_version)},
+          {"the codec", options.nd4j ? "nd4j" : "native"},
+          {"the exchange", concat(name_of(options.exchange))},
+          {"bits", exact_text(options.bits)},
+          {"the guard", options.guard ? "on" : "off"},
+          {"rounding", options.rounding == Rounding::nearest ? "nearest" : "toward_zero"},
+          {"decay", exact_text(options.decay)},
+          {"the step size", options.step ? exact_text(*options.step) : "automatic"},
+          {"the threshold policy", concat(name_of(nd4j.policy))},
+          {"min_sparsity", exact_text(nd4j.min_sparsity)},
+          {"max_sparsity", exact_text(nd4j.max_sparsity)},
+          {"target_sparsity", exact_text(nd4j.target_sparsity)},
+          {"factor", exact_text(nd4j.factor)},
+          {"clip_multiple", exact_text(nd4j.clip_multiple)},
+          {"clip_period", concat(nd4j.clip_period)},
+          {"the result", nd4j.sum ? "sum" : "mean"},
+          {"the number of tensors", concat(tensors)}};
+}
+
 void compare_tensors(Transport& transport, std::span<const TensorSpec> tensors) {
   // In rounds, to bound the memory for many ranks and tensors.
   constexpr std::size_t round = 256;
@@ -97,14 +121,14 @@ void compare_tensors(Transport& transport, std::span<const TensorSpec> tensors) 
 
 void require_same_setup(Transport& transport, std::span<const TensorSpec> tensors,
                         const SharerOptions& options) {
-  const std::array<Setting, setting_names.size()> mine{
-      Setting(concat(native::format_version)), Setting(concat(name_of(options.exchange))),
-      Setting(exact_text(options.bits)), Setting(options.guard ? "on" : "off"),
-      Setting(concat(tensors.size()))};
-  const auto all = comm::gather_records(transport, mine);
+  const std::vector<Setting> settings = shared_settings(options, tensors.size());
+  std::vector<SettingText> mine;
+  mine.reserve(settings.size());
+  for (const Setting& setting : settings) mine.emplace_back(setting.value);
+  const std::vector<SettingText> all = comm::gather_records(transport, mine);
   for (std::size_t index = 0; index < mine.size(); ++index) {
-    require_agreement(transport.size(), setting_names[index],
-                      [&](int rank) { return all[rank][index].text(); });
+    require_agreement(transport.size(), settings[index].name,
+                      [&](int rank) { return all[(rank * mine.size()) + index].text(); });
   }
   compare_tensors(transport, tensors);
 }

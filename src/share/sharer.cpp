@@ -1,7 +1,6 @@
 #include "gradwire/sharer.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
@@ -11,6 +10,22 @@
 #include "share/phase_clock.hpp"
 
 namespace gradwire {
+namespace {
+
+void refuse_native_settings(const SharerOptions& options) {
+  const SharerOptions usual;
+  const auto require = [](bool kept, const char* name) {
+    if (!kept) fail(ErrorCode::invalid_argument, name, " must keep its default with the nd4j codec");
+  };
+  require(options.bits == usual.bits, "bits");
+  require(options.exchange == usual.exchange, "exchange");
+  require(options.guard == usual.guard, "guard");
+  require(options.rounding == usual.rounding, "rounding");
+  require(options.decay == usual.decay, "decay");
+  require(options.step == usual.step, "step");
+}
+
+}  // namespace
 
 std::string_view name_of(Exchange exchange) {
   switch (exchange) {
@@ -26,7 +41,12 @@ struct Sharer::Impl {
   Impl(std::shared_ptr<Transport> over, std::vector<TensorSpec> specs, const SharerOptions& options)
       : transport(std::move(over)), tensors(std::move(specs)), clock(transport->device()) {
     check_tensors(tensors);
-    check_options({.bits = options.bits});
+    check_options(native_options(options));
+    if (options.nd4j) {
+      refuse_native_settings(options);
+      exchanger = make_nd4j_exchanger(*transport, tensors, options, *options.nd4j);
+      return;
+    }
     switch (options.exchange) {
       case Exchange::gather:
         exchanger = make_gather_exchanger(*transport, tensors, options);
@@ -68,6 +88,11 @@ void Sharer::average(std::span<const View> gradients, Stream stream) {
     check_gradient(impl_->tensors[index], gradients[index], impl_->transport->device());
   }
   impl_->clock.end(Phase::idle, stream);
+  if (impl_->exchanger->survey(gradients, stream)) {
+    impl_->clock.end(Phase::encode, stream);
+    impl_->exchanger->exchange_sizes();
+    impl_->clock.end(Phase::exchange, stream);
+  }
   impl_->exchanger->encode(gradients, stream);
   impl_->clock.end(Phase::encode, stream);
   impl_->exchanger->exchange(stream);
@@ -92,16 +117,13 @@ SharerStats Sharer::stats(Stream stream) {
   const PhaseTimes times = impl_->clock.read(stream);
   std::int64_t elements = 0;
   for (const TensorSpec& tensor : impl_->tensors) elements += tensor.elements;
-  const auto total = [&](double per_step) {
-    return std::llround(per_step * static_cast<double>(times.steps));
-  };
-  return {.steps = times.steps,
-          .bytes_sent = total(impl_->exchanger->bytes_per_step()),
-          .dense_bytes = total(ring_bytes(elements, impl_->transport->size())),
-          .encode_seconds = times.seconds(Phase::encode),
-          .exchange_seconds = times.seconds(Phase::exchange),
-          .decode_seconds = times.seconds(Phase::decode),
-          .codec = impl_->exchanger->stats(stream)};
+  SharerStats stats{.steps = times.steps,
+                    .dense_bytes = ring_bytes(elements, impl_->transport->size(), times.steps),
+                    .encode_seconds = times.seconds(Phase::encode),
+                    .exchange_seconds = times.seconds(Phase::exchange),
+                    .decode_seconds = times.seconds(Phase::decode)};
+  impl_->exchanger->report(stats, stream);
+  return stats;
 }
 
 }  // namespace gradwire

@@ -110,12 +110,79 @@ TEST_P(Conservation, HoldsForDense) {
   });
 }
 
+/// Runs one heavy-tailed tensor, and gives `look` the Sharer, the number and the result of each step.
+template <class Look>
+void run_one_tensor(Peer transport, Stream stream, SharerOptions options, int steps, Look look) {
+  const Case test{Pattern::heavy_tailed, 1, 1, 10'001};
+  options.track_dropped = true;
+  SharerRig rig(transport, stream, {{"weight", test.elements}}, options);
+  Ledger ledger(test, transport->rank());
+  for (int step = 0; step < steps; ++step) {
+    Floats values = ledger.source.next(test.elements);
+    add_to(ledger.put_in, values);
+    rig.average(values);
+    add_to(ledger.got_out, values);
+    look(rig.sharer, step, values);
+  }
+  expect_balance(*transport, rig.sharer, "weight", ledger, stream);
+}
+
+float largest_size(const Floats& values) {
+  return std::abs(std::ranges::max(values, {}, [](float value) { return std::abs(value); }));
+}
+
+TEST_P(Conservation, HoldsForNd4jWhoseClippingBoundsTheResidual) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const auto policy :
+         {ThresholdPolicy::fixed, ThresholdPolicy::adaptive, ThresholdPolicy::target_sparsity}) {
+      double threshold = 2;
+      run_one_tensor(transport, stream, {.nd4j = Nd4jOptions{.policy = policy, .threshold = threshold}},
+                     transport->name() == "in-process" ? 300 : 11,
+                     [&](Sharer& sharer, int step, const Floats&) {
+                       const SharerStats stats = sharer.stats(stream);
+                       if (step > 0 && step % 5 == 0) {
+                         EXPECT_LE(largest_size(download(sharer.residual("weight"), stream)),
+                                   static_cast<float>(5 * threshold));
+                         EXPECT_GT(stats.codec.dropped_norm, 0);
+                       }
+                       threshold = stats.nd4j.threshold;
+                     });
+    }
+  });
+}
+
+TEST_P(Conservation, HoldsWithAFixedStepAndEachRounding) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const Rounding rounding : {Rounding::nearest, Rounding::toward_zero}) {
+      run_one_tensor(transport, stream, {.bits = max_fixed_step_bits, .rounding = rounding, .step = 4}, 5,
+                     [&](Sharer& sharer, int /*step*/, const Floats& /*result*/) {
+                       EXPECT_NEAR(largest_size(download(sharer.residual("weight"), stream)),
+                                   rounding == Rounding::nearest ? 1.9 : 3.9, 0.1001);
+                     });
+    }
+  });
+}
+
+TEST_P(Conservation, HoldsWithDecay) {
+  on_ranks([](Peer transport, Stream stream) {
+    Floats decayed(10'001);
+    run_one_tensor(
+        transport, stream, {.guard = false, .rounding = Rounding::toward_zero, .decay = 0.75}, 10,
+        [&](Sharer& sharer, int /*step*/, const Floats& result) {
+          EXPECT_GT(norm(result), 0);
+          EXPECT_LE(distance(download(sharer.dropped("weight"), stream), decayed), 1e-5 * norm(decayed));
+          std::ranges::transform(decayed, download(sharer.residual("weight"), stream), decayed.begin(),
+                                 [](float sum, float owed) { return sum + (0.25F * owed); });
+        });
+  });
+}
+
 TEST_P(Conservation, HoldsAcrossStepsThatAreNotFinite) {
   on_ranks([](Peer transport, Stream stream) {
-    for (const Exchange exchange : all_exchanges) {
+    for (SharerOptions options : all_ways_to_share) {
+      options.track_dropped = true;
       const Case test{Pattern::gaussian, 1, 1, 20'000};
-      SharerRig rig(transport, stream, {{"weight", test.elements}, {"bias", 3}},
-                    {.exchange = exchange, .track_dropped = true});
+      SharerRig rig(transport, stream, {{"weight", test.elements}, {"bias", 3}}, options);
       Ledger ledger(test, transport->rank());
       for (int step = 0; step < 8; ++step) {
         Floats values = ledger.source.next(test.elements + 3);

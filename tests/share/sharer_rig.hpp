@@ -12,6 +12,10 @@ using Peer = const std::shared_ptr<Transport>&;
 
 inline constexpr std::array all_exchanges{Exchange::gather, Exchange::dense};
 
+/// The threshold suits gradients of size 1.
+inline constexpr std::array all_ways_to_share{SharerOptions{}, SharerOptions{.exchange = Exchange::dense},
+                                              SharerOptions{.nd4j = Nd4jOptions{.threshold = 3}}};
+
 /// A Sharer for float32 tensors that lie end to end in one buffer.
 class SharerRig {
  public:

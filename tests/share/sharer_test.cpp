@@ -1,4 +1,5 @@
 #include "core/floats.hpp"
+#include "share/counting_transport.hpp"
 #include "share/sharer_rig.hpp"
 #include "support/heap_counter.hpp"
 
@@ -9,41 +10,12 @@ using Sharers = RanksTest;
 
 std::vector<TensorSpec> model() { return {{"weight", 40'000}, {"bias", 10}}; }
 
-/// Passes calls on, and counts what goes to peers.
-class CountingTransport final : public Transport {
- public:
-  explicit CountingTransport(std::shared_ptr<Transport> inner) : inner_(std::move(inner)) {}
-  [[nodiscard]] std::string_view name() const override { return inner_->name(); }
-  [[nodiscard]] int rank() const override { return inner_->rank(); }
-  [[nodiscard]] int size() const override { return inner_->size(); }
-  [[nodiscard]] Device device() const override { return inner_->device(); }
-  void reserve(std::size_t bytes) override { inner_->reserve(bytes); }
-  void all_gather_host(View data) override { inner_->all_gather_host(data); }
-  void synchronize(Stream stream) override { inner_->synchronize(stream); }
-  void all_gather(View data, Stream stream) override {
-    sent += static_cast<double>(data.bytes()) * (size() - 1) / size();
-    inner_->all_gather(data, stream);
-  }
-  void all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
-    sent += static_cast<double>(data.slice(0, used[rank()]).bytes()) * (size() - 1);
-    inner_->all_gather_uneven(data, used, stream);
-  }
-  void all_reduce(View data, Stream stream) override {
-    sent += 2 * static_cast<double>(data.bytes()) * (size() - 1) / size();
-    inner_->all_reduce(data, stream);
-  }
-
-  double sent = 0;
-
- private:
-  std::shared_ptr<Transport> inner_;
-};
-
 TEST_P(Sharers, StatisticsAgreeWithWhatHappened) {
   on_ranks([](Peer transport, Stream stream) {
-    for (const Exchange exchange : all_exchanges) {
+    for (const SharerOptions& options : all_ways_to_share) {
       const auto counter = std::make_shared<CountingTransport>(transport);
-      SharerRig rig(counter, stream, model(), {.exchange = exchange});
+      SharerRig rig(counter, stream, model(), options);
+      counter->sent = 0;
       GradientSource source(Pattern::gaussian, 40'010, transport->rank());
       double nonzero = 0;
       for (int step = 0; step < 5; ++step) {
@@ -55,7 +27,8 @@ TEST_P(Sharers, StatisticsAgreeWithWhatHappened) {
       EXPECT_EQ(stats.steps, 5);
       EXPECT_NEAR(stats.bytes_sent, counter->sent, 1);
       EXPECT_NEAR(stats.dense_bytes, 5 * 8 * 40'010.0 * (ranks() - 1) / ranks(), 1);
-      EXPECT_NEAR(stats.codec.residual_norm, norm(download(rig.sharer.residual("weight"), stream)), 1e-6);
+      const auto owed = [&](const char* name) { return norm(download(rig.sharer.residual(name), stream)); };
+      EXPECT_NEAR(stats.codec.residual_norm, std::hypot(owed("weight"), owed("bias")), 1e-6);
       EXPECT_NEAR(1 - std::pow(1 - stats.codec.density, ranks()), nonzero, ranks() == 1 ? 1e-9 : 0.03);
       EXPECT_GT(stats.encode_seconds, 0);
       EXPECT_GT(stats.decode_seconds, 0);
@@ -65,16 +38,21 @@ TEST_P(Sharers, StatisticsAgreeWithWhatHappened) {
 
 TEST_P(Sharers, AWarmStepAllocatesNothing) {
   on_ranks([](Peer transport, Stream stream) {
-    for (const Exchange exchange : all_exchanges) {
-      SharerRig rig(transport, stream, model(), {.exchange = exchange});
+    for (const SharerOptions& options : all_ways_to_share) {
+      SharerRig rig(transport, stream, model(), options);
       Floats values(40'010);
       rig.average(values);
-      GradientSource(Pattern::constant, values.size(), 0).fill(values);
+      GradientSource source(Pattern::constant, values.size(), 0);
       // Threads share the count of buffers, so all must be inside the step between the two readings.
       static_cast<void>(comm::gather_records(*transport, 0));
       const std::int64_t buffers = buffer_allocations();
       const std::int64_t heap = heap_allocations();
-      for (int step = 0; step < 3; ++step) rig.average(values);
+      // With ND4J's codec: a list, bitmaps, and a clip.
+      values[0] = 100;
+      for (int step = 0; step < 5; ++step) {
+        rig.average(values);
+        source.fill(values, 10);
+      }
       EXPECT_EQ(heap_allocations(), heap);
       EXPECT_EQ(buffer_allocations(), buffers);
       static_cast<void>(comm::gather_records(*transport, 0));
@@ -135,6 +113,10 @@ TEST_P(Disagreements, AreNamedOnEveryRank) {
     expect(model(), {.bits = 1.0000001}, "bits: 1", "1.0000001");
     expect(model(), {.exchange = Exchange::dense}, "exchange: gather", "dense");
     expect(model(), {.guard = false}, "guard: on", "off");
+    expect(model(), {.rounding = Rounding::toward_zero}, "rounding: nearest", "toward_zero");
+    expect(model(), {.decay = 0.99}, "decay: 1", "0.99");
+    expect(model(), {.step = 0.5}, "step size: automatic", "0.5");
+    expect(model(), {.nd4j = Nd4jOptions{}}, "codec: native", "nd4j");
     expect({}, {}, "number of tensors: 2", "0");
     const std::string bias = "tensor 1: 10 float32 elements named \"bias\"";
     expect({{"weight", 40'000}, {"bias", 11}}, {}, bias, "11 float32 elements named \"bias\"");
@@ -145,6 +127,24 @@ TEST_P(Disagreements, AreNamedOnEveryRank) {
                 fails_with(ErrorCode::mismatch, "tensor 0"));
     EXPECT_THAT([&] { return Sharer(transport, model(), {.bits = odd ? 99.0 : 1.0}); },
                 fails_with(ErrorCode::invalid_argument, last() + ": bits must be from 0.02 to 8, not 99"));
+  });
+}
+
+TEST_P(Disagreements, OnNd4jSettingsAreNamedOnEveryRank) {
+  on_ranks([](Peer transport, Stream /*stream*/) {
+    const auto expect = [&](const Nd4jOptions& odd, const std::string& usual) {
+      const SharerOptions options{.nd4j = transport->rank() == ranks() - 1 ? odd : Nd4jOptions{}};
+      EXPECT_THAT([&] { return Sharer(transport, model(), options); },
+                  fails_with(ErrorCode::mismatch, usual + " on " + others()));
+    };
+    expect({.policy = ThresholdPolicy::fixed}, "policy: adaptive");
+    expect({.min_sparsity = 0.005}, "min_sparsity: 1e-04");
+    expect({.max_sparsity = 0.005}, "max_sparsity: 0.01");
+    expect({.target_sparsity = 0.005}, "target_sparsity: 0.001");
+    expect({.factor = 0.5}, "factor: 0.9659363289248456");
+    expect({.clip_multiple = 2}, "clip_multiple: 5");
+    expect({.clip_period = 0}, "clip_period: 5");
+    expect({.sum = true}, "result: mean");
   });
 }
 

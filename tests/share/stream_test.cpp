@@ -18,19 +18,19 @@ class SharerStreams : public RanksTest {
 
 TEST_P(SharerStreams, AStepFollowsItsProducerAndOnNcclDoesNotWait) {
   on_ranks([](Peer transport, Stream stream) {
-    for (const Exchange exchange : all_exchanges) {
-      SharerRig patient(transport, stream, {{"weight", elements}}, {.exchange = exchange});
-      SharerRig hasty(transport, stream, {{"weight", elements}}, {.exchange = exchange});
+    for (const SharerOptions& options : all_ways_to_share) {
+      SharerRig patient(transport, stream, {{"weight", elements}}, options);
+      SharerRig hasty(transport, stream, {{"weight", elements}}, options);
       Floats values = GradientSource(Pattern::gaussian, elements, transport->rank()).next(elements);
       const Buffer produced = upload(values, device());
       patient.average(values);
 
-      const bool nccl = transport->name() == "nccl";
-      Stall stall(device(), Seconds(nccl ? 20 : 0.02), stream);
+      const bool only_queues = transport->name() == "nccl" && !options.nd4j;
+      Stall stall(device(), Seconds(only_queues ? 20 : 0.02), stream);
       copy(produced.view(), hasty.buffer.view(), stream);
       hasty.sharer.average(hasty.views, stream);
-      EXPECT_TRUE(!nccl || !stall.has_expired()) << "average waited for the GPU";
-      if (nccl) stall.release();
+      EXPECT_TRUE(!only_queues || !stall.has_expired()) << "average waited for the GPU";
+      if (only_queues) stall.release();
       hasty.sharer.synchronize(stream);
       EXPECT_TRUE(download(hasty.buffer.view(), stream) == values);
     }
@@ -61,6 +61,24 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
     EXPECT_EQ(replayed.sharer.stats(stream).bytes_sent, eager.sharer.stats(stream).bytes_sent);
     cudaGraphExecDestroy(executable);
     cudaGraphDestroy(graph);
+  });
+}
+
+TEST_P(SharerStreams, Nd4jRefusesAGraphAndStaysUsable) {
+  on_ranks([](Peer transport, Stream stream) {
+    SharerRig rig(transport, stream, {{"weight", elements}},
+                  {.nd4j = Nd4jOptions{.threshold = 1, .sum = true}});
+    Floats values(elements);
+    rig.average(values);
+    cudaGraph_t graph = nullptr;
+    ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), cudaSuccess);
+    EXPECT_THAT([&] { rig.sharer.average(rig.views, stream); },
+                fails_with(ErrorCode::invalid_argument, "graph"));
+    ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+    cudaGraphDestroy(graph);
+    values.assign(elements, 2);
+    rig.average(values);
+    EXPECT_THAT(values, testing::Each(testing::Ge(ranks())));
   });
 }
 

@@ -1,0 +1,227 @@
+#include "share/exchanger.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "gradwire/buffer.hpp"
+#include "share/nd4j/policy.hpp"
+#include "share/nd4j/sizes.hpp"
+#include "share/nd4j/steps.hpp"
+
+namespace gradwire {
+namespace {
+
+std::vector<std::int64_t> starts_of(const std::vector<TensorSpec>& tensors) {
+  std::vector<std::int64_t> starts{0};
+  for (const TensorSpec& tensor : tensors) starts.push_back(starts.back() + tensor.elements);
+  return starts;
+}
+
+/// The tensors are one flat vector with one threshold. No state changes until every rank has announced its
+/// message, so a step that is skipped or refused leaves no trace in the residual or the threshold.
+class Nd4jExchanger final : public Exchanger {
+ public:
+  Nd4jExchanger(Transport& transport, const std::vector<TensorSpec>& tensors, const SharerOptions& options,
+                const Nd4jOptions& nd4j)
+      : transport_(transport),
+        device_(transport.device()),
+        scale_(nd4j.sum ? 1 : 1.0F / static_cast<float>(transport.size())),
+        tracks_dropped_(options.track_dropped),
+        starts_(starts_of(tensors)),
+        policy_(nd4j, elements()),
+        codec_(device_, elements(), {.threads = options.threads}),
+        sizes_(transport),
+        residual_(Buffer::zeros(device_, DType::float32, elements())),
+        dropped_(Buffer::zeros(device_, DType::float32, tracks_dropped_ ? elements() : 0)),
+        flat_(device_, DType::float32, elements()),
+        messages_(device_, DType::int32, transport.size() * policy_.bitmap_words()),
+        tallies_(Buffer::zeros(device_, DType::uint8, tally_bytes * slots)),
+        on_host_(device_.is_cuda() ? Buffer::pinned(device_, DType::uint8, tally_bytes)
+                                   : Buffer(device_, DType::uint8, tally_bytes)) {
+    received_.reserve(static_cast<std::size_t>(transport.size()));
+    transport.reserve(messages_.view().bytes());
+  }
+
+  bool survey(std::span<const View> gradients, Stream stream) override {
+    if (device_.is_cuda() && gpu::is_capturing(device_, stream)) {
+      fail(ErrorCode::invalid_argument, "the nd4j codec waits for its sizes, so a CUDA graph cannot hold it");
+    }
+    zero(tally(scratch), stream);
+    for (std::size_t index = 0; index < gradients.size(); ++index) {
+      const View& gradient = gradients[index];
+      run(gradient.size,
+          SurveyGradient{gradient.data, gradient.dtype, start_of(residual_, index), policy_.threshold(),
+                         start_of(flat_, index)},
+          scratch, stream);
+    }
+    const Tally found = read(scratch, stream);
+    codec_.check();
+    finite_ = found.not_finite == 0;
+    message_ = policy_.choose(found.hits, found.half_hits);
+    return true;
+  }
+
+  void exchange_sizes() override {
+    sizes_.exchange(steps_, message_.words, finite_, policy_);
+    ++steps_;
+    bytes_sent_ += sizes_.bytes_sent();
+  }
+
+  void encode(std::span<const View> /*gradients*/, Stream stream) override {
+    if (!sizes_.all_finite()) {
+      ++skipped_steps_;
+      if (tracks_dropped_) {
+        run(elements(), DropGradient{.flat = start_of(flat_, 0), .dropped = start_of(dropped_, 0)}, scratch,
+            stream);
+      }
+      return;
+    }
+    // Even with nothing to send, this adds the gradient to the residual. The limit only bounds the room.
+    const bool list = message_.format == nd4j::Format::threshold;
+    codec_.encode(residual_.view(), flat_.view(), slot_of(transport_.rank()),
+                  {.format = message_.format,
+                   .threshold = policy_.threshold(),
+                   .limit = list ? std::optional(policy_.bitmap_words() - nd4j::header_words) : std::nullopt},
+                  stream);
+    if (const float bound = policy_.clip_bound(); std::isfinite(bound)) {
+      float* lost = tracks_dropped_ ? start_of(dropped_, 0) : nullptr;
+      run(elements(), ClipResidual{.bound = bound, .residual = start_of(residual_, 0), .dropped = lost},
+          clipped, stream);
+    }
+    entries_ += message_.entries;
+    bitmap_steps_ += list ? 0 : 1;
+    policy_.advance(message_);
+  }
+
+  void exchange(Stream stream) override {
+    if (!sizes_.all_finite()) return;
+    transport_.all_gather_uneven(messages_.view(), sizes_.words(), stream);
+    bytes_sent_ += message_.words * std::int64_t{sizeof(std::int32_t)} * (transport_.size() - 1);
+    // A kernel's first launch may wait for the whole device, and so for a dead peer without a deadline.
+    transport_.synchronize(stream);
+  }
+
+  void decode(std::span<const View> results, Stream stream) override {
+    if (sizes_.all_finite()) sum_messages(stream);
+    for (std::size_t index = 0; index < results.size(); ++index) {
+      const View& result = results[index];
+      run(result.size,
+          WriteResult{result.data, result.dtype, start_of(flat_, index), scale_, !sizes_.all_finite()},
+          scratch, stream);
+    }
+  }
+
+  void check() override { codec_.check(); }
+
+  ConstView residual(std::size_t index) override { return part_of(residual_, index); }
+
+  ConstView dropped(std::size_t index) override {
+    if (!tracks_dropped_) fail(ErrorCode::invalid_argument, "dropped() needs the option track_dropped");
+    return part_of(dropped_, index);
+  }
+
+  void report(SharerStats& stats, Stream stream) override {
+    zero(tally(scratch), stream);
+    run(elements(), SumSquares{.values = start_of(residual_, 0)}, scratch, stream);
+    const double offered = static_cast<double>(elements()) * static_cast<double>(steps_ - skipped_steps_);
+    stats.bytes_sent = bytes_sent_;
+    stats.codec = {.steps = steps_,
+                   .skipped_steps = skipped_steps_,
+                   .density = offered > 0 ? static_cast<double>(entries_) / offered : 0,
+                   .dropped_norm = std::sqrt(read(clipped, stream).squares),
+                   .residual_norm = std::sqrt(read(scratch, stream).squares)};
+    stats.nd4j = {.threshold = policy_.threshold(), .bitmap_steps = bitmap_steps_};
+  }
+
+ private:
+  /// The tallies on the device: one that each use clears, and one for all clipping so far.
+  static constexpr int scratch = 0;
+  static constexpr int clipped = 1;
+  static constexpr int slots = 2;
+  static constexpr std::int64_t tally_bytes = sizeof(Tally);
+
+  /// In rank order, so that all ranks get the same bits.
+  void sum_messages(Stream stream) {
+    received_.clear();
+    for (int rank = 0; rank < transport_.size(); ++rank) {
+      const std::int64_t words = sizes_.words()[rank];
+      if (words > 0) received_.emplace_back(slot_of(rank).slice(0, words));
+    }
+    const auto is_bitmap = [&](const ConstView& message) { return message.size == policy_.bitmap_words(); };
+    nd4j::DecodeOptions options;
+    if (std::ranges::all_of(received_, is_bitmap)) options.format = nd4j::Format::bitmap;
+    if (std::ranges::none_of(received_, is_bitmap)) options.format = nd4j::Format::threshold;
+    zero(flat_.view(), stream);
+    if (!received_.empty()) codec_.decode(received_, flat_.view(), options, stream);
+  }
+
+  template <class Step>
+  void run(std::int64_t count, const Step step, int slot, Stream stream) const {
+    if (count == 0) return;
+    auto* total = static_cast<Tally*>(tally(slot).data);
+    if (device_.is_cuda()) {
+      gpu::tally_elements(device_, count, step, total, stream);
+      return;
+    }
+    with_gradient_type(step.dtype, [=]<class T>(T /*type*/) {
+      // Copies that no store can alias, so that the loop is vectorised.
+      const Step local = step;
+      Tally sum = *total;
+      for (std::int64_t index = 0; index < count; ++index) local.template at<T>(index, sum);
+      *total = sum;
+    });
+  }
+
+  [[nodiscard]] Tally read(int slot, Stream stream) const {
+    copy(tally(slot), on_host_.view(), stream);
+    transport_.synchronize(stream);
+    return *static_cast<const Tally*>(on_host_.view().data);
+  }
+
+  [[nodiscard]] std::int64_t elements() const { return starts_.back(); }
+  [[nodiscard]] View tally(int slot) const { return tallies_.view().slice(slot * tally_bytes, tally_bytes); }
+  [[nodiscard]] View slot_of(int rank) const {
+    return messages_.view().slice(rank * policy_.bitmap_words(), policy_.bitmap_words());
+  }
+  [[nodiscard]] View part_of(const Buffer& all, std::size_t index) const {
+    return all.view().slice(starts_[index], starts_[index + 1] - starts_[index]);
+  }
+  [[nodiscard]] float* start_of(const Buffer& all, std::size_t index) const {
+    return all.view().as<float>() + starts_[index];
+  }
+
+  Transport& transport_;
+  Device device_;
+  float scale_;
+  bool tracks_dropped_;
+  std::vector<std::int64_t> starts_;
+  Nd4jPolicy policy_;
+  nd4j::Codec codec_;
+  MessageSizes sizes_;
+  Buffer residual_;
+  Buffer dropped_;
+  Buffer flat_;  ///< The gradient until it is encoded, and then the sum of the messages.
+  Buffer messages_;
+  Buffer tallies_;
+  Buffer on_host_;
+  std::vector<ConstView> received_;
+
+  Nd4jPolicy::Message message_;
+  bool finite_ = true;
+
+  std::int64_t steps_ = 0;
+  std::int64_t skipped_steps_ = 0;
+  std::int64_t bitmap_steps_ = 0;
+  std::int64_t entries_ = 0;
+  std::int64_t bytes_sent_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Exchanger> make_nd4j_exchanger(Transport& transport, const std::vector<TensorSpec>& tensors,
+                                               const SharerOptions& options, const Nd4jOptions& nd4j) {
+  return std::make_unique<Nd4jExchanger>(transport, tensors, options, nd4j);
+}
+
+}  // namespace gradwire

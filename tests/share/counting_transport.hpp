@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+
+#include "gradwire/transport.hpp"
+
+namespace gradwire::test {
+
+/// Passes calls on, and counts what goes to peers.
+class CountingTransport final : public Transport {
+ public:
+  explicit CountingTransport(std::shared_ptr<Transport> inner) : inner_(std::move(inner)) {}
+  [[nodiscard]] std::string_view name() const override { return inner_->name(); }
+  [[nodiscard]] int rank() const override { return inner_->rank(); }
+  [[nodiscard]] int size() const override { return inner_->size(); }
+  [[nodiscard]] Device device() const override { return inner_->device(); }
+  void reserve(std::size_t bytes) override { inner_->reserve(bytes); }
+  void synchronize(Stream stream) override { inner_->synchronize(stream); }
+  void all_gather(View data, Stream stream) override {
+    sent += static_cast<double>(data.bytes()) * (size() - 1) / size();
+    inner_->all_gather(data, stream);
+  }
+  void all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
+    last_used = used[rank()];
+    sent += static_cast<double>(data.slice(0, last_used).bytes()) * (size() - 1);
+    inner_->all_gather_uneven(data, used, stream);
+  }
+  void all_reduce(View data, Stream stream) override {
+    sent += 2 * static_cast<double>(data.bytes()) * (size() - 1) / size();
+    inner_->all_reduce(data, stream);
+  }
+  void all_gather_host(View data) override {
+    sent += static_cast<double>(data.bytes()) * (size() - 1) / size();
+    inner_->all_gather_host(data);
+    if (damage_host_data) damage_host_data(data);
+  }
+
+  double sent = 0;
+  std::int64_t last_used = 0;  ///< This rank's count in the last uneven gather.
+  std::function<void(View)> damage_host_data;
+
+ private:
+  std::shared_ptr<Transport> inner_;
+};
+
+}  // namespace gradwire::test
