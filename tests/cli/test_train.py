@@ -92,28 +92,48 @@ def batches_of(random, count, epochs):
         yield from order[: count // BATCH * BATCH].reshape(-1, BATCH).copy()
 
 
-def train_in_numpy(arrays, optimizer, epochs, seed):
+class Worker:
+    """An optimizer's state. With a threshold, an update goes through a residual and ND4J's bitmap."""
+
+    def __init__(self, tensors, optimizer, threshold):
+        self.optimizer, self.threshold = optimizer, threshold
+        self.states = [np.zeros((3, *tensor.shape)) for tensor in tensors]
+
+    def updates(self, gradients, step, rate):
+        for gradient, (mean, square, residual) in zip(gradients, self.states, strict=True):
+            if self.optimizer == "sgd":
+                mean[:] = 0.9 * mean + gradient
+                update = rate * mean
+            else:
+                mean += 0.1 * (gradient - mean)
+                square += 0.01 * (gradient**2 - square)
+                update = rate * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
+            if t := self.threshold:
+                owed = residual + update
+                update = np.select([owed >= t, owed <= -t, owed <= -t / 2], [t, -t, -t / 2])
+                residual[:] = owed - update
+            yield update
+
+
+def train_in_numpy(arrays, optimizer, epochs, seed, workers=1, threshold=None):
     """The test set's loss and accuracy after training in one process, in float64."""
     random = SplitMix64(seed)
     tensors = []
     for inputs, outputs in itertools.pairwise(WIDTHS):
         uniform = (random.draw(inputs * outputs) >> np.uint64(40)) / 2**23 - 1
         tensors += [np.sqrt(6 / inputs) * uniform.reshape(inputs, outputs), np.zeros(outputs)]
-    means, squares = ([np.zeros_like(tensor) for tensor in tensors] for _ in range(2))
+    team = [Worker(tensors, optimizer, threshold) for _ in range(workers)]
+    peak_rate, decay = {"sgd": (0.1, 0.002), "adamw": (0.004, 0.1)}[optimizer]
 
     batches = list(batches_of(random, len(arrays[TRAIN_LABELS]), epochs))
     for step, batch in enumerate(batches, 1):
-        share = np.interp(step, [0, max(1, len(batches) // 10), len(batches) + 1], [0, 1, 0])
-        gradients = gradients_of(tensors, arrays[TRAIN_IMAGES][batch], arrays[TRAIN_LABELS][batch])
-        for tensor, gradient, mean, square in zip(tensors, gradients, means, squares, strict=True):
-            if optimizer == "sgd":
-                mean[:] = 0.9 * mean + gradient
-                tensor -= 0.1 * share * (mean + 0.002 * tensor)
-            else:
-                mean += 0.1 * (gradient - mean)
-                square += 0.01 * (gradient**2 - square)
-                direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
-                tensor -= 0.004 * share * (direction + 0.1 * tensor)
+        rate = peak_rate * np.interp(step, [0, max(1, len(batches) // 10), len(batches) + 1], [0, 1, 0])
+        updates = []
+        for worker, part in zip(team, np.split(batch, workers), strict=True):
+            gradients = gradients_of(tensors, arrays[TRAIN_IMAGES][part], arrays[TRAIN_LABELS][part])
+            updates.append(worker.updates(gradients, step, rate))
+        for tensor, *terms in zip(tensors, *updates, strict=True):
+            tensor -= np.mean(terms, axis=0) + rate * decay * tensor
 
     labels = arrays[TEST_LABELS]
     _, probabilities = forward(tensors, arrays[TEST_IMAGES])
@@ -135,13 +155,18 @@ def test_dense_training_matches_numpy(gradwire, data, placement, optimizer, rank
     assert [found["bytes_sent"], found["dense_bytes"]] == pytest.approx([ring_bytes] * 2, rel=1e-5)
 
 
-@placements
-def test_one_bit_learns_fashion_mnist(gradwire, placement):
+@pytest.fixture
+def fashion_mnist():
+    """The flags that select it."""
     folder = os.environ.get("GRADWIRE_DATA")
     if not folder and not PACKAGED.is_dir():
         pytest.skip("dataset-fashion-mnist is not installed, and GRADWIRE_DATA is not set")
-    data_flag = ("--data", Path(folder).resolve()) if folder else ()
-    found = gradwire.json("train", *placement, *data_flag, "--epochs", 1, ranks=2)
+    return ("--data", Path(folder).resolve()) if folder else ()
+
+
+@placements
+def test_one_bit_learns_fashion_mnist(gradwire, fashion_mnist, placement):
+    found = gradwire.json("train", *placement, *fashion_mnist, "--epochs", 1, ranks=2)
     assert found["accuracy"] > 0.83
     assert found["replicas_equal"] is True
     assert 28 <= found["dense_bytes"] / found["bytes_sent"] <= 33
@@ -156,6 +181,60 @@ def test_three_ranks_at_four_bits_stay_near_dense(gradwire, data, placement):
     assert found["loss"] == pytest.approx(train_in_numpy(make_arrays(), "sgd", epochs=2, seed=1)[0], rel=0.01)
     assert found["replicas_equal"] is True
     assert found["bytes_sent"] == pytest.approx(4 * 2 * PARAMETERS * 4 / 8, rel=0.03)
+
+
+@placements
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_nd4j_shares_the_updates_of_separate_optimizers(gradwire, data, placement, optimizer):
+    flags = (
+        "--policy",
+        "fixed",
+        "--threshold",
+        0.001,
+        "--optimizer",
+        optimizer,
+        "--epochs",
+        2,
+        "--data",
+        data,
+    )
+    found = gradwire.json("train", "--codec", "nd4j", *placement, *flags, ranks=4)
+    loss, _ = train_in_numpy(make_arrays(), optimizer, epochs=2, seed=1, workers=4, threshold=0.001)
+    assert found["loss"] == pytest.approx(loss, rel=2e-3)
+    assert found["replicas_equal"] is True
+    assert (found["codec"], found["bits"], found["bitmap_steps"]) == ("nd4j", None, 4)
+    assert found["bytes_sent"] == 4 * 3 * (16 + 4 * (PARAMETERS // 16 + 5))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_nd4j_learns_fashion_mnist(gradwire, fashion_mnist, device):
+    found = gradwire.json(
+        "train", "--codec", "nd4j", "--device", device, *fashion_mnist, "--epochs", 1, ranks=2
+    )
+    assert found["accuracy"] > 0.8
+    assert found["replicas_equal"] is True
+    assert found["policy"] == "target-sparsity"
+    assert found["bitmap_steps"] < found["steps"] / 2
+    assert found["dense_bytes"] / found["bytes_sent"] > 30
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--codec nd4j --bits 1", "--bits does not go with --codec nd4j"),
+        ("--codec nd4j --exchange dense", "--exchange dense does not go with --codec nd4j"),
+        ("--codec nd4j --no-guard", "--no-guard does not go with --codec nd4j"),
+        ("--codec nd4j --policy fixed --sparsity 0.01", "--sparsity does not go with --policy fixed"),
+        ("--codec nd4j --threshold 0", "--threshold"),
+        ("--policy fixed", "--policy does not go with --codec native"),
+        ("--threshold 1", "--threshold does not go with --codec native"),
+        ("--sparsity 0.01", "--sparsity does not go with --codec native"),
+    ],
+)
+def test_flags_that_do_not_fit_are_a_usage_error(gradwire, flags, cause):
+    result = gradwire.run("train", *flags.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert cause in result.stderr
 
 
 def test_progress_goes_to_stderr_once_and_the_table_to_stdout(gradwire, data):

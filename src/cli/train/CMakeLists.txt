@@ -10,4 +10,4 @@ gradwire_module(trainer
 # Without these the compiler cannot vectorise the optimizers' square roots and selects. Results are the same.
 set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
 
-gradwire_program_sources(SOURCES command.cpp USES gradwire::trainer)
+gradwire_program_sources(SOURCES command.cpp sharing_flags.cpp USES gradwire::trainer)

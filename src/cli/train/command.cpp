@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/connection.hpp"
+#include "cli/train/sharing_flags.hpp"
 #include "cli/train/trainer.hpp"
 #include "gradwire/error.hpp"
 
@@ -24,7 +25,8 @@ struct Outcome {
   SharerStats stats;
 };
 
-Outcome train_and_test(Trainer& trainer, std::int64_t epochs, const Job& job) {
+Outcome train_and_test(Trainer& trainer, const Settings& settings, const Job& job) {
+  const std::int64_t epochs = settings.epochs;
   Outcome outcome{.parameters = trainer.parameters()};
   const auto start = std::chrono::steady_clock::now();
   for (std::int64_t epoch = 1; epoch <= epochs; ++epoch) {
@@ -32,7 +34,8 @@ Outcome train_and_test(Trainer& trainer, std::int64_t epochs, const Job& job) {
     outcome.seconds = Seconds(std::chrono::steady_clock::now() - start).count();
     if (!std::isfinite(outcome.last_epoch.loss)) {
       throw Error(ErrorCode::invalid_argument,
-                  fmt::format("training diverged in epoch {}; more --bits may help", epoch));
+                  fmt::format("training diverged in epoch {}; {} may help", epoch,
+                              settings.sharing.nd4j ? "a lower threshold" : "more --bits"));
     }
     job.note(fmt::format("epoch {:>{}}/{}  loss {:.4f}  training accuracy {:.4f}  {:.1f} s", epoch,
                          fmt::formatted_size("{}", epochs), epochs, outcome.last_epoch.loss,
@@ -56,17 +59,20 @@ class TrainCommand final : public Command {
   [[nodiscard]] Help help() const override {
     return {"train", "Train an MLP on Fashion-MNIST, with each batch split over the ranks",
             "mpirun -np 2 gradwire train\n"
-            "mpirun -np 2 gradwire train --exchange dense --optimizer sgd --json"};
+            "mpirun -np 2 gradwire train --exchange dense --optimizer sgd --json\n"
+            "mpirun -np 2 gradwire train --codec nd4j"};
   }
 
   void declare(Flags& flags) override {
     placement_.declare(flags);
-    flags.sharer_options(settings_.sharing);
+    sharing_.declare(flags);
     flags.choice("--optimizer", optimizer_, {"sgd", "adamw"}, "SGD with momentum, or AdamW");
     flags.integer("--epochs", settings_.epochs, 1, 1'000'000, "Passes over the training set");
     flags.integer("--seed", settings_.seed, 0, INT64_MAX, "Decides the first weights and the batches");
     flags.text("--data", "DIR", data_, "The four idx files, with or without .gz");
   }
+
+  void check_flags() const override { static_cast<void>(sharing_.options()); }
 
   void run(Job& job, Report& report) override {
     job.require_same("--optimizer", optimizer_);
@@ -77,13 +83,14 @@ class TrainCommand final : public Command {
 
     const Connection connection = connect(job, placement_);
     settings_.optimizer = optimizer_ == "sgd" ? Optimizer::Kind::sgd : Optimizer::Kind::adamw;
+    settings_.sharing = sharing_.options();
     settings_.sharing.threads = connection.threads;
     linalg::set_cpu_threads(connection.threads);
     const auto trainer = std::make_shared<Trainer>(connection.transport, data, settings_);
     job.keep(trainer);
 
     job.note(fmt::format("training with {}: {}", exchange_summary(), connection.summary()));
-    const Outcome outcome = train_and_test(*trainer, settings_.epochs, job);
+    const Outcome outcome = train_and_test(*trainer, settings_, job);
     write_json(outcome, connection, report.json());
     write_facts(outcome, connection, report);
   }
@@ -94,6 +101,9 @@ class TrainCommand final : public Command {
   [[nodiscard]] std::string exchange_summary() const {
     const double bits = settings_.sharing.bits;
     if (is_dense()) return "dense";
+    if (const auto& nd4j = settings_.sharing.nd4j) {
+      return fmt::format("nd4j updates under the {} policy", name_of(nd4j->policy));
+    }
     return fmt::format("{} at {} bit{}", name_of(settings_.sharing.exchange), bits, bits == 1 ? "" : "s");
   }
 
@@ -109,10 +119,18 @@ class TrainCommand final : public Command {
     json["steps"] = stats.steps;
     json["exchange"] = name_of(settings_.sharing.exchange);
     json["bits"] = is_dense() ? 32.0 : settings_.sharing.bits;
+    json["codec"] = settings_.sharing.nd4j ? "nd4j" : "native";
+    if (const auto& nd4j = settings_.sharing.nd4j) {
+      json["bits"] = nullptr;
+      json["policy"] = name_of(nd4j->policy);
+      json["threshold"] = stats.nd4j.threshold;
+      json["bitmap_steps"] = stats.nd4j.bitmap_steps;
+    }
     json["optimizer"] = optimizer_;
     connection.describe(json);
     json["density"] = stats.codec.density;
     json["residual_norm"] = stats.codec.residual_norm;
+    json["dropped_norm"] = stats.codec.dropped_norm;
     json["deferred_tiles"] = stats.codec.deferred_tiles;
     json["guard_clips"] = stats.codec.guard_clips;
     json["encode_seconds"] = stats.encode_seconds;
@@ -127,7 +145,7 @@ class TrainCommand final : public Command {
         {"training", fmt::format("{}, {} steps of {} images", optimizer_, stats.steps, global_batch)},
         {"ranks", connection.summary()},
         {"exchange",
-         fmt::format("{}, {:.1f}% of elements sent", exchange_summary(), 100 * stats.codec.density)},
+         fmt::format("{}, {:.3g}% of elements sent", exchange_summary(), 100 * stats.codec.density)},
         {"test accuracy", fmt::format("{:.4f} (loss {:.4f})", outcome.test.accuracy, outcome.test.loss)},
         {"sent per rank", is_dense() ? format_bytes(stats.bytes_sent) : traffic_of(stats)},
         {"time", fmt::format("{:.1f} s (encode {:.2f}, exchange {:.2f}, decode {:.2f})", outcome.seconds,
@@ -137,6 +155,7 @@ class TrainCommand final : public Command {
   }
 
   Placement placement_;
+  SharingFlags sharing_;
   Settings settings_;
   std::string optimizer_ = "adamw";
   std::string data_ = packaged_data;

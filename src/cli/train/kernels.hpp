@@ -69,24 +69,22 @@ struct SoftmaxLoss {
 /// The momentum of a dead unit would decay into subnormal numbers, which are very slow on many CPUs.
 GRADWIRE_TRAIN_HD inline float flush_tiny(float value) { return fabsf(value) < 1e-30F ? 0.0F : value; }
 
-/// For each parameter.
+/// For each parameter. Replaces the gradient by the update.
 struct SgdStep {
   static constexpr float momentum = 0.9F;
 
   float rate;
-  float kept;  ///< What weight decay leaves of a parameter.
-  const float* gradients;
-  float* parameters;
+  float* gradients;
   float* velocity;
 
   GRADWIRE_TRAIN_HD void operator()(std::int64_t i) const {
     const float moved = flush_tiny((momentum * velocity[i]) + gradients[i]);
     velocity[i] = moved;
-    parameters[i] = (kept * parameters[i]) - (rate * moved);
+    gradients[i] = rate * moved;
   }
 };
 
-/// For each parameter.
+/// For each parameter. Replaces the gradient by the update.
 struct AdamwStep {
   static constexpr float beta1 = 0.9F;
   static constexpr float beta2 = 0.99F;
@@ -94,9 +92,7 @@ struct AdamwStep {
 
   float rate;  ///< Includes the first moment's bias correction.
   float second_correction;
-  float kept;
-  const float* gradients;
-  float* parameters;
+  float* gradients;
   float* first_moment;
   float* second_moment;
 
@@ -106,7 +102,18 @@ struct AdamwStep {
     const float second = flush_tiny((beta2 * second_moment[i]) + ((1 - beta2) * gradient * gradient));
     first_moment[i] = first;
     second_moment[i] = second;
-    parameters[i] = (kept * parameters[i]) - (rate * first / (sqrtf(second * second_correction) + epsilon));
+    gradients[i] = rate * first / (sqrtf(second * second_correction) + epsilon);
+  }
+};
+
+/// For each parameter.
+struct ApplyUpdate {
+  float kept;  ///< What weight decay leaves of a parameter.
+  const float* updates;
+  float* parameters;
+
+  GRADWIRE_TRAIN_HD void operator()(std::int64_t i) const {
+    parameters[i] = (kept * parameters[i]) - updates[i];
   }
 };
 

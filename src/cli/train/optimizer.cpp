@@ -31,28 +31,34 @@ Optimizer::Optimizer(Kind kind, View parameters, std::int64_t total_steps)
           Buffer::zeros(parameters.device, DType::float32, kind == Kind::adamw ? parameters.size : 0)),
       total_steps_(total_steps) {}
 
-void Optimizer::step(ConstView gradients, Stream stream) {
-  const double share = schedule(++steps_, total_steps_);
+void Optimizer::make_updates(View gradients, Stream stream) {
+  ++steps_;
   if (kind_ == Kind::sgd) {
-    const double rate = share * sgd_rate;
-    run_kernel(SgdStep{.rate = static_cast<float>(rate),
-                       .kept = static_cast<float>(1 - (rate * sgd_decay)),
+    run_kernel(SgdStep{.rate = static_cast<float>(rate()),
                        .gradients = gradients.as<float>(),
-                       .parameters = parameters_.as<float>(),
                        .velocity = first_moment_.view().as<float>()},
                parameters_.size, parameters_.device, stream);
   } else {
-    const double rate = share * adamw_rate;
     run_kernel(
-        AdamwStep{.rate = static_cast<float>(rate / (1 - std::pow(AdamwStep::beta1, steps_))),
+        AdamwStep{.rate = static_cast<float>(rate() / (1 - std::pow(AdamwStep::beta1, steps_))),
                   .second_correction = static_cast<float>(1 / (1 - std::pow(AdamwStep::beta2, steps_))),
-                  .kept = static_cast<float>(1 - (rate * adamw_decay)),
                   .gradients = gradients.as<float>(),
-                  .parameters = parameters_.as<float>(),
                   .first_moment = first_moment_.view().as<float>(),
                   .second_moment = second_moment_.view().as<float>()},
         parameters_.size, parameters_.device, stream);
   }
+}
+
+void Optimizer::apply(ConstView updates, Stream stream) {
+  const double decay = kind_ == Kind::sgd ? sgd_decay : adamw_decay;
+  run_kernel(ApplyUpdate{.kept = static_cast<float>(1 - (rate() * decay)),
+                         .updates = updates.as<float>(),
+                         .parameters = parameters_.as<float>()},
+             parameters_.size, parameters_.device, stream);
+}
+
+double Optimizer::rate() const {
+  return schedule(steps_, total_steps_) * (kind_ == Kind::sgd ? sgd_rate : adamw_rate);
 }
 
 }  // namespace gradwire::cli::train

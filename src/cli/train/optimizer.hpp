@@ -14,9 +14,15 @@ class Optimizer {
 
   Optimizer(Kind kind, View parameters, std::int64_t total_steps);
 
-  void step(ConstView gradients, Stream stream);
+  /// Begins a step: replaces the gradients by what the step would take from the parameters, without decay.
+  void make_updates(View gradients, Stream stream);
+
+  /// Ends it: decays the parameters, and subtracts the updates.
+  void apply(ConstView updates, Stream stream);
 
  private:
+  [[nodiscard]] double rate() const;
+
   Kind kind_;
   View parameters_;
   Buffer first_moment_;

@@ -75,6 +75,7 @@ Trainer::Trainer(const std::shared_ptr<Transport>& transport, const Dataset& dat
     : transport_(transport),
       device_(transport->device()),
       steps_per_epoch_(checked_steps_per_epoch(*transport, data.training)),
+      shares_updates_(settings.sharing.nd4j.has_value()),
       stream_(device_),
       context_(device_, stream_.get()),
       workspace_(device_, workspace_bytes(), stream_.get()),
@@ -131,8 +132,10 @@ void Trainer::shuffle() {
 void Trainer::step(const Batch& batch) {
   Workspace::Scope scope(workspace_);
   model_.backward(context_, scope, forward_and_loss(scope, batch));
-  sharer_.average(model_.gradient_tensors(), stream_.get());
-  optimizer_.step(model_.gradients(), stream_.get());
+  if (!shares_updates_) sharer_.average(model_.gradient_tensors(), stream_.get());
+  optimizer_.make_updates(model_.gradients(), stream_.get());
+  if (shares_updates_) sharer_.average(model_.gradient_tensors(), stream_.get());
+  optimizer_.apply(model_.gradients(), stream_.get());
 }
 
 Mlp::Activations Trainer::forward_and_loss(Workspace::Scope& scope, const Batch& batch) {

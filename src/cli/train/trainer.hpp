@@ -18,7 +18,7 @@ struct Settings {
   Optimizer::Kind optimizer = Optimizer::Kind::adamw;
   std::int64_t epochs = 10;
   std::int64_t seed = 1;
-  SharerOptions sharing;
+  SharerOptions sharing;  ///< With nd4j, each rank runs its own optimizer, and ranks share updates.
 };
 
 /// Means over examples.
@@ -65,6 +65,7 @@ class Trainer {
   std::shared_ptr<Transport> transport_;
   Device device_;
   std::int64_t steps_per_epoch_;
+  bool shares_updates_;
   OwnedStream stream_;
   linalg::Context context_;
   Workspace workspace_;

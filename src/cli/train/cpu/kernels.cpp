@@ -11,5 +11,6 @@ template void run_on_cpu(GatherInputs, std::int64_t);
 template void run_on_cpu(SoftmaxLoss, std::int64_t);
 template void run_on_cpu(SgdStep, std::int64_t);
 template void run_on_cpu(AdamwStep, std::int64_t);
+template void run_on_cpu(ApplyUpdate, std::int64_t);
 
 }  // namespace gradwire::cli::train

@@ -12,5 +12,6 @@ template void run_on_gpu(GatherInputs, std::int64_t, Stream);
 template void run_on_gpu(SoftmaxLoss, std::int64_t, Stream);
 template void run_on_gpu(SgdStep, std::int64_t, Stream);
 template void run_on_gpu(AdamwStep, std::int64_t, Stream);
+template void run_on_gpu(ApplyUpdate, std::int64_t, Stream);
 
 }  // namespace gradwire::cli::train
