@@ -9,8 +9,8 @@ namespace gradwire::cli::bench {
 double median_ms(Machine& machine, std::int64_t elements, const Machine::Prepare& prepare,
                  const Machine::Work& work) {
   const bool slow = elements > std::int64_t{1} << (machine.device().is_cuda() ? 28 : 22);
-  const int warm_up = slow ? 3 : 5;
-  const int timed = slow ? 7 : 21;
+  const int warm_up = slow ? 2 : 5;
+  const int timed = slow ? 5 : 21;
   std::vector<double> times = machine.time(warm_up + timed, prepare, work);
   std::sort(times.begin() + warm_up, times.end());
   return times[warm_up + (timed / 2)];

@@ -38,7 +38,7 @@ struct Measurement {
   [[nodiscard]] bool verified() const { return result_right && contents.get().has_value(); }
 };
 
-/// The median of 21 calls after a warm-up, or of 7 where `elements` make a call slow.
+/// The median of 21 calls after a warm-up, or of 5 where `elements` make a call slow.
 [[nodiscard]] double median_ms(Machine& machine, std::int64_t elements, const Machine::Prepare& prepare,
                                const Machine::Work& work);
 

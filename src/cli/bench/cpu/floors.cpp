@@ -3,6 +3,7 @@
 #include <immintrin.h>
 
 #include <cstring>
+#include <initializer_list>
 
 #include "core/floats.hpp"
 
@@ -22,20 +23,17 @@ GRADWIRE_WIDE __m256 load(const BFloat16* from) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
 }
 
-/// Returns how many elements it has added. It prefetches, since the hardware stops at the end of a page.
+/// Returns how many elements it has added. Walking two halves at once keeps more loads in flight than
+/// prefetching does.
 template <class T>
 GRADWIRE_WIDE std::int64_t add_wide(float* sums, const T* values, std::int64_t size) {
-  constexpr int line = 16;
-  constexpr int ahead = 512;
-  std::int64_t done = 0;
-  for (; done + ahead <= size; done += line) {
-    __builtin_prefetch(sums + done + ahead);
-    __builtin_prefetch(values + done + ahead);
-    for (std::int64_t at = done; at < done + line; at += 8) {
+  const std::int64_t half = size / 32 * 16;
+  for (std::int64_t done = 0; done < half; done += 16) {
+    for (const std::int64_t at : {done, done + 8, half + done, half + done + 8}) {
       _mm256_storeu_ps(sums + at, _mm256_add_ps(load(sums + at), load(values + at)));
     }
   }
-  return done;
+  return 2 * half;
 }
 
 }  // namespace
