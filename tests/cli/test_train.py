@@ -16,6 +16,13 @@ TEST_IMAGES, TEST_LABELS = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
 WIDTHS = (784, 512, 256, 10)
 PARAMETERS = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(WIDTHS))
 BATCH = 512
+# The peak learning rate, momentum and weight decay, by optimizer and by whether updates are shared.
+RECIPES = {
+    ("sgd", False): (0.1, 0.9, 0.002),
+    ("sgd", True): (0.3, 0.5, 0.0007),
+    ("adamw", False): (0.004, 0.9, 0.1),
+    ("adamw", True): (0.004, 0, 0.1),
+}
 
 CPU = ("--device", "cpu")
 placements = pytest.mark.parametrize(
@@ -99,15 +106,15 @@ class Worker:
         self.optimizer, self.threshold = optimizer, threshold
         self.states = [np.zeros((3, *tensor.shape)) for tensor in tensors]
 
-    def updates(self, gradients, step, rate):
+    def updates(self, gradients, step, rate, momentum):
         for gradient, (mean, square, residual) in zip(gradients, self.states, strict=True):
             if self.optimizer == "sgd":
-                mean[:] = 0.9 * mean + gradient
+                mean[:] = momentum * mean + gradient
                 update = rate * mean
             else:
-                mean += 0.1 * (gradient - mean)
+                mean += (1 - momentum) * (gradient - mean)
                 square += 0.01 * (gradient**2 - square)
-                update = rate * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
+                update = rate * mean / (1 - momentum**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
             if t := self.threshold:
                 owed = residual + update
                 update = np.select([owed >= t, owed <= -t, owed <= -t / 2], [t, -t, -t / 2])
@@ -123,7 +130,7 @@ def train_in_numpy(arrays, optimizer, epochs, seed, workers=1, threshold=None):
         uniform = (random.draw(inputs * outputs) >> np.uint64(40)) / 2**23 - 1
         tensors += [np.sqrt(6 / inputs) * uniform.reshape(inputs, outputs), np.zeros(outputs)]
     team = [Worker(tensors, optimizer, threshold) for _ in range(workers)]
-    peak_rate, decay = {"sgd": (0.1, 0.002), "adamw": (0.004, 0.1)}[optimizer]
+    peak_rate, momentum, decay = RECIPES[optimizer, threshold is not None]
 
     batches = list(batches_of(random, len(arrays[TRAIN_LABELS]), epochs))
     for step, batch in enumerate(batches, 1):
@@ -131,7 +138,7 @@ def train_in_numpy(arrays, optimizer, epochs, seed, workers=1, threshold=None):
         updates = []
         for worker, part in zip(team, np.split(batch, workers), strict=True):
             gradients = gradients_of(tensors, arrays[TRAIN_IMAGES][part], arrays[TRAIN_LABELS][part])
-            updates.append(worker.updates(gradients, step, rate))
+            updates.append(worker.updates(gradients, step, rate, momentum))
         for tensor, *terms in zip(tensors, *updates, strict=True):
             tensor -= np.mean(terms, axis=0) + rate * decay * tensor
 

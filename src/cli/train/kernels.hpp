@@ -71,9 +71,8 @@ GRADWIRE_TRAIN_HD inline float flush_tiny(float value) { return fabsf(value) < 1
 
 /// For each parameter. Replaces the gradient by the update.
 struct SgdStep {
-  static constexpr float momentum = 0.9F;
-
   float rate;
+  float momentum;
   float* gradients;
   float* velocity;
 
@@ -86,11 +85,11 @@ struct SgdStep {
 
 /// For each parameter. Replaces the gradient by the update.
 struct AdamwStep {
-  static constexpr float beta1 = 0.9F;
   static constexpr float beta2 = 0.99F;
   static constexpr float epsilon = 1e-8F;
 
   float rate;  ///< Includes the first moment's bias correction.
+  float beta1;
   float second_correction;
   float* gradients;
   float* first_moment;

@@ -8,11 +8,14 @@
 namespace gradwire::cli::train {
 namespace {
 
-constexpr double sgd_rate = 0.1;
-constexpr double sgd_decay = 0.002;
-// At half this rate both exchanges do worse, and the compressed one more so.
-constexpr double adamw_rate = 0.004;
-constexpr double adamw_decay = 0.1;
+/// A shared update waits in a residual, which delays it as momentum does. With both, training oscillates and
+/// loses about 0.01 of accuracy. At half AdamW's rate dense and compressed gradients both do worse.
+Optimizer::Recipe recipe_for(Optimizer::Kind kind, bool shares_updates) {
+  if (kind == Optimizer::Kind::adamw)
+    return {.rate = 0.004, .momentum = shares_updates ? 0 : 0.9F, .decay = 0.1};
+  if (shares_updates) return {.rate = 0.3, .momentum = 0.5F, .decay = 0.0007};
+  return {.rate = 0.1, .momentum = 0.9F, .decay = 0.002};
+}
 
 /// The share of the peak learning rate. Steps count from 1.
 double schedule(std::int64_t step, std::int64_t total) {
@@ -23,8 +26,9 @@ double schedule(std::int64_t step, std::int64_t total) {
 
 }  // namespace
 
-Optimizer::Optimizer(Kind kind, View parameters, std::int64_t total_steps)
+Optimizer::Optimizer(Kind kind, bool shares_updates, View parameters, std::int64_t total_steps)
     : kind_(kind),
+      recipe_(recipe_for(kind, shares_updates)),
       parameters_(parameters),
       first_moment_(Buffer::zeros(parameters.device, DType::float32, parameters.size)),
       second_moment_(
@@ -35,12 +39,14 @@ void Optimizer::make_updates(View gradients, Stream stream) {
   ++steps_;
   if (kind_ == Kind::sgd) {
     run_kernel(SgdStep{.rate = static_cast<float>(rate()),
+                       .momentum = recipe_.momentum,
                        .gradients = gradients.as<float>(),
                        .velocity = first_moment_.view().as<float>()},
                parameters_.size, parameters_.device, stream);
   } else {
     run_kernel(
-        AdamwStep{.rate = static_cast<float>(rate() / (1 - std::pow(AdamwStep::beta1, steps_))),
+        AdamwStep{.rate = static_cast<float>(rate() / (1 - std::pow(recipe_.momentum, steps_))),
+                  .beta1 = recipe_.momentum,
                   .second_correction = static_cast<float>(1 / (1 - std::pow(AdamwStep::beta2, steps_))),
                   .gradients = gradients.as<float>(),
                   .first_moment = first_moment_.view().as<float>(),
@@ -50,15 +56,12 @@ void Optimizer::make_updates(View gradients, Stream stream) {
 }
 
 void Optimizer::apply(ConstView updates, Stream stream) {
-  const double decay = kind_ == Kind::sgd ? sgd_decay : adamw_decay;
-  run_kernel(ApplyUpdate{.kept = static_cast<float>(1 - (rate() * decay)),
+  run_kernel(ApplyUpdate{.kept = static_cast<float>(1 - (rate() * recipe_.decay)),
                          .updates = updates.as<float>(),
                          .parameters = parameters_.as<float>()},
              parameters_.size, parameters_.device, stream);
 }
 
-double Optimizer::rate() const {
-  return schedule(steps_, total_steps_) * (kind_ == Kind::sgd ? sgd_rate : adamw_rate);
-}
+double Optimizer::rate() const { return schedule(steps_, total_steps_) * recipe_.rate; }
 
 }  // namespace gradwire::cli::train

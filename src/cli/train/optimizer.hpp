@@ -12,7 +12,13 @@ class Optimizer {
  public:
   enum class Kind : std::uint8_t { sgd, adamw };
 
-  Optimizer(Kind kind, View parameters, std::int64_t total_steps);
+  struct Recipe {
+    double rate;     ///< At its peak.
+    float momentum;  ///< AdamW's beta1.
+    double decay;
+  };
+
+  Optimizer(Kind kind, bool shares_updates, View parameters, std::int64_t total_steps);
 
   /// Begins a step: replaces the gradients by what the step would take from the parameters, without decay.
   void make_updates(View gradients, Stream stream);
@@ -24,6 +30,7 @@ class Optimizer {
   [[nodiscard]] double rate() const;
 
   Kind kind_;
+  Recipe recipe_;
   View parameters_;
   Buffer first_moment_;
   Buffer second_moment_;

@@ -13,9 +13,9 @@ namespace {
 constexpr std::array policies{ThresholdPolicy::fixed, ThresholdPolicy::adaptive,
                               ThresholdPolicy::target_sparsity};
 
-// ND4J's own default, the adaptive policy, settles at the top of its band, which saves only 100 times.
+// ND4J's own default, the adaptive policy, lets the sparsity rise to 1%, which saves only 100 times.
 constexpr ThresholdPolicy default_policy = ThresholdPolicy::target_sparsity;
-constexpr double default_threshold = 1e-3;
+constexpr double default_threshold = 3e-3;
 constexpr double default_sparsity = 3e-3;
 
 /// Outside the range of --bits.

@@ -84,7 +84,8 @@ Trainer::Trainer(const std::shared_ptr<Transport>& transport, const Dataset& dat
       tally_(Buffer::zeros(device_, DType::float32, global_batch * tally_columns)),
       random_(static_cast<std::uint64_t>(settings.seed)),
       model_(device_, random_),
-      optimizer_(settings.optimizer, model_.parameters(), settings.epochs * steps_per_epoch_),
+      optimizer_(settings.optimizer, shares_updates_, model_.parameters(),
+                 settings.epochs * steps_per_epoch_),
       sharer_(transport, Mlp::tensors(), settings.sharing) {}
 
 Score Trainer::train_epoch() {
