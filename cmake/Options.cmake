@@ -5,7 +5,7 @@ set(GRADWIRE_NCCL AUTO CACHE STRING "Build the NCCL transport: ON, OFF, or AUTO 
 option(GRADWIRE_MPI "Build the MPI transport" ON)
 option(GRADWIRE_LINALG "Build linear algebra (OpenBLAS, and cuBLAS with CUDA)" ON)
 option(GRADWIRE_PROGRAM "Build the gradwire program; needs MPI and linear algebra" ${PROJECT_IS_TOP_LEVEL})
-option(GRADWIRE_TESTS "Build tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(GRADWIRE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(GRADWIRE_WERROR "Treat compiler warnings as errors" OFF)
 set(GRADWIRE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 

@@ -8,6 +8,7 @@
 #include "gradwire/dtype.hpp"
 
 #ifdef __CUDACC__
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define GRADWIRE_HD __host__ __device__ __forceinline__
 #else
@@ -58,9 +59,14 @@ GRADWIRE_HD T narrow(float value) {
   } else {
     constexpr bool brain = std::is_same_v<T, BFloat16>;
     constexpr std::uint32_t largest = brain ? 0x7F7F0000U : 0x477FE000U;
+#ifdef __CUDA_ARCH__
+    if (fabsf(value) > float_of(largest)) value = copysignf(float_of(largest), value);
+    return {brain ? __bfloat16_as_ushort(__float2bfloat16_rn(value))
+                  : __half_as_ushort(__float2half_rn(value))};
+#else
     const std::uint32_t sign = (bits_of(value) >> 16) & 0x8000U;
     std::uint32_t size = magnitude_bits(value);
-    if (size > infinity_bits) return {static_cast<std::uint16_t>(brain ? 0x7FC0U : 0x7E00U)};
+    if (size > infinity_bits) return {0x7FFF};  // The GPU's NaN.
     if (size > largest) size = largest;
     if constexpr (brain) {
       size = (size + 0x7FFFU + ((size >> 16) & 1U)) >> 16;
@@ -71,6 +77,7 @@ GRADWIRE_HD T narrow(float value) {
       size = (size - 0x38000000U + 0xFFFU + ((size >> 13) & 1U)) >> 13;
     }
     return {static_cast<std::uint16_t>(sign | size)};
+#endif
   }
 }
 

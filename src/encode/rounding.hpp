@@ -48,6 +48,9 @@ GRADWIRE_HD float level_of(float sum, float inverse_step, float limit, bool towa
 
 GRADWIRE_HD float residual_of(float sum, float level, float step) { return std::fma(-level, step, sum); }
 
+/// Undoes residual_of: exactly, unless the level was clamped.
+GRADWIRE_HD float refund(float residual, float level, float step) { return std::fma(level, step, residual); }
+
 /// The largest level at which a tile fits `capacity` words. The tile that goes first is clamped to it, so
 /// every step makes progress.
 GRADWIRE_HD int level_limit_to_fit(TileShape shape, int capacity) {

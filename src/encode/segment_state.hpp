@@ -21,6 +21,7 @@ struct Plan {
   int level_limit = 0;
   float clip = 0;  ///< If not 0, the residual is first clamped to this size.
   int first_tile = 0;
+  int likely_tiles = 0;  ///< About how many will fit. It changes only the speed.
   bool clip_by_guard = false;
   bool toward_zero = false;
 };

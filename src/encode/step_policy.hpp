@@ -144,6 +144,9 @@ GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segm
   plan.inverse_step = 1.0F / plan.step;
   plan.first_tile = last.first_deferred_tile;
   state.predicted_words = model.words(sample.sums, plan.step);
+  const float fitting_share =
+      static_cast<float>(segment.capacity) / (state.predicted_words * history.calibration);
+  plan.likely_tiles = static_cast<int>(std::fmin(fitting_share, 1.0F) * static_cast<float>(segment.tiles));
   state.outcome = {};
   ++state.steps;
 }

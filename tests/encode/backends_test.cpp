@@ -41,7 +41,7 @@ class Backends : public DeviceTest {
 };
 
 TEST_P(Backends, AgreeOnEveryPatternAndBudget) {
-  constexpr int elements = (70 * 4096) + 1234;
+  constexpr int elements = (100 * 4096) + 1234;
   for (const Pattern pattern : all_patterns) {
     SCOPED_TRACE(name_of(pattern));
     GradientSource source(pattern, elements, 2);

@@ -1,6 +1,7 @@
 #include "encode/cpu/encoder.hpp"
 
 #include <numeric>
+#include <thread>
 
 #include "encode/cpu/workers.hpp"
 
@@ -118,6 +119,7 @@ void CpuEncoder::round(int turn, const TileSource& next, Rounded& rounded, TileW
   kernels_.round(rounded.source, next, plan, plan.level_limit, work);
   rounded.wanted_words = work.shape.words();
   if (turn == segment.tiles_before && rounded.wanted_words > segment.capacity) {
+    kernels_.take_back(rounded.source, plan, work);
     kernels_.round(rounded.source, next, plan, level_limit_to_fit(work.shape, segment.capacity), work);
   }
 }
@@ -158,13 +160,13 @@ void CpuEncoder::claim_room(int turn, Rounded& rounded, const TileWork& work) {
   }
 }
 
-void CpuEncoder::place(const Rounded& rounded, const TileWork& work) const {
+void CpuEncoder::place(const Rounded& rounded, TileWork& work) const {
   const Segment& segment = memory_.segments[rounded.segment];
   Word* slot = message_ + segment.slot;
   if (segment.raw()) {
     std::memcpy(slot, work.sums.data(), segment.elements * sizeof(float));
   } else if (rounded.offset < 0) {
-    std::copy_n(work.sums.begin(), rounded.source.elements, rounded.source.residual);
+    kernels_.take_back(rounded.source, memory_.states[rounded.segment].plan, work);
   } else {
     list_in_directory(segment, slot, rounded.tile, work.shape, rounded.offset);
     std::copy_n(work.words.begin(), work.shape.words(), slot + segment.payload_at() + rounded.offset);
@@ -182,10 +184,10 @@ void CpuEncoder::encode_batch(int batch, Scratch& scratch) {
     round(first + index, tiles[index + 1].source, tiles[index], scratch.tiles[index]);
   }
 
-  for (int seen = claimed_batches_; seen != batch; seen = claimed_batches_) claimed_batches_.wait(seen);
+  // The batch before is being worked on, and is due in microseconds: sleeping would cost more.
+  while (claimed_batches_ != batch) std::this_thread::yield();
   for (int index = 0; index < count; ++index) claim_room(first + index, tiles[index], scratch.tiles[index]);
   claimed_batches_ = batch + 1;
-  claimed_batches_.notify_all();
 
   for (int index = 0; index < count; ++index) place(tiles[index], scratch.tiles[index]);
 }

@@ -37,7 +37,7 @@ class CpuEncoder {
   [[nodiscard]] Rounded locate(int turn) const;
   void round(int turn, const TileSource& next, Rounded& rounded, TileWork& work) const;
   void claim_room(int turn, Rounded& rounded, const TileWork& work);
-  void place(const Rounded& rounded, const TileWork& work) const;
+  void place(const Rounded& rounded, TileWork& work) const;
   void encode_batch(int batch, Scratch& scratch);
 
   const Layout& layout_;

@@ -36,6 +36,8 @@ struct TileKernels {
   /// largest_residual_bits. `next` is only prefetched.
   void (*round)(const TileSource& source, const TileSource& next, const Plan& plan, int limit,
                 TileWork& work);
+  /// Takes the levels back into the residual, and into the sums.
+  void (*take_back)(const TileSource& source, const Plan& plan, TileWork& work);
   /// Adds `weight` times a tile's levels to a tile of sums. Returns false if the bits contradict the shape.
   /// It may read one word past the tile.
   bool (*accumulate)(const Word* words, TileShape shape, float weight, float* sums);
@@ -47,6 +49,8 @@ struct TileKernels {
 const TileKernels& plain_kernels();
 #ifdef __x86_64__
 const TileKernels& avx2_kernels();
+bool accumulate_avx2(const Word* words, TileShape shape, float weight, float* sums);
+void store_avx2(const float* sums, int elements, DType dtype, void* result);
 #endif
 /// Throws if this CPU lacks `simd`.
 const TileKernels& kernels_for(Simd simd);

@@ -74,6 +74,13 @@ void round(const TileSource& source, const TileSource& /*next*/, const Plan& pla
   pack(work.shape.larger_list(), true, work);
 }
 
+void take_back(const TileSource& source, const Plan& plan, TileWork& work) {
+  for (int element = 0; element < source.elements; ++element) {
+    work.sums[element] = source.residual[element] =
+        refund(source.residual[element], work.levels[transposed(element)], plan.step);
+  }
+}
+
 bool accumulate_list(const Word* words, const List& list, int lowest_level, float weight, float* sums) {
   int rank = 0;
   for (int bit = 0; bit < list.upper_bits(); ++bit) {
@@ -113,7 +120,7 @@ const TileKernels& kernels_for(Simd simd) {
 }
 
 const TileKernels& plain_kernels() {
-  static constexpr TileKernels kernels{add, round, accumulate, store};
+  static constexpr TileKernels kernels{add, round, take_back, accumulate, store};
   return kernels;
 }
 

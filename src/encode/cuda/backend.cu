@@ -5,6 +5,7 @@
 #include "core/cuda/launch.cuh"
 #include "encode/cuda/decode_kernel.cuh"
 #include "encode/cuda/encode_kernel.cuh"
+#include "encode/cuda/place_kernel.cuh"
 #include "encode/cuda/plan_kernel.cuh"
 #include "gradwire/buffer.hpp"
 
@@ -15,6 +16,8 @@ using gradwire::gpu::DeviceScope;
 using gradwire::gpu::launch;
 using gradwire::gpu::preload;
 
+/// Their tiles take 20 MB of the L2 cache.
+constexpr int prefetching_blocks = 640;
 constexpr int norm_threads = 256;
 
 __global__ void squares_kernel(const float* values, std::int64_t count, double* total) {
@@ -59,40 +62,72 @@ class CudaBackend final : public Backend {
         device_(device),
         encode_kernel_(memory.method.toward_zero ? encode_kernel<true> : encode_kernel<false>),
         batches_(cut_into_batches(layout)),
-        counters_(device, DType::int32, std::int64_t{2} * layout.tiles),
+        counters_(device, DType::int32, std::int64_t{SizeCounters::words_per_tile} * layout.tiles),
+        records_(device, DType::uint8, layout.tiles * std::int64_t{sizeof(TileRecord)}),
+        stash_(device, DType::int32, layout.message_words),
+        pools_(Buffer::zeros(device, DType::uint8,
+                             (layout.tiles / Sampling::pooled_tiles) * std::int64_t{sizeof(PooledSample)})),
         squares_(device, DType::float64, 1) {
     const DeviceScope scope(device);
     preload(prime_kernel);
     preload(plan_kernel);
-    preload(encode_kernel_);
+    // Code compiled for older GPUs would not wait for the plan.
+    can_overlap_ = preload(encode_kernel_).ptxVersion >= 90;
+    preload(place_kernel);
     preload(decode_kernel);
   }
 
   void encode(std::span<const ConstView> gradients, Word* message, Stream stream) override {
     const DeviceScope scope(device_);
     auto* counters = static_cast<Word*>(counters_.view().data);
-    const Clearing clearing{message, counters, 2 * layout_.tiles};
-    std::int64_t clearing_blocks = blocks_for(layout_.message_words / 4, plan_threads, 96);
+    const Clearing clearing{message, counters, static_cast<int>(counters_.size())};
+    const Scratch scratch{
+        {counters}, static_cast<TileRecord*>(records_.view().data), static_cast<Word*>(stash_.view().data)};
+    const bool capturing = gradwire::gpu::is_capturing(stream);
+    const bool overlaps = can_overlap_ && !capturing;
+    const int prefetching = overlaps ? prefetching_blocks : 0;
+    std::int64_t clearing_blocks = blocks_for(layout_.message_words / 4, plan_threads, 64);
     for (Batch& batch : batches_) {
       bind(gradients, batch);
       if (!primed_) launch(prime_kernel, {batch.tiles, prime_threads}, stream, memory_, batch);
-      launch(plan_kernel, {batch.segments + clearing_blocks, plan_threads}, stream, memory_, batch, clearing);
-      launch(encode_kernel_, {batch.tiles, encode_threads}, stream, memory_, batch,
-             SizeCounters{counters, counters + layout_.tiles}, message);
+      const Sampling sampling{static_cast<PooledSample*>(pools_.view().data), sample_shares(batch)};
+      launch(plan_kernel,
+             {.blocks = (batch.segments * sampling.shares) + clearing_blocks,
+              .threads = plan_threads,
+              .overlaps = overlaps},
+             stream, memory_, batch, sampling, clearing);
+      launch(encode_kernel_, {.blocks = batch.tiles, .threads = encode_threads, .overlaps = overlaps}, stream,
+             memory_, batch, scratch, prefetching, message);
+      launch(place_kernel,
+             {.blocks = (batch.tiles + place_warps - 1) / place_warps,
+              .threads = 32 * place_warps,
+              .overlaps = overlaps},
+             stream, memory_, batch.first_tile, batch.tiles, scratch, message);
       clearing_blocks = 0;
     }
     // A captured step may never run, or run later than a step that follows it here.
-    primed_ = primed_ || !gradwire::gpu::is_capturing(stream);
+    primed_ = primed_ || !capturing;
   }
 
   void decode(const Word* messages, int count, std::span<const View> results, float scale,
               Stream stream) override {
     const DeviceScope scope(device_);
-    const Messages all{messages, count, scale, staging_words(count)};
+    // Room for a round of tiles a little larger than average. More would cost resident blocks.
+    const int round = std::min(count, round_messages);
+    const auto average =
+        static_cast<int>(std::min<std::int64_t>(layout_.capacity / std::max(layout_.tiles, 1), 512));
+    const Messages all{
+        .words = messages,
+        .count = count,
+        .scale = scale,
+        .staging_groups = (round * ((average * 9 / 32) + 2)) + 16,
+        .unpacked_words = average < 64 ? round * 96 : 0,
+        .groups_per_tile = static_cast<int>(layout_.message_words / std::max(layout_.tiles, 1) / 4) + 1};
+    const std::size_t shared_bytes = ((4 * all.staging_groups) + all.unpacked_words + 4) * sizeof(Word);
     for (Batch& batch : batches_) {
       bind(results, batch);
-      launch(decode_kernel, {std::max(batch.tiles, 1), decode_threads, all.staging_words * sizeof(Word)},
-             stream, memory_, batch, all);
+      launch(decode_kernel, {std::max(batch.tiles, 1), decode_threads, shared_bytes}, stream, memory_, batch,
+             all);
     }
   }
 
@@ -119,11 +154,15 @@ class CudaBackend final : public Backend {
     }
   }
 
-  /// Room for a round of tiles a little larger than average. More would cost resident blocks.
-  [[nodiscard]] int staging_words(int count) const {
-    constexpr std::int64_t most = 6144;
-    const std::int64_t average = layout_.capacity / std::max(layout_.tiles, 1);
-    return static_cast<int>(std::min((((average * 9 / 8) + 8) * std::min(count, round_messages)) + 64, most));
+  /// Pooling pays only for the larger samples of low budgets, and needs no more blocks than a large GPU runs
+  /// at once.
+  [[nodiscard]] int sample_shares(const Batch& batch) const {
+    int groups = 0;
+    for (const Segment& segment : std::span(layout_.segments).subspan(batch.first_segment, batch.segments)) {
+      if (segment.tiles >= Sampling::pooled_tiles) groups = std::max(groups, SampledGroups(segment, 0).count);
+    }
+    return std::max(1, std::min(groups > 4 * plan_threads ? groups / (2 * plan_threads) : 1,
+                                128 / std::max(batch.segments, 1)));
   }
 
   const Layout& layout_;
@@ -132,7 +171,11 @@ class CudaBackend final : public Backend {
   decltype(&encode_kernel<true>) encode_kernel_;
   std::vector<Batch> batches_;
   Buffer counters_;
+  Buffer records_;
+  Buffer stash_;
+  Buffer pools_;
   Buffer squares_;
+  bool can_overlap_ = false;
   bool primed_ = false;
 };
 

@@ -7,151 +7,101 @@
 
 #include "encode/backend.hpp"
 #include "encode/cuda/batch.cuh"
-#include "encode/cuda/warp.cuh"
+#include "encode/cuda/overlap.cuh"
+#include "encode/cuda/sum_lists.cuh"
 
 namespace gradwire::native::gpu {
 
-inline constexpr int decode_threads = 64;
 /// How many messages' tiles are looked up and fetched together.
-inline constexpr int round_messages = 16;
+inline constexpr int round_messages = decode_threads / team_lanes;
 
 struct Messages {
   const Word* words = nullptr;
   int count = 0;
   float scale = 1;
-  int staging_words = 0;  ///< The launch's dynamic shared memory.
+  // The launch's dynamic shared memory: copies of a round's tiles, then its unpacked lists.
+  int staging_groups = 0;
+  int unpacked_words = 0;
+  int groups_per_tile = 0;  ///< A tile's average share of a message.
 };
 
 /// One message's tile. Its lists count bits from the aligned group of words in which it starts.
 struct alignas(16) Part {
-  List ones;
-  List larger;
+  int counts[2];       ///< Of the ones, and of the larger levels.
+  int unpacked_at[2];  ///< -1 for a list that is not unpacked.
   float weight;
-  int staged_at;  ///< In groups of four words; -1 if it is read from global memory.
+  int staged_groups;  ///< 0 if it is read from global memory.
+  const Word* words;
   const Group<Word>* source;
-  int groups;
+  List lists[2];
 };
-
-/// A thread's slice of a list covers about 64 positions, so this keeps it near its own bank.
-__device__ inline float& sum_at(float* sums, Word position) {
-  return *reinterpret_cast<float*>(reinterpret_cast<char*>(sums) + (((position * 4097) >> 4) & 0x3FFCU));
-}
-
-/// The 32 bits from bit `start` on.
-__device__ inline Word window(const Word* words, Word start) {
-  return __funnelshift_r(words[start / 32], words[(start / 32) + 1], start);
-}
-
-/// A thread's equal share of a list's upper part. Only a bitmap's share is longer than 32 bits.
-struct Slice {
-  Word low = 0;
-  Word high = 0;
-  int first = 0;
-
-  __device__ Slice(const Word* words, const List& list) {
-    const int width = (list.upper_bits() + decode_threads - 1) / decode_threads;
-    first = width * static_cast<int>(threadIdx.x);
-    const int bits = min(width, list.upper_bits() - first);
-    if (bits <= 0) return;
-    low = window(words, list.upper_start + first) & (0xFFFFFFFFU >> max(32 - bits, 0));
-    if (bits > 32) high = window(words, list.upper_start + first + 32);
-  }
-  [[nodiscard]] __device__ Word entries() const { return __popc(low) + __popc(high); }
-};
-
-/// Adds the entries whose upper bits are in `bits`, `Width` at a time. Their positions differ, so loads need
-/// not wait for stores. `Width` fields must fit 32 bits.
-template <int Width, bool Larger>
-__device__ void add_entries(const Word* words, const List& list, Word bits, int first, int rank, float weight,
-                            float* sums) {
-  const int rank_weight = list.low_bits == 0 ? 0 : 1;
-  const Word low_mask = (1U << list.low_bits) - 1;
-  Word field_start = list.fields_start + (rank * list.field_bits);
-  int base = first - 1 - (rank * rank_weight);
-  while (bits != 0) {
-    Word fields = window(words, field_start);
-    field_start += Width * list.field_bits;
-    float* targets[Width];
-    float values[Width];
-    bool present[Width];
-#pragma unroll
-    for (int entry = 0; entry < Width; ++entry) {
-      present[entry] = bits != 0;
-      const Word high = base + __ffs(static_cast<int>(bits));
-      targets[entry] = &sum_at(sums, (high << list.low_bits) | ((fields >> 1) & low_mask));
-      const float signed_weight = float_of(bits_of(weight) ^ (fields << 31));
-      const float sum = present[entry] ? *targets[entry] : 0;
-      if constexpr (Larger) {
-        const Word magnitude = (fields & ((1U << list.field_bits) - 1)) >> (list.low_bits + 1);
-        values[entry] = fmaf(static_cast<float>(magnitude + 2), signed_weight, sum);
-      } else {
-        values[entry] = sum + signed_weight;
-      }
-      bits &= bits - 1;
-      fields >>= list.field_bits;
-      base -= rank_weight;
-    }
-#pragma unroll
-    for (int entry = 0; entry < Width; ++entry) {
-      if (present[entry]) *targets[entry] = values[entry];
-    }
-  }
-}
-
-template <bool Larger>
-__device__ void add_list(const Word* words, const List& list, const Slice& slice, int rank, float weight,
-                         float* sums) {
-  constexpr int wide = Larger ? 2 : 4;
-  // A bitmap's fields have at most 16 bits, so it never takes this branch.
-  if (list.count < decode_threads || wide * list.field_bits > 32) {
-    add_entries<1, Larger>(words, list, slice.low, slice.first, rank, weight, sums);
-    return;
-  }
-  add_entries<wide, Larger>(words, list, slice.low, slice.first, rank, weight, sums);
-  if (list.low_bits == 0) {
-    add_entries<wide, Larger>(words, list, slice.high, slice.first + 32, rank + __popc(slice.low), weight,
-                              sums);
-  }
-}
-
-/// Returns false, having added nothing, if this warp's bits outnumber the tile's entries.
-__device__ __forceinline__ bool add_part(const Word* words, const Part& part, float* sums) {
-  const Slice ones(words, part.ones);
-  const Slice larger(words, part.larger);
-  const Word counts = ones.entries() | (larger.entries() << 16);
-  const Word inclusive = warp_scan(counts);
-  const Word total = __shfl_sync(whole_warp, inclusive, 31);
-  if ((total & 0xFFFFU) > static_cast<Word>(part.ones.count) ||
-      (total >> 16) > static_cast<Word>(part.larger.count)) {
-    return false;
-  }
-  // The second warp counts from the end of each list, so the two need not talk.
-  const Word skipped = warp_index() == 0 ? 0 : (part.ones.count | (part.larger.count << 16)) - total;
-  const Word ranks = skipped + inclusive - counts;
-  add_list<false>(words, part.ones, ones, static_cast<int>(ranks & 0xFFFFU), part.weight, sums);
-  add_list<true>(words, part.larger, larger, static_cast<int>(ranks >> 16), part.weight, sums);
-  return true;
-}
 
 /// The first warp looks the tile up in `count` messages, a lane for each. Returns false for a damaged slot.
 __device__ inline bool find_parts(const Word* slot, int count, const Messages& messages,
-                                  const Segment& segment, int tile, Part* parts) {
-  const bool active = lane_index() < count;
-  const FoundTile found = active ? find_tile(segment, slot, tile) : FoundTile{};
+                                  const Segment& segment, int tile, Group<Word>* staging, Part* parts) {
+  const FoundTile found = lane_index() < count ? find_tile(segment, slot, tile) : FoundTile{};
   const Word* start = slot + found.start;
   const auto skew = static_cast<int>((reinterpret_cast<std::uintptr_t>(start) / sizeof(Word)) % 4);
-  const int words = found.shape.words();
-  const int groups = words == 0 ? 0 : ((skew + words) / 4) + 1;
-  const auto end = static_cast<int>(warp_scan(groups));
-  if (!active) return true;
   const List ones = list_at(32 * skew, found.shape.ones, 0);
-  parts[lane_index()] = {ones,
-                         list_at(ones.end(), found.shape.larger, found.shape.level_bits),
+  const List larger = list_at(ones.end(), found.shape.larger, found.shape.level_bits);
+  const int groups = ones.count + larger.count == 0 ? 0 : ((larger.end() + 31) / 128) + 1;
+  const int short_ones = ones.count <= max_short_entries ? ones.count : 0;
+  const int short_larger = larger.count <= max_short_entries ? larger.count : 0;
+  const Word ends = warp_scan<round_messages>(groups | ((short_ones + short_larger) << 16));
+  if (lane_index() >= round_messages) return true;
+
+  const auto staged_end = static_cast<int>(ends & 0xFFFFU);
+  const auto unpacked_end = static_cast<int>(ends >> 16);
+  const bool staged = staged_end <= messages.staging_groups;
+  const bool unpacked = unpacked_end <= messages.unpacked_words;
+  parts[lane_index()] = {{ones.count, larger.count},
+                         {unpacked && short_ones > 0 ? unpacked_end - short_larger - short_ones : -1,
+                          unpacked && short_larger > 0 ? unpacked_end - short_larger : -1},
                          found.step * messages.scale,
-                         4 * end <= messages.staging_words ? end - groups : -1,
+                         staged ? groups : 0,
+                         staged ? staging[staged_end - groups].values : start - skew,
                          reinterpret_cast<const Group<Word>*>(start - skew),
-                         groups};
-  return found.valid;
+                         {ones, larger}};
+  return found.valid || lane_index() >= count;
+}
+
+/// Each team copies its message's tile, and unpacks its short lists. Returns false if one is damaged.
+__device__ inline bool prepare_part(const Part& part, Group<Word>* staging, Word* unpacked) {
+  const int groups = part.staged_groups;
+  if (groups > 0) {
+    Group<Word>* copy = staging + (reinterpret_cast<const Group<Word>*>(part.words) - staging);
+    const Group<Word>* source = part.source;
+    for (int group = lane_index() % team_lanes; group < groups; group += team_lanes) {
+      __pipeline_memcpy_async(copy + group, source + group, sizeof(Group<Word>));
+    }
+  }
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+  __syncwarp();
+  bool sound = true;
+#pragma unroll 1
+  for (int kind = 0; kind < 2; ++kind) {
+    const int at = part.unpacked_at[kind];
+    if (__ballot_sync(whole_warp, at >= 0) == 0) continue;
+    sound &=
+        unpack_short_list(part.words, at >= 0 ? part.lists[kind] : List{}, kind + 1, unpacked + max(at, 0));
+  }
+  return sound;
+}
+
+__device__ inline bool add_part(const Part& part, const Word* unpacked, float* sums) {
+  bool whole_lists = false;
+#pragma unroll
+  for (int kind = 0; kind < 2; ++kind) {
+    if (part.unpacked_at[kind] >= 0) {
+      add_unpacked(unpacked + part.unpacked_at[kind], part.counts[kind], part.weight, sums);
+    } else {
+      whole_lists |= part.counts[kind] > 0;
+    }
+  }
+  if (!whole_lists) return true;
+  return add_lists(part.words, part.unpacked_at[0] < 0 ? part.lists[0] : List{},
+                   part.unpacked_at[1] < 0 ? part.lists[1] : List{}, part.weight, sums);
 }
 
 /// Returns 0, or 1 + the number of a message that this thread found damaged.
@@ -159,30 +109,23 @@ __device__ inline int add_messages(const CodecMemory& memory, const Messages& me
                                    const Segment& segment, int tile, float* sums) {
   __shared__ Part parts[round_messages];
   extern __shared__ Group<Word> staging[];
+  Word* unpacked = staging[messages.staging_groups].values;
+  const int team = static_cast<int>(threadIdx.x) / team_lanes;
   int damaged = 0;
   for (int first = 0; first < messages.count; first += round_messages) {
     const int count = min(round_messages, messages.count - first);
     if (warp_index() == 0) {
       const Word* slot =
           messages.words + ((first + min(lane_index(), count - 1)) * memory.message_words) + segment.slot;
-      if (!find_parts(slot, count, messages, segment, tile, parts)) damaged = first + lane_index() + 1;
+      if (!find_parts(slot, count, messages, segment, tile, staging, parts))
+        damaged = first + lane_index() + 1;
     }
     __syncthreads();
-    for (int index = warp_index(); index < count; index += decode_threads / 32) {
-      const Part& part = parts[index];
-      if (part.staged_at < 0) continue;
-      for (int group = lane_index(); group < part.groups; group += 32) {
-        __pipeline_memcpy_async(&staging[part.staged_at + group], part.source + group, sizeof(Group<Word>));
-      }
-    }
-    __pipeline_commit();
-    __pipeline_wait_prior(0);
+    if (!prepare_part(parts[team], staging, unpacked)) damaged = first + team + 1;
     __syncthreads();
+#pragma unroll 1
     for (int index = 0; index < count; ++index) {
-      const Part part = parts[index];
-      const bool sound = part.staged_at >= 0 ? add_part(staging[part.staged_at].values, part, sums)
-                                             : add_part(part.source->values, part, sums);
-      if (!sound) damaged = first + index + 1;
+      if (!add_part(parts[index], unpacked, sums)) damaged = first + index + 1;
       __syncthreads();
     }
   }
@@ -198,7 +141,7 @@ __device__ inline void add_raw(const CodecMemory& memory, const Messages& messag
     for (int index = 0; index < messages.count; ++index) {
       sum = fmaf(float_of(value[index * memory.message_words]), messages.scale, sum);
     }
-    sum_at(sums, transposed(element)) = sum;
+    sum_at(sums, place_of(transposed(element))) = sum;
   }
 }
 
@@ -239,9 +182,9 @@ __device__ inline HeaderFindings check_headers(const CodecMemory& memory, const 
 }
 
 /// A lane's positions hold the same columns of rows i and i + 16 side by side.
-template <class T>
+template <class T, bool Whole>
 __device__ void store_sums(const float* sums, T* result, int elements) {
-#pragma unroll
+#pragma unroll(Whole ? 8 : 1)
   for (int pair = 0; pair < 8; ++pair) {
     const int row = (warp_index() * 8) + pair;
     Group<T> upper;
@@ -253,19 +196,39 @@ __device__ void store_sums(const float* sums, T* result, int elements) {
       lower.values[index] = narrow<T>(both.y);
     }
     const int first = (row * 128) + (lane_index() * 4);
-    store_group(upper, result, first, elements);
-    store_group(lower, result, first + (tile_elements / 2), elements);
+    if constexpr (Whole) {
+      *reinterpret_cast<Group<T>*>(result + first) = upper;
+      *reinterpret_cast<Group<T>*>(result + first + (tile_elements / 2)) = lower;
+    } else {
+      store_group(upper, result, first, elements);
+      store_group(lower, result, first + (tile_elements / 2), elements);
+    }
   }
 }
 
 /// Replaces the sums by NaN. `dropped`, if not null, gets them first.
 __device__ inline void withhold(float* sums, float* dropped, int elements) {
   for (auto element = static_cast<int>(threadIdx.x); element < elements; element += decode_threads) {
-    float& sum = sum_at(sums, transposed(element));
+    float& sum = sum_at(sums, place_of(transposed(element)));
     if (dropped != nullptr) dropped[element] += sum;
     sum = float_of(nan_bits);
   }
   __syncthreads();
+}
+
+/// Otherwise a block would wait for memory twice: for its directories, and then for its tiles.
+__device__ inline void prefetch_ahead(const CodecMemory& memory, const Messages& messages, int number) {
+  // Of eight neighbouring blocks, each fetches the share of eight later ones in every eighth message.
+  constexpr int distance = 256;
+  constexpr int blocks = 8;
+  const int index = (number % blocks) + (blocks * (static_cast<int>(threadIdx.x) - 32));
+  if (index < 0 || index >= messages.count) return;
+  const std::int64_t first =
+      std::int64_t{4} * messages.groups_per_tile * (number - (number % blocks) + distance);
+  const std::int64_t words =
+      min(std::int64_t{4} * blocks * messages.groups_per_tile, memory.message_words - first);
+  if (words > 0)
+    prefetch(messages.words + (index * memory.message_words) + first, static_cast<int>(4 * words));
 }
 
 /// Launched with one block even if there are no tiles, so that headers are always checked.
@@ -277,6 +240,7 @@ __global__ void __launch_bounds__(decode_threads)
   const int number = batch.first_tile + static_cast<int>(blockIdx.x);
   const Segment segment = batch.tiles > 0 ? memory.segments[memory.segment_of_tile[number]] : Segment{};
   const int tile = number - segment.tiles_before;
+  prefetch_ahead(memory, messages, number);
   const HeaderFindings findings = check_headers(memory, messages);
 #pragma unroll
   for (int index = 0; index < tile_elements / 4; index += decode_threads)
@@ -302,7 +266,13 @@ __global__ void __launch_bounds__(decode_threads)
   }
   if (batch.tiles == 0) return;
   with_gradient_type(batch.dtype_of(segment), [&](auto type) {
-    store_sums(sums, batch.elements_of<decltype(type)>(segment) + start, elements);
+    using T = decltype(type);
+    T* result = batch.elements_of<T>(segment) + start;
+    if (elements == tile_elements && holds_groups(result)) {
+      store_sums<T, true>(sums, result, elements);
+    } else {
+      store_sums<T, false>(sums, result, elements);
+    }
   });
 }
 

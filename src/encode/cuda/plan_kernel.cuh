@@ -1,10 +1,11 @@
 #pragma once
 
-// The first launch of a step: a block samples each segment and plans its step, while further blocks clear the
-// message and the size counters.
+// The first launch of a step: a few blocks sample each segment, and the last of them plans its step, while
+// further blocks clear the message and the size counters.
 
 #include "encode/backend.hpp"
 #include "encode/cuda/batch.cuh"
+#include "encode/cuda/overlap.cuh"
 #include "encode/cuda/warp.cuh"
 
 namespace gradwire::native::gpu {
@@ -35,32 +36,33 @@ __global__ void __launch_bounds__(prime_threads)
   if (lane_index() == 0) atomicMax(&state.outcome.largest_owed_bits, largest);
 }
 
-/// Adds this thread's share of the sample to a zeroed `sample` in shared memory.
+/// Adds this thread's part of share `share` of the sample to a zeroed `sample` in shared memory.
 template <class T>
 __device__ void take_sample(const T* gradient, const float* residual, const Segment& segment,
-                            const SegmentState& state, float decay, Sample& sample) {
-  constexpr int loads = 4;
+                            const SegmentState& state, float decay, int share, int shares, Sample& sample) {
   const SampledGroups groups(segment, state.steps);
   Word largest_sum = 0;
   Word largest_gradient = 0;
   Word elements = 0;
-  for (auto base = static_cast<int>(threadIdx.x); base < groups.count; base += loads * plan_threads) {
-    Group<T> gradients[loads]{};
-    Group<float> residuals[loads]{};
+  constexpr int loads = 4;
+  const int stride = shares * plan_threads;
+  for (int base = (share * plan_threads) + static_cast<int>(threadIdx.x); base < groups.count;
+       base += loads * stride) {
+    Group<float> owed[loads]{};
+    Group<T> values[loads]{};
 #pragma unroll
     for (int load = 0; load < loads; ++load) {
-      const int index = base + (load * plan_threads);
-      if (index >= groups.count) continue;
-      const int first = groups.element(index);
-      gradients[load] = load_group(gradient, first, segment.elements);
-      residuals[load] = load_whole_group(residual, first);
+      if (base + (load * stride) >= groups.count) continue;
+      const int first = groups.element(base + (load * stride));
+      owed[load] = load_whole_group(residual, first);
+      values[load] = load_group(gradient, first, segment.elements);
       elements += min(group_elements, segment.elements - first);
     }
 #pragma unroll
     for (int index = 0; index < loads * group_elements; ++index) {
-      const float value = widen(gradients[index / 4].values[index % 4]);
-      const float owed = residuals[index / 4].values[index % 4];
-      const Word sum_bits = magnitude_bits(carried(owed, decay, state.plan.clip) + value);
+      const float value = widen(values[index / 4].values[index % 4]);
+      const Word sum_bits =
+          magnitude_bits(carried(owed[index / 4].values[index % 4], decay, state.plan.clip) + value);
       const Word gradient_bits = magnitude_bits(value);
       if (sum_bits >= overflow_bits) continue;
       if (sum_bits != 0) atomicAdd(&sample.sums.counts[sum_bits >> Histogram::bin_shift], 1U);
@@ -77,6 +79,68 @@ __device__ void take_sample(const T* gradient, const float* residual, const Segm
     atomicMax(&sample.gradients.largest_bits, largest_gradient);
     atomicAdd(&sample.elements, elements);
   }
+}
+
+/// Where the blocks that share a segment's sample pool it. All zero between steps.
+struct PooledSample {
+  Sample sample;
+  Word arrived;
+};
+
+/// One multiprocessor fetches scattered elements slowly, so large segments share the work.
+struct Sampling {
+  /// Only segments this long have a pool, which keeps scratch under 0.1 byte an element.
+  static constexpr int pooled_tiles = 96;
+
+  PooledSample* pools = nullptr;
+  int shares = 1;
+
+  /// Such segments start at least pooled_tiles apart, so each has its own.
+  [[nodiscard]] __device__ PooledSample& pool_of(const Segment& segment) const {
+    return pools[segment.tiles_before / pooled_tiles];
+  }
+};
+
+inline constexpr int sample_words = sizeof(Sample) / sizeof(Word);
+
+/// Returns true in the last block to arrive, whose `sample` then holds all shares.
+__device__ inline bool pool_sample(Sample& sample, PooledSample& pool, int shares) {
+  auto* mine = reinterpret_cast<Word*>(&sample);
+  auto* pooled = reinterpret_cast<Word*>(&pool.sample);
+  for (auto index = static_cast<int>(threadIdx.x); index < sample_words; index += plan_threads) {
+    if (mine[index] == 0) continue;
+    if (mine + index == &sample.sums.largest_bits || mine + index == &sample.gradients.largest_bits) {
+      atomicMax(pooled + index, mine[index]);
+    } else {
+      atomicAdd(pooled + index, mine[index]);
+    }
+  }
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicAdd(&pool.arrived, 1U) + 1 == static_cast<Word>(shares);
+    __threadfence();
+  }
+  if (__syncthreads_or(last) == 0) return false;
+
+  constexpr int loads = (sample_words + plan_threads - 1) / plan_threads;
+  Word words[loads];
+#pragma unroll
+  for (int load = 0; load < loads; ++load) {
+    const int index = (load * plan_threads) + static_cast<int>(threadIdx.x);
+    words[load] = index < sample_words ? __ldcg(pooled + index) : 0;
+  }
+#pragma unroll
+  for (int load = 0; load < loads; ++load) {
+    const int index = (load * plan_threads) + static_cast<int>(threadIdx.x);
+    if (words[load] == 0) continue;
+    mine[index] = words[load];
+    pooled[index] = 0;
+  }
+  if (threadIdx.x == 0) pool.arrived = 0;
+  __syncthreads();
+  return true;
 }
 
 /// Half of the block takes each histogram, from its highest bin down.
@@ -125,35 +189,42 @@ __device__ inline void clear(const CodecMemory& memory, const Clearing& clearing
 
 __global__ void __launch_bounds__(plan_threads)
     plan_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch,
-                const Clearing clearing) {
+                const Sampling sampling, const Clearing clearing) {
   const auto block = static_cast<int>(blockIdx.x);
-  if (block >= batch.segments) {
-    clear(memory, clearing, block - batch.segments, static_cast<int>(gridDim.x) - batch.segments);
+  const int samplers = batch.segments * sampling.shares;
+  if (block >= samplers) {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    clear(memory, clearing, block - samplers, static_cast<int>(gridDim.x) - samplers);
     return;
   }
-  const Segment segment = memory.segments[batch.first_segment + block];
-  SegmentState state = memory.states[batch.first_segment + block];
-  if (segment.raw()) return;
-
-  begin_step(state, static_cast<Word>(memory.totals->skipped_steps));
-
+  const int index = batch.first_segment + (block / sampling.shares);
+  const int share = block % sampling.shares;
+  const Segment segment = memory.segments[index];
   __shared__ Sample sample;
-  auto* sample_words = reinterpret_cast<Word*>(&sample);
-  for (auto index = threadIdx.x; index < sizeof sample / sizeof(Word); index += plan_threads)
-    sample_words[index] = 0;
+  for (auto word = static_cast<int>(threadIdx.x); word < sample_words; word += plan_threads)
+    reinterpret_cast<Word*>(&sample)[word] = 0;
+  wait_for_previous_kernel();
+  const int shares = segment.tiles >= Sampling::pooled_tiles ? sampling.shares : 1;
+  if (segment.raw() || share >= shares) return;
+
+  SegmentState state = memory.states[index];
+  begin_step(state, static_cast<Word>(memory.totals->skipped_steps));
   __syncthreads();
   with_gradient_type(batch.dtype_of(segment), [&](auto type) {
     take_sample(batch.elements_of<const decltype(type)>(segment), memory.residuals + segment.residual,
-                segment, state, memory.method.decay, sample);
+                segment, state, memory.method.decay, share, shares, sample);
   });
   __syncthreads();
+  let_next_kernel_start();
+  if (shares > 1 && !pool_sample(sample, sampling.pool_of(segment), shares)) return;
   make_cumulative(sample);
   if (warp_index() > 0) return;
 
   // Every lane runs the policy, and tries another candidate in its searches.
   plan_step(state, sample, segment, batch.dtype_of(segment), memory.method,
             [](auto test) { return bit_length(__ballot_sync(whole_warp, test(lane_index()))) - 1; });
-  if (lane_index() == 0) memory.states[batch.first_segment + block] = state;
+  if (lane_index() == 0) memory.states[index] = state;
 }
 
 }  // namespace gradwire::native::gpu

@@ -38,12 +38,13 @@ __device__ inline void add_over_warp(double value, double* total) {
   if (lane_index() == 0) atomicAdd(total, value);
 }
 
-/// The sum over this lane and all lower ones.
-__device__ inline Word warp_scan(Word value) {
+/// The sum over this lane and all lower ones of its team of `Lanes`.
+template <int Lanes = 32>
+__device__ Word warp_scan(Word value) {
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
+  for (int distance = 1; distance < Lanes; distance *= 2) {
     const Word lower = __shfl_up_sync(whole_warp, value, distance);
-    if (lane_index() >= distance) value += lower;
+    if (lane_index() % Lanes >= distance) value += lower;
   }
   return value;
 }
