@@ -1,6 +1,0 @@
-if(GRADWIRE_HAS_CUDA)
-  add_executable(codec_speed codec_speed.cu)
-  target_include_directories(codec_speed PRIVATE "${PROJECT_SOURCE_DIR}/src")
-  target_link_libraries(codec_speed PRIVATE gradwire::encode CUDA::cudart_static)
-  gradwire_compile_options(codec_speed)
-endif()
