@@ -105,6 +105,8 @@ class Codec {
   /// Sets `results` to `scale` times the sum of the messages, which lie end to end in the order of their
   /// ranks. Results may be of any of the three gradient types. All are NaN if a message is marked as not
   /// finite, or if the messages disagree on version, layout or step; check() then reports the disagreement.
+  /// So is
+  /// a tile that contradicts its slot. Other damage gives wrong values, but no access out of bounds.
   void decode(ConstView messages, std::span<const View> results, float scale, Stream stream);
 
   /// Like decode, for messages that may be damaged: it inspects them first, and if one is wrong throws and

@@ -95,6 +95,20 @@ TEST_P(BadInput, DamagedSlotsStayInBounds) {
   EXPECT_GT(refused, 90);
 }
 
+TEST_P(BadInput, EveryFlipInAnUpperPartIsRefused) {
+  // Long lists, short ones and bitmaps. The payload starts at word 6 + 2 + 2 + 8, with the ones of tile 0.
+  for (const double bits : {1.0, 0.3, 2.0}) {
+    CodecRig rig(device(), stream(), elements, {.bits = bits});
+    const Bytes sound = rig.encode(GradientSource(Pattern::gaussian, elements, 1).next(elements));
+    for (int bit = 0; bit < 120; bit += 7) {
+      Bytes damaged = sound;
+      damaged[(4 * 18) + (bit / 8)] ^= 1U << (bit % 8);
+      EXPECT_THAT([&] { return rig.decode(damaged); }, fails_with(ErrorCode::bad_message, "is damaged"))
+          << bits << ", bit " << bit;
+    }
+  }
+}
+
 TEST_P(BadInput, NoTensorsIsAValidMessage) {
   CodecRig rig(device(), stream(), 0);
   const Bytes message = rig.encode({});

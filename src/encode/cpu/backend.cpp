@@ -11,6 +11,7 @@ namespace {
 /// Fewer tiles than this do not repay waking a thread.
 constexpr int min_tiles_per_worker = 16;
 constexpr int decode_batch_tiles = 8;
+constexpr std::int64_t large_tensor_elements = 1 << 23;
 
 class CpuBackend final : public Backend {
  public:
@@ -95,7 +96,8 @@ class CpuBackend final : public Backend {
       std::transform(dropped, dropped + elements, sums.begin(), dropped, std::plus{});
     }
     if (verdict != Verdict::good) sums.fill(float_of(nan_bits));
-    kernels_.store(sums.data(), elements, result.dtype, result.slice(segment.start + first, elements).data);
+    kernels_.store(sums.data(), elements, result.dtype, result.slice(segment.start + first, elements).data,
+                   result.size >= large_tensor_elements);
   }
 
   const Layout& layout_;

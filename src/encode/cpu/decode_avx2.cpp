@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "encode/cpu/avx2.hpp"
+#include "core/avx2.hpp"
 #include "encode/cpu/tile_kernels.hpp"
 
 namespace gradwire::native {
@@ -115,11 +115,18 @@ bool accumulate_avx2(const Word* words, TileShape shape, float weight, float* su
          accumulate_list(words, shape.larger_list(), 2, weight, sums);
 }
 
-void store_avx2(const float* sums, int elements, DType dtype, void* result) {
+void store_avx2(const float* sums, int elements, DType dtype, void* result, bool large) {
   with_gradient_type(dtype, [&]<class T>(T /*type*/) {
     int stored = 0;
-    if constexpr (!std::is_same_v<T, float>) stored = store_numbers(sums, elements, static_cast<T*>(result));
-    plain_kernels().store(sums + stored, elements - stored, dtype, static_cast<T*>(result) + stored);
+    if constexpr (!std::is_same_v<T, float>) {
+      stored = store_numbers(sums, elements, static_cast<T*>(result));
+    } else if (large && reinterpret_cast<std::uintptr_t>(result) % sizeof(__m128) == 0) {
+      // These stores do not read their lines first.
+      for (; stored + 4 <= elements; stored += 4)
+        _mm_stream_ps(static_cast<T*>(result) + stored, _mm_loadu_ps(sums + stored));
+      _mm_sfence();
+    }
+    plain_kernels().store(sums + stored, elements - stored, dtype, static_cast<T*>(result) + stored, large);
   });
 }
 

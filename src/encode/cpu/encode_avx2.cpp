@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "encode/cpu/avx2.hpp"
+#include "core/avx2.hpp"
 #include "encode/cpu/tile_kernels.hpp"
 
 namespace gradwire::native {

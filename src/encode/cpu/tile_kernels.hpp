@@ -41,8 +41,8 @@ struct TileKernels {
   /// Adds `weight` times a tile's levels to a tile of sums. Returns false if the bits contradict the shape.
   /// It may read one word past the tile.
   bool (*accumulate)(const Word* words, TileShape shape, float weight, float* sums);
-  /// Stores sums as elements of `dtype`.
-  void (*store)(const float* sums, int elements, DType dtype, void* result);
+  /// Stores sums as elements of `dtype`. A `large` result is part of a tensor that no cache holds.
+  void (*store)(const float* sums, int elements, DType dtype, void* result, bool large);
 };
 
 /// The reference: one element and one bit at a time.
@@ -50,7 +50,7 @@ const TileKernels& plain_kernels();
 #ifdef __x86_64__
 const TileKernels& avx2_kernels();
 bool accumulate_avx2(const Word* words, TileShape shape, float weight, float* sums);
-void store_avx2(const float* sums, int elements, DType dtype, void* result);
+void store_avx2(const float* sums, int elements, DType dtype, void* result, bool large);
 #endif
 /// Throws if this CPU lacks `simd`.
 const TileKernels& kernels_for(Simd simd);

@@ -103,7 +103,7 @@ bool accumulate(const Word* words, TileShape shape, float weight, float* sums) {
          accumulate_list(words, shape.larger_list(), 2, weight, sums);
 }
 
-void store(const float* sums, int elements, DType dtype, void* result) {
+void store(const float* sums, int elements, DType dtype, void* result, bool /*large*/) {
   with_gradient_type(dtype, [&]<class T>(T /*type*/) {
     std::transform(sums, sums + elements, static_cast<T*>(result), [](float sum) { return narrow<T>(sum); });
   });

@@ -112,6 +112,7 @@ class CudaBackend final : public Backend {
   void decode(const Word* messages, int count, std::span<const View> results, float scale,
               Stream stream) override {
     const DeviceScope scope(device_);
+    const bool overlaps = can_overlap_ && !gradwire::gpu::is_capturing(stream);
     // Room for a round of tiles a little larger than average. More would cost resident blocks.
     const int round = std::min(count, round_messages);
     const auto average =
@@ -126,8 +127,8 @@ class CudaBackend final : public Backend {
     const std::size_t shared_bytes = ((4 * all.staging_groups) + all.unpacked_words + 4) * sizeof(Word);
     for (Batch& batch : batches_) {
       bind(results, batch);
-      launch(decode_kernel, {std::max(batch.tiles, 1), decode_threads, shared_bytes}, stream, memory_, batch,
-             all);
+      launch(decode_kernel, {std::max(batch.tiles, 1), decode_threads, shared_bytes, overlaps}, stream,
+             memory_, batch, all);
     }
   }
 

@@ -34,6 +34,7 @@ struct alignas(16) Part {
   const Word* words;
   const Group<Word>* source;
   List lists[2];
+  Word found[2];  ///< By each warp, in the lists that are not unpacked.
 };
 
 /// The first warp looks the tile up in `count` messages, a lane for each. Returns false for a damaged slot.
@@ -61,7 +62,8 @@ __device__ inline bool find_parts(const Word* slot, int count, const Messages& m
                          staged ? groups : 0,
                          staged ? staging[staged_end - groups].values : start - skew,
                          reinterpret_cast<const Group<Word>*>(start - skew),
-                         {ones, larger}};
+                         {ones, larger},
+                         {0, 0}};
   return found.valid || lane_index() >= count;
 }
 
@@ -89,7 +91,7 @@ __device__ inline bool prepare_part(const Part& part, Group<Word>* staging, Word
   return sound;
 }
 
-__device__ inline bool add_part(const Part& part, const Word* unpacked, float* sums) {
+__device__ inline void add_part(Part& part, const Word* unpacked, float* sums) {
   bool whole_lists = false;
 #pragma unroll
   for (int kind = 0; kind < 2; ++kind) {
@@ -99,9 +101,24 @@ __device__ inline bool add_part(const Part& part, const Word* unpacked, float* s
       whole_lists |= part.counts[kind] > 0;
     }
   }
-  if (!whole_lists) return true;
-  return add_lists(part.words, part.unpacked_at[0] < 0 ? part.lists[0] : List{},
-                   part.unpacked_at[1] < 0 ? part.lists[1] : List{}, part.weight, sums);
+  if (!whole_lists) return;
+  const Word found = add_lists(part.words, part.unpacked_at[0] < 0 ? part.lists[0] : List{},
+                               part.unpacked_at[1] < 0 ? part.lists[1] : List{}, part.weight, sums);
+  if (lane_index() == 0) part.found[warp_index()] = found;
+}
+
+/// After add_part: whether the upper parts agree with their counts, and name no position past the tile.
+__device__ inline bool is_sound(const Part& part) {
+  const Word found = part.found[0] + part.found[1];
+  bool sound = true;
+#pragma unroll
+  for (int kind = 0; kind < 2; ++kind) {
+    const List& list = part.lists[kind];
+    if (part.unpacked_at[kind] < 0)
+      sound &= ((found >> (16 * kind)) & 0xFFFFU) == static_cast<Word>(list.count);
+    if (list.low_bits > 0) sound &= (window(part.words, list.fields_start - 1) & 1U) == 0;
+  }
+  return sound;
 }
 
 /// Returns 0, or 1 + the number of a message that this thread found damaged.
@@ -125,9 +142,12 @@ __device__ inline int add_messages(const CodecMemory& memory, const Messages& me
     __syncthreads();
 #pragma unroll 1
     for (int index = 0; index < count; ++index) {
-      if (!add_part(parts[index], unpacked, sums)) damaged = first + index + 1;
+      add_part(parts[index], unpacked, sums);
       __syncthreads();
     }
+    // The lane that writes a part in the next round.
+    const auto mine = static_cast<int>(threadIdx.x);
+    if (mine < count && !is_sound(parts[mine])) damaged = first + mine + 1;
   }
   return damaged;
 }
@@ -240,11 +260,13 @@ __global__ void __launch_bounds__(decode_threads)
   const int number = batch.first_tile + static_cast<int>(blockIdx.x);
   const Segment segment = batch.tiles > 0 ? memory.segments[memory.segment_of_tile[number]] : Segment{};
   const int tile = number - segment.tiles_before;
-  prefetch_ahead(memory, messages, number);
-  const HeaderFindings findings = check_headers(memory, messages);
 #pragma unroll
   for (int index = 0; index < tile_elements / 4; index += decode_threads)
     sum_groups[index + threadIdx.x] = {};
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  prefetch_ahead(memory, messages, number);
+  const HeaderFindings findings = check_headers(memory, messages);
 
   int damaged = 0;
   if (segment.raw()) {

@@ -127,9 +127,9 @@ __device__ void add_slice(const Word* words, const List& list, const Slice<decod
   }
 }
 
-/// The whole block adds a tile's lists. Returns false, having added nothing, if this warp's bits outnumber
-/// their entries.
-__device__ inline bool add_lists(const Word* words, const List ones, const List larger, float weight,
+/// The whole block adds a tile's lists. Returns how many bits this warp found in each, 16 bits apart, and
+/// adds nothing if they outnumber their entries.
+__device__ inline Word add_lists(const Word* words, const List ones, const List larger, float weight,
                                  float* sums) {
   const Slice<decode_threads> one_slice(words, ones, static_cast<int>(threadIdx.x));
   const Slice<decode_threads> larger_slice(words, larger, static_cast<int>(threadIdx.x));
@@ -138,12 +138,12 @@ __device__ inline bool add_lists(const Word* words, const List ones, const List 
   const Word inclusive = warp_scan(mine);
   const Word total = __shfl_sync(whole_warp, inclusive, 31);
   if ((total & 0xFFFFU) > static_cast<Word>(ones.count) || (total >> 16) > static_cast<Word>(larger.count))
-    return false;
+    return total;
   // The second warp counts from the end of each list, so the two need not talk.
   const Word ranks = (warp_index() == 0 ? 0 : (ones.count | (larger.count << 16)) - total) + inclusive - mine;
   add_slice<false>(words, ones, one_slice, static_cast<int>(ranks & 0xFFFFU), weight, sums);
   add_slice<true>(words, larger, larger_slice, static_cast<int>(ranks >> 16), weight, sums);
-  return true;
+  return total;
 }
 
 /// A short list would leave most of the block idle. So teams of a few lanes unpack the short lists of several

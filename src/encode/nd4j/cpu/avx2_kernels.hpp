@@ -2,7 +2,7 @@
 
 // The loops of plain_kernels.hpp in AVX2, for whole words of 16 elements.
 
-#include "encode/cpu/avx2.hpp"
+#include "core/avx2.hpp"
 #include "encode/nd4j/cpu/plain_kernels.hpp"
 
 namespace gradwire::nd4j::avx2 {
