@@ -154,14 +154,23 @@ __device__ inline int add_messages(const CodecMemory& memory, const Messages& me
 
 __device__ inline void add_raw(const CodecMemory& memory, const Messages& messages, const Segment& segment,
                                float* sums) {
-  __syncthreads();
-  for (auto element = static_cast<int>(threadIdx.x); element < segment.elements; element += decode_threads) {
-    const Word* value = messages.words + segment.slot + element;
-    float sum = 0;
-    for (int index = 0; index < messages.count; ++index) {
-      sum = fmaf(float_of(value[index * memory.message_words]), messages.scale, sum);
+  // All of a message's loads are in flight together; one at a time, this block would outlast a bucket's
+  // others.
+  constexpr int loads = max_raw_elements / decode_threads;
+  float mine[loads]{};
+  for (int index = 0; index < messages.count; ++index) {
+    const Word* values = messages.words + (index * memory.message_words) + segment.slot;
+#pragma unroll
+    for (int load = 0; load < loads; ++load) {
+      const int element = (load * decode_threads) + static_cast<int>(threadIdx.x);
+      mine[load] =
+          fmaf(element < segment.elements ? float_of(values[element]) : 0, messages.scale, mine[load]);
     }
-    sum_at(sums, place_of(transposed(element))) = sum;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int load = 0; load < loads; ++load) {
+    sum_at(sums, place_of(transposed((load * decode_threads) + static_cast<int>(threadIdx.x)))) = mine[load];
   }
 }
 
