@@ -213,7 +213,8 @@ __device__ inline HeaderFindings check_headers(const CodecMemory& memory, const 
 /// A lane's positions hold the same columns of rows i and i + 16 side by side.
 template <class T, bool Whole>
 __device__ void store_sums(const float* sums, T* result, int elements) {
-#pragma unroll(Whole ? 8 : 1)
+  constexpr int unrolled = Whole ? 8 : 1;
+#pragma unroll unrolled
   for (int pair = 0; pair < 8; ++pair) {
     const int row = (warp_index() * 8) + pair;
     Group<T> upper;
