@@ -1,9 +1,12 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,10 +16,19 @@
 namespace gradwire {
 
 enum class Exchange : std::uint8_t {
-  gather,  ///< All-gather the encoded messages, and decode them all.
-  dense,   ///< Plain float32 all-reduce.
+  automatic,  ///< Whichever of the next four sends least. `dense` for one rank.
+  gather,     ///< All-gather the encoded messages, and decode them all.
+  sharded,    ///< Each rank sums one shard of the messages, encodes it again, and hands it out.
+  /// Float32 inside a node, and across nodes the smaller of gather and sharded. It needs several nodes of
+  /// equally many ranks, more than one each; otherwise one level is used, and Route::notice says so.
+  two_level,
+  dense,  ///< Plain float32 all-reduce.
+  /// The first half of sharded, for sharded optimizers: a rank gets the mean only in its Sharer::shard of
+  /// each gradient, and the rest is left as it was.
+  reduce_scatter,
 };
 
+/// "auto", "gather", "sharded", "two-level", "dense" or "reduce-scatter".
 [[nodiscard]] std::string_view name_of(Exchange exchange);
 
 /// How a rank's threshold follows its sparsity: the words of its last message for each element.
@@ -47,19 +59,55 @@ struct Nd4jOptions {
   bool sum = false;  ///< Give the sum over ranks, as ND4J does, in place of the mean.
 };
 
-/// All but track_dropped and threads must be the same on all ranks. See CodecOptions for the fields that it
-/// shares; the dense exchange has no use for bits, guard, rounding, decay and step.
+/// All but node, track_dropped and threads must be the same on all ranks. See CodecOptions for the fields
+/// that it shares; the dense exchange has no use for bits, guard, rounding, decay and step.
 struct SharerOptions {
   double bits = 1.0;
-  Exchange exchange = Exchange::gather;
+  Exchange exchange = Exchange::automatic;
   bool guard = true;
   Rounding rounding = Rounding::nearest;
   double decay = 1;
   std::optional<double> step;
-  /// ND4J's codec in place of the native one. The fields above must then keep their defaults.
+  /// One float32 on the transport's device, by which the gradients have been multiplied. Each step reads it
+  /// there; results keep the factor, and residuals are kept without it. It turns rollback on.
+  std::optional<ConstView> loss_scale;
+  /// ND4J's codec in place of the native one, in one bucket. The fields above must then keep their defaults,
+  /// but `exchange` may be gather.
   std::optional<Nd4jOptions> nd4j;
+  /// A step in which any bucket is not finite, on any rank, leaves no trace in the residuals or the step
+  /// sizes. The caller must then discard all of its results. It costs a second residual.
+  bool rollback = false;
+  /// Any number that the ranks of one node share. By default ranks with the same Transport::host are a node.
+  std::optional<int> node;
   bool track_dropped = false;
   int threads = 0;
+};
+
+/// How a step's gradients travel.
+struct Route {
+  Exchange exchange = Exchange::dense;      ///< Never automatic.
+  Exchange across_nodes = Exchange::dense;  ///< The same, except for two_level.
+  std::int64_t bytes_sent = 0;              ///< In a step of one bucket, by the rank that sends most.
+  std::int64_t in_node_bytes = 0;           ///< Likewise; see SharerStats.
+  std::string notice;                       ///< Why two levels are not in use, where one might expect them.
+};
+
+/// The route that a Sharer with the native codec would take. `nodes` holds SharerOptions::node for each rank.
+[[nodiscard]] Route plan_route(std::span<const TensorSpec> tensors, std::span<const int> nodes,
+                               const SharerOptions& options);
+
+/// A range of a tensor's elements.
+struct Shard {
+  std::int64_t first = 0;
+  std::int64_t elements = 0;
+};
+
+/// What Sharer::load found.
+struct Resumed {
+  int ranks = 0;       ///< That saved it.
+  bool exact = false;  ///< Otherwise the residuals were dealt out again, and their mean was kept.
+  /// What this rank gave to save, or rank 0 if the number of ranks has changed.
+  std::vector<std::byte> attachment;
 };
 
 struct Nd4jStats {
@@ -70,13 +118,27 @@ struct Nd4jStats {
 /// This rank's totals since construction.
 struct SharerStats {
   std::int64_t steps = 0;
-  std::int64_t bytes_sent = 0;   ///< Handed to the transport for peers, headers and padding included.
-  std::int64_t dense_bytes = 0;  ///< What a float32 ring all-reduce would have sent.
-  double encode_seconds = 0;     ///< The phases as the device saw them. Waiting for peers counts as exchange.
+  std::int64_t bytes_sent = 0;     ///< Handed to the transport for peers, headers and padding included.
+  std::int64_t in_node_bytes = 0;  ///< The float32 legs of two_level, which bytes_sent leaves out.
+  std::int64_t dense_bytes = 0;    ///< What a float32 ring all-reduce would have sent.
+  double encode_seconds = 0;  ///< The phases as the device saw them. Waiting for peers counts as exchange.
   double exchange_seconds = 0;
   double decode_seconds = 0;
   CodecStats codec;  ///< With the dense exchange the density is 1, and nothing is owed or dropped.
   Nd4jStats nd4j;    ///< Zeros unless ND4J's codec is in use.
+};
+
+namespace detail {
+struct BucketPlan;
+}
+
+/// Tensors that travel together, and the memory for their messages. Sharer::bucket makes one.
+class Bucket {
+ private:
+  friend class Sharer;
+  explicit Bucket(std::shared_ptr<detail::BucketPlan> plan) : plan_(std::move(plan)) {}
+
+  std::shared_ptr<detail::BucketPlan> plan_;
 };
 
 /// Averages gradients over the ranks of a transport, on its device. What a step does not deliver stays in
@@ -91,18 +153,48 @@ class Sharer {
   Sharer& operator=(Sharer&&) noexcept;
   ~Sharer();
 
-  /// Collective, in stream order. Replaces the gradients, given in the order of the tensors, by their mean
-  /// over ranks; all ranks get the same bits. If any gradient holds inf or NaN, all become NaN on all ranks,
-  /// and the next step is unharmed. It allocates nothing, and on NCCL does not wait for the GPU.
+  /// Collective, in stream order: one step. Replaces the gradients, given in the order of the tensors, by
+  /// their mean over ranks; all ranks get the same bits. If any gradient holds inf or NaN, all become NaN on
+  /// all ranks, and the next step is unharmed. It allocates nothing, and on NCCL does not wait for the GPU.
   /// With ND4J's codec it does wait, until the transport's deadline, so no CUDA graph can hold it.
   void average(std::span<const View> gradients, Stream stream = nullptr);
 
-  /// Waits for `stream` until the transport's deadline, and throws what went wrong in the steps on it. On
-  /// NCCL, call it before anything that waits for the GPU without a deadline, as freeing memory and ~Sharer
-  /// do.
+  /// Collective. Groups the tensors with these indices for start. Residuals belong to tensors, so buckets may
+  /// be made at any time and may overlap; with gather and sharded, results do not depend on the grouping.
+  /// It frees the memory of average, whose next call allocates it again.
+  [[nodiscard]] Bucket bucket(std::span<const std::size_t> tensors);
+
+  /// Collective, in the same order on all ranks. Begins to average a bucket's gradients, given in the
+  /// bucket's order, after the work now on `stream`, and returns. Leave them and the transport alone until
+  /// wait. A step may start each tensor once; one that it leaves out keeps its residual. NaN spreads over a
+  /// bucket.
+  void start(const Bucket& bucket, std::span<const View> gradients, Stream stream = nullptr);
+
+  /// Collective. Ends the step: later work on `stream` sees the results of all started buckets. On NCCL it
+  /// does not wait for the GPU. The calls below are for use between steps.
+  void wait(Stream stream = nullptr);
+
+  /// Waits for `stream` until the transport's deadline, and throws what went wrong in the steps on it.
   void synchronize(Stream stream = nullptr);
 
-  /// What this rank still owes for a tensor, in float32; zeros with the dense exchange.
+  /// Collective. Waits for `stream`, and writes this rank's state and `attachment` to one file in
+  /// `directory`, which it makes if need be. Only once all ranks' files are safe are older checkpoints there
+  /// removed.
+  void save(const std::filesystem::path& directory, std::span<const std::byte> attachment = {},
+            Stream stream = nullptr);
+
+  /// Collective. Resumes from the newest complete checkpoint in `directory`, or returns nothing if there is
+  /// none. If one is damaged or holds other tensors, all ranks throw and nothing has changed.
+  /// Capture CUDA graphs afterwards.
+  [[nodiscard]] std::optional<Resumed> load(const std::filesystem::path& directory, Stream stream = nullptr);
+
+  /// With ND4J's codec, whose messages vary in size, its counts are 0.
+  [[nodiscard]] const Route& route() const;
+
+  /// The part of a tensor whose mean `rank` gets: all of it, except with reduce_scatter. It may be empty.
+  [[nodiscard]] Shard shard(std::string_view name, int rank) const;
+
+  /// What this rank still owes for a tensor, in float32. The dense exchange owes only what it loaded.
   [[nodiscard]] ConstView residual(std::string_view name);
 
   /// The sum of what this rank dropped from a tensor, in float32. Needs track_dropped.

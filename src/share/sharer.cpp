@@ -18,7 +18,7 @@ void refuse_native_settings(const SharerOptions& options) {
     if (!kept) fail(ErrorCode::invalid_argument, name, " must keep its default with the nd4j codec");
   };
   require(options.bits == usual.bits, "bits");
-  require(options.exchange == usual.exchange, "exchange");
+  require(options.exchange == usual.exchange || options.exchange == Exchange::gather, "exchange");
   require(options.guard == usual.guard, "guard");
   require(options.rounding == usual.rounding, "rounding");
   require(options.decay == usual.decay, "decay");
@@ -33,6 +33,8 @@ std::string_view name_of(Exchange exchange) {
       return "gather";
     case Exchange::dense:
       return "dense";
+    default:
+      break;
   }
   return "unknown";
 }
@@ -48,12 +50,15 @@ struct Sharer::Impl {
       return;
     }
     switch (options.exchange) {
+      case Exchange::automatic:
       case Exchange::gather:
         exchanger = make_gather_exchanger(*transport, tensors, options);
         return;
       case Exchange::dense:
         exchanger = make_dense_exchanger(*transport, tensors, options);
         return;
+      default:
+        break;
     }
     fail(ErrorCode::invalid_argument, "unknown exchange ", static_cast<int>(options.exchange));
   }
