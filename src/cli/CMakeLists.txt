@@ -1,8 +1,10 @@
 find_package(CLI11 2 REQUIRED)
 find_package(fmt 9 REQUIRED)
+find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 
-gradwire_module(job SOURCES cores.cpp job.cpp rank_groups.cpp USES gradwire::mpi fmt::fmt)
+gradwire_module(job SOURCES cores.cpp job.cpp rank_groups.cpp sigterm.cpp watchdog.cpp
+  USES gradwire::mpi fmt::fmt Threads::Threads)
 
 add_executable(gradwire_program)
 set_target_properties(gradwire_program PROPERTIES OUTPUT_NAME gradwire)

@@ -55,16 +55,17 @@ void add_command(CLI::App& app, Command& command, Request& request) {
   const Help help = command.help();
   CLI::App& subcommand = add_subcommand(app, help);
   subcommand.footer(example_section(help.example));
-  subcommand.callback([&] {
+  Flags flags;
+  command.declare(flags);
+  subcommand.callback([&, timeout = flags.timeout_target()] {
     try {
       command.check_flags();
     } catch (const Error& error) {
       throw CLI::ValidationError(error.what());
     }
     request.command = &command;
+    if (timeout != nullptr) request.timeout = Seconds(*timeout);
   });
-  Flags flags;
-  command.declare(flags);
   flags.toggle("--json", request.json, "Print one JSON document in place of the table");
   for (const Flag& flag : flags.all()) add_flag(subcommand, flag);
 }

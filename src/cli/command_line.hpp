@@ -12,6 +12,7 @@ namespace gradwire::cli {
 struct Request {
   Command* command = nullptr;
   bool json = false;
+  Seconds timeout = default_timeout;
   std::string text;  ///< Help, or the version.
   std::string error;
 };

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "cli/environment.hpp"
@@ -61,6 +62,15 @@ void pose_as_separate_hosts(const Job& job) {
 void Placement::declare(Flags& flags) {
   flags.choice("--device", device, {"auto", "cpu", "cuda"}, "auto is cuda if every rank has a GPU");
   flags.choice("--transport", transport, {"auto", "mpi", "nccl"}, "auto is nccl if ranks have a GPU each");
+  flags.timeout(timeout);
+  flags.integer("--ranks-per-node", ranks_per_node, 1, std::numeric_limits<int>::max(),
+                "Take each N ranks in a row as a node [default: the ranks of a host]");
+}
+
+SharerOptions Connection::place(SharerOptions options) const {
+  options.threads = threads;
+  options.node = node;
+  return options;
 }
 
 std::string Connection::summary() const {
@@ -84,8 +94,12 @@ void Connection::describe(Json& json) const {
 Connection connect(Job& job, const Placement& placement) {
   job.require_same("--device", placement.device);
   job.require_same("--transport", placement.transport);
-  const TransportOptions options{.device = choose_device(job, placement)};
-  Connection connection{.threads = job.threads()};
+  const std::optional<std::int64_t>& per_node = placement.ranks_per_node;
+  job.require_same("--ranks-per-node", per_node ? std::to_string(*per_node) : "");
+  const TransportOptions options{.device = choose_device(job, placement),
+                                 .timeout = Seconds(placement.timeout)};
+  Connection connection{.threads = job.threads(), .timeout = options.timeout};
+  if (per_node) connection.node = static_cast<int>(job.rank() / *per_node);
 
   bool use_nccl = false;
   if (options.device.is_cuda()) {
@@ -106,6 +120,17 @@ Connection connect(Job& job, const Placement& placement) {
       use_nccl ? nccl_transport(MPI_COMM_WORLD, options) : mpi_transport(MPI_COMM_WORLD, options);
   job.keep(connection.transport);
   return connection;
+}
+
+std::string summary_of(const Route& route) {
+  if (route.exchange != Exchange::two_level) return std::string(name_of(route.exchange));
+  return fmt::format("{} ({} across nodes)", name_of(route.exchange), name_of(route.across_nodes));
+}
+
+void describe(const Route& route, Json& json) {
+  json["exchange"] = name_of(route.exchange);
+  json["across_nodes"] = route.exchange == Exchange::two_level ? Json(name_of(route.across_nodes)) : Json();
+  json["notice"] = route.notice.empty() ? Json() : Json(route.notice);
 }
 
 }  // namespace gradwire::cli

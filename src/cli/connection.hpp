@@ -1,12 +1,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "cli/flags.hpp"
 #include "cli/job.hpp"
 #include "cli/report.hpp"
-#include "gradwire/transport.hpp"
+#include "gradwire/sharer.hpp"
 
 namespace gradwire::cli {
 
@@ -14,8 +15,10 @@ namespace gradwire::cli {
 struct Placement {
   std::string device = "auto";
   std::string transport = "auto";
+  double timeout = default_timeout.count();    ///< In seconds.
+  std::optional<std::int64_t> ranks_per_node;  ///< Without it, a node is a host.
 
-  /// --device and --transport.
+  /// --device, --transport, --timeout and --ranks-per-node.
   void declare(Flags& flags);
 };
 
@@ -24,6 +27,11 @@ struct Connection {
   std::shared_ptr<Transport> transport;  ///< Its device() is this rank's device.
   int threads = 1;
   bool shared_gpu = false;  ///< Some GPU serves more than one rank.
+  Seconds timeout = default_timeout;
+  std::optional<int> node;  ///< This rank's, if --ranks-per-node was given.
+
+  /// `options` with this rank's threads and node.
+  [[nodiscard]] SharerOptions place(SharerOptions options) const;
 
   /// "2 ranks on cpu over mpi, 1 thread a rank".
   [[nodiscard]] std::string summary() const;
@@ -35,5 +43,11 @@ struct Connection {
 /// Collective. Resolves "auto" alike on all ranks: GPUs if every rank has one, dealt out by the rank's place
 /// on its host; NCCL if there are several ranks and no two share a GPU. Makes the GPU the current device.
 [[nodiscard]] Connection connect(Job& job, const Placement& placement);
+
+/// "sharded", or "two-level (gather across nodes)".
+[[nodiscard]] std::string summary_of(const Route& route);
+
+/// Sets the JSON keys exchange, across_nodes and notice. The last two are null where they do not apply.
+void describe(const Route& route, Json& json);
 
 }  // namespace gradwire::cli

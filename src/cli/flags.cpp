@@ -128,14 +128,21 @@ void Flags::toggle(std::string name, bool& target, std::string help) {
 }
 
 void Flags::sharer_options(SharerOptions& target) {
-  static constexpr std::array exchanges{Exchange::gather, Exchange::dense};
+  static constexpr std::array exchanges{Exchange::automatic, Exchange::gather, Exchange::sharded,
+                                        Exchange::two_level, Exchange::dense};
   std::vector<std::string> names(exchanges.size());
   std::ranges::transform(exchanges, names.begin(), [](Exchange exchange) { return name_of(exchange); });
-  one_of("--exchange", names, name_of(target.exchange), "Encoded messages, or a plain float32 all-reduce",
+  one_of("--exchange", names, name_of(target.exchange), "auto is whichever sends least",
          [&target](std::size_t index) { target.exchange = exchanges.at(index); });
   number("--bits", target.bits, min_bits, max_bits,
          fmt::format("Bits sent per element, {} to {}", min_bits, max_bits));
   toggle("--no-guard", target.guard, "Never clip a residual, however stale");
+}
+
+void Flags::timeout(double& seconds) {
+  flags_.push_back({"--timeout", "SECONDS", with_default("How long a rank waits for its peers", seconds),
+                    false, assign_in_range(seconds, 0.1, 1e6, "a number")});
+  timeout_ = &seconds;
 }
 
 void Flags::one_of(std::string name, const std::vector<std::string>& choices, std::string_view initial,

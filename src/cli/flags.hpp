@@ -48,6 +48,11 @@ class Flags {
   /// --exchange, --bits and --no-guard.
   void sharer_options(SharerOptions& target);
 
+  /// --timeout. The program starts the Job with it too.
+  void timeout(double& seconds);
+
+  /// Null if there is no --timeout.
+  [[nodiscard]] const double* timeout_target() const { return timeout_; }
   [[nodiscard]] const std::vector<Flag>& all() const { return flags_; }
 
  private:
@@ -55,6 +60,7 @@ class Flags {
               const std::string& help, std::function<void(std::size_t)> select);
 
   std::vector<Flag> flags_;
+  const double* timeout_ = nullptr;
 };
 
 }  // namespace gradwire::cli

@@ -2,10 +2,9 @@
 
 #include <fmt/core.h>
 #include <mpi.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
+#include <charconv>
 #include <cstdlib>
 #include <numeric>
 #include <thread>
@@ -14,38 +13,32 @@
 #include "cli/cores.hpp"
 #include "cli/environment.hpp"
 #include "cli/rank_groups.hpp"
-#include "gradwire/device.hpp"
+#include "cli/sigterm.hpp"
 #include "gradwire/error.hpp"
 
 namespace gradwire::cli {
 namespace {
 
+constexpr std::string_view lost_peer_advice = "; a peer is dead, frozen, cut off or slower than --timeout";
+
 /// How long a failed rank waits for the others before it aborts them.
 constexpr Seconds failure_grace{5};
-constexpr unsigned finalize_limit_seconds = 20;
+/// How long a rank that gave up lets the other survivors report, before it aborts them.
+constexpr Seconds report_grace{0.5};
+/// For MPI_Abort and MPI_Finalize after a failure. Both wait for the launcher, which may be cut off.
+constexpr Seconds exit_limit{3};
 
-void write_line(std::string_view text) {
-  const std::string line = fmt::format("gradwire: {}\n", text);
-  static_cast<void>(std::fwrite(line.data(), 1, line.size(), stderr));
+/// Empty unless a launcher started this process.
+std::string launcher_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
+    if (std::string rank = environment(name); !rank.empty()) return rank;
+  }
+  return "";
 }
 
-/// A collective cannot be cancelled, and its buffers stay in use, so one that is late ends the job here.
-/// `last_words` is the line to print then.
-void wait_or_abort(MPI_Request& request, Seconds timeout, std::string_view last_words, int exit_status) {
-  constexpr Seconds eager{0.02};
-  const auto start = std::chrono::steady_clock::now();
-  for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;) {
-    const Seconds waited = std::chrono::steady_clock::now() - start;
-    if (waited > timeout) {
-      write_line(last_words);
-      MPI_Abort(MPI_COMM_WORLD, exit_status);
-    }
-    if (waited < eager) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
-  }
+std::string lateness(int rank, Seconds timeout, std::string_view where) {
+  return fmt::format("rank {}: waited {} s for its peers {}{}", rank, timeout.count(), where,
+                     lost_peer_advice);
 }
 
 std::vector<int> ranks_on_this_host(int rank) {
@@ -64,10 +57,12 @@ std::vector<int> ranks_on_this_host(int rank) {
 /// The job's own communicator. MPI's default handler stays on it: an MPI error ends the job.
 class Job::Channel {
  public:
-  Channel(int rank, int size)
+  Channel(int rank, int size, Seconds timeout, Watchdog& watchdog)
       : rank_(rank),
         size_(static_cast<std::size_t>(size)),
-        late_(fmt::format("rank {}: a peer did not answer in {} s", rank, default_timeout.count())) {
+        timeout_(timeout),
+        watchdog_(watchdog),
+        late_(lateness(rank, timeout, "at a meeting of all ranks")) {
     MPI_Comm_dup(MPI_COMM_WORLD, &comm_);
   }
 
@@ -85,7 +80,7 @@ class Job::Channel {
     if (exit_status == 0) {
       wait(request);
     } else {
-      wait_or_abort(request, failure_grace, fmt::format("rank {}: {}", rank_, text), exit_status);
+      wait(request, std::min(failure_grace, timeout_), fmt::format("rank {}: {}", rank_, text), exit_status);
     }
 
     std::vector<int> lengths(size_);
@@ -104,16 +99,29 @@ class Job::Channel {
 
   [[noreturn]] void fail(std::string_view error, int exit_status) {
     if (exit_status_ == 0) exchange(error, exit_status);
+    on_sigterm(OnSigterm::end_quietly);
     if (rank_ == 0) {
       for (const RankGroup& group : group_ranks(errors_)) {
         write_line(group.ranks.size() == size_ ? group.text : group.label() + ": " + group.text);
       }
     }
     // A transport that timed out may have left requests on which MPI_Finalize would wait for ever.
-    alarm(finalize_limit_seconds);
+    const Watchdog::Deadline deadline(watchdog_, exit_limit, "", exit_status_);
     MPI_Finalize();
     std::_Exit(exit_status_);
   }
+
+  [[noreturn]] void abort(std::string_view last_words, int exit_status) const {
+    const Watchdog::Deadline deadline(watchdog_, report_grace + exit_limit, "", exit_status);
+    on_sigterm(OnSigterm::end_quietly);
+    write_line(last_words);
+    std::this_thread::sleep_for(report_grace);
+    MPI_Abort(MPI_COMM_WORLD, exit_status);
+    std::_Exit(exit_status);
+  }
+
+  /// Whether all ranks know of a failure.
+  [[nodiscard]] bool failed() const { return exit_status_ != 0; }
 
   void sum(std::span<double> values) {
     constexpr std::size_t chunk = std::size_t{1} << 24;
@@ -126,7 +134,23 @@ class Job::Channel {
   }
 
  private:
-  void wait(MPI_Request& request) const { wait_or_abort(request, default_timeout, late_, EXIT_FAILURE); }
+  void wait(MPI_Request& request) const { wait(request, timeout_, late_, EXIT_FAILURE); }
+
+  /// A collective cannot be cancelled, and its buffers stay in use, so one that is late ends the job here.
+  void wait(MPI_Request& request, Seconds limit, std::string_view last_words, int exit_status) const {
+    constexpr Seconds eager{0.02};
+    const Watchdog::Deadline if_mpi_blocks(watchdog_, limit + exit_limit, last_words, exit_status);
+    const auto start = std::chrono::steady_clock::now();
+    for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;) {
+      const Seconds waited = std::chrono::steady_clock::now() - start;
+      if (waited > limit) abort(last_words, exit_status);
+      if (waited < eager) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+      }
+    }
+  }
 
   std::vector<std::string> gather_texts(std::string_view text, const std::vector<int>& lengths) {
     std::vector<int> offsets(size_);
@@ -148,26 +172,34 @@ class Job::Channel {
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_;
   std::size_t size_;
+  Seconds timeout_;
+  Watchdog& watchdog_;
   std::string late_;
   std::vector<std::string> errors_;  ///< By rank, once a failure is known to all.
   int exit_status_ = 0;
 };
 
-bool Job::launched() {
-  return !(environment("OMPI_COMM_WORLD_RANK") + environment("PMIX_RANK") + environment("PMI_RANK")).empty();
-}
+bool Job::launched() { return !launcher_rank().empty(); }
 
-Job::Job() {
+Job::Job(Seconds timeout) : timeout_(timeout) {
   // Containers often forbid the reads across processes that Open MPI uses for large messages on one host.
   default_environment("OMPI_MCA_btl_vader_single_copy_mechanism", "none");
   // Alone, Open MPI would start a daemon that needs ssh to be installed.
   if (!launched()) default_environment("OMPI_MCA_ess_singleton_isolated", "1");
 
+  const std::string announced = launcher_rank();
+  std::from_chars(announced.data(), announced.data() + announced.size(), rank_);
+  handle_sigterm(rank_);
+  const std::string late = lateness(rank_, timeout, "to start");
+  const Watchdog::Deadline deadline(watchdog_, timeout, late, EXIT_FAILURE);
+
+  // A Sharer calls MPI from its own thread between start and wait, and says so if MPI cannot allow that.
   int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
-  channel_ = std::make_unique<Channel>(rank_, size_);
+  stuck_ = lateness(rank_, timeout, "in a step");
+  channel_ = std::make_unique<Channel>(rank_, size_, timeout, watchdog_);
   host_ranks_ = ranks_on_this_host(rank_);
 
   const std::string mine = allowed_cpus();
@@ -179,6 +211,8 @@ Job::Job() {
 }
 
 Job::~Job() {
+  const std::string late = lateness(rank_, timeout_, "to exit");
+  const Watchdog::Deadline deadline(watchdog_, timeout_, late, EXIT_FAILURE);
   kept_.clear();
   MPI_Finalize();
 }
@@ -186,6 +220,10 @@ Job::~Job() {
 void Job::meet() { channel_->exchange("", 0); }
 
 std::vector<std::string> Job::gather(std::string_view text) { return channel_->exchange(text, 0); }
+
+bool Job::any(bool mine) {
+  return std::ranges::any_of(gather(mine ? "1" : ""), [](const std::string& text) { return !text.empty(); });
+}
 
 void Job::require_same(std::string_view what, std::string_view value) {
   const std::vector<RankGroup> groups = group_ranks(gather(value.empty() ? "nothing" : value));
@@ -208,6 +246,13 @@ void Job::note(std::string_view text) const {
 
 void Job::keep(std::shared_ptr<void> object) { kept_.push_back(std::move(object)); }
 
+Watchdog::Deadline Job::guard_step() { return {watchdog_, timeout_ + exit_limit, stuck_, EXIT_FAILURE}; }
+
 void Job::fail(std::string_view error, int exit_status) { channel_->fail(error, exit_status); }
+
+void Job::abandon(std::string_view error) {
+  if (channel_->failed()) channel_->fail(error, EXIT_FAILURE);
+  channel_->abort(fmt::format("rank {}: {}{}", rank_, error, lost_peer_advice), EXIT_FAILURE);
+}
 
 }  // namespace gradwire::cli

@@ -6,16 +6,18 @@
 #include <string_view>
 #include <vector>
 
+#include "cli/watchdog.hpp"
+
 namespace gradwire::cli {
 
 /// The ranks that run one command: those of mpirun, or this process alone. It starts and ends MPI.
 ///
 /// A rank that fails brings its error to the others' next collective call on the Job, which throws. Each
 /// distinct error is then printed once. If the others do not come within a few seconds, the rank prints its
-/// error itself and aborts them. Every wait ends at default_timeout.
+/// error itself and aborts them. Every wait ends at the timeout, those of MPI's start and end too.
 class Job {
  public:
-  Job();
+  explicit Job(Seconds timeout = default_timeout);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   ~Job();
@@ -38,6 +40,9 @@ class Job {
   /// Collective. Every rank's text, in rank order. For short texts.
   [[nodiscard]] std::vector<std::string> gather(std::string_view text);
 
+  /// Collective. Whether any rank passes true.
+  [[nodiscard]] bool any(bool mine);
+
   /// Collective. Unless all ranks give the same value, all throw an error that names ranks and values.
   void require_same(std::string_view what, std::string_view value);
 
@@ -51,12 +56,22 @@ class Job {
   /// waits for its peers.
   void keep(std::shared_ptr<void> object);
 
+  /// Hold it during a step. A transport checks its deadline between MPI calls, and a peer that freezes at the
+  /// wrong moment can block one of those; this ends the process a few seconds after the timeout.
+  [[nodiscard]] Watchdog::Deadline guard_step();
+
   /// Ends the whole job because of this rank's error, or of the peer's error that a call has thrown.
   [[noreturn]] void fail(std::string_view error, int exit_status);
+
+  /// Like fail, for an error that says that a peer is lost: it is printed at once.
+  [[noreturn]] void abandon(std::string_view error);
 
  private:
   class Channel;
 
+  Seconds timeout_;
+  std::string stuck_;
+  Watchdog watchdog_;
   std::unique_ptr<Channel> channel_;
   int rank_ = 0;
   int size_ = 1;

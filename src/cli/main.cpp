@@ -77,10 +77,13 @@ int run(int argc, const char* const* argv) {
     return 0;
   }
 
-  Job job;
+  Job job(request.timeout);
   if (!request.error.empty()) job.fail(request.error, usage_status);
   try {
     serve(request, job, output);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::timeout || error.code() == ErrorCode::transport) job.abandon(error.what());
+    job.fail(error.what(), failure_status);
   } catch (const std::bad_alloc&) {
     job.fail("out of memory", failure_status);
   } catch (const std::exception& error) {
