@@ -1,16 +1,22 @@
 #include "support/heap_counter.hpp"
 
+#include <atomic>
 #include <cstdlib>
 #include <new>
 
 namespace {
 thread_local std::int64_t allocations = 0;
-}
+std::atomic<std::int64_t> all_allocations = 0;
+}  // namespace
 
 std::int64_t gradwire::test::heap_allocations() { return allocations; }
 
+std::int64_t gradwire::test::heap_allocations_in_process() { return all_allocations; }
+
 void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;
+  // Relaxed, so that it orders no threads, and hides no race from ThreadSanitizer.
+  all_allocations.fetch_add(1, std::memory_order_relaxed);
   return std::malloc(bytes == 0 ? 1 : bytes);
 }
 

@@ -52,8 +52,9 @@ int world_size() {
   return size;
 }
 
-int run_tests_in_world(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
+int run_tests_in_world(int argc, char** argv, int thread_level) {
+  int provided = 0;
+  MPI_Init_thread(&argc, &argv, thread_level, &provided);
   let_nccl_ranks_share_a_gpu();
   if (world_rank() != 0) GTEST_FLAG_SET(brief, true);
   Transports transports;
