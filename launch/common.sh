@@ -76,6 +76,12 @@ missing_packages() {
         has_header gmock/gmock.h || echo libgmock-dev
         python_with 'pytest, numpy' >/dev/null || printf '%s\n' python3-pytest python3-numpy
         ;;
+      cluster)
+        has_command mpirun || echo openmpi-bin
+        has_command unshare || echo util-linux
+        has_command mount || echo mount
+        PATH=$PATH:/usr/sbin:/sbin has_command tc || echo iproute2
+        ;;
       properties) has_header rapidcheck.h || echo librapidcheck-dev ;;
       fuzz)
         has_command clang++-22 || echo clang-22
@@ -90,7 +96,7 @@ missing_packages() {
         has_command shellcheck || echo shellcheck
         python_with ensurepip >/dev/null || echo python3-venv
         ;;
-      *) die "unknown group '$group'; the groups are program, tests, properties, fuzz and lint" ;;
+      *) die "unknown group '$group'; the groups are program, cluster, tests, properties, fuzz and lint" ;;
     esac
   done
 }
