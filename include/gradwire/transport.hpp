@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,6 +15,13 @@ namespace gradwire {
 struct TransportOptions {
   Device device;                      ///< Where this rank's data lies.
   Seconds timeout = default_timeout;  ///< The deadline of each wait for a peer.
+};
+
+/// How a transport's collectives get their work done.
+enum class Progress : std::uint8_t {
+  queued,      ///< They only queue it on the stream: NCCL.
+  any_thread,  ///< They wait for the peers, on whichever thread calls.
+  one_thread,  ///< They wait, and only MPI's main thread may call: MPI under less than MPI_THREAD_SERIALIZED.
 };
 
 /// Moves bytes between ranks. Every rank makes the same collective calls, in the same order and with the same
@@ -30,20 +38,25 @@ class Transport {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
   [[nodiscard]] virtual Device device() const = 0;
+  /// The name of this rank's machine.
+  [[nodiscard]] virtual std::string host() const = 0;
+  [[nodiscard]] virtual Progress progress() const = 0;
 
   /// Local. Sets aside what the three collectives below need for views of up to `bytes`, so that they do not
-  /// allocate.
+  /// allocate. For all_to_all, that is all sent and all received views together.
   virtual void reserve(std::size_t bytes) = 0;
 
   /// Collective, in place, in stream order. `data` lies on device() and has size() equal parts. Part rank()
   /// is sent, and the other parts are received. NCCL only queues the work; the others may wait for it.
   virtual void all_gather(View data, Stream stream) = 0;
 
-  /// Like all_gather, but only the first `used[r]` elements of part r travel, and the rest of each part is
-  /// left alone. All ranks pass the same `used`, a count for each rank.
-  virtual void all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) = 0;
+  /// Collective, in stream order. Sends `sent[r]` to rank r and fills `received[r]` from it; there is a view
+  /// for each rank. The two ends agree on each size in bytes, which may be 0, and this rank's own entries are
+  /// empty. Sent views may overlap each other, but no received one.
+  virtual void all_to_all(std::span<const ConstView> sent, std::span<const View> received, Stream stream) = 0;
 
-  /// Collective, in place, in stream order. Sums float32 `data` over ranks; all get the same bits.
+  /// Collective, in place, in stream order. Sums float32 `data` over ranks; all get the same bits. NCCL also
+  /// takes bfloat16.
   virtual void all_reduce(View data, Stream stream) = 0;
 
   /// Collective. Like all_gather, for host memory whatever device() is, and complete on return. For

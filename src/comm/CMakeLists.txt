@@ -8,7 +8,7 @@ if(GRADWIRE_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI 3 REQUIRED COMPONENTS CXX)
   gradwire_module(mpi
-    SOURCES mpi/communicator.cpp mpi/info.cpp mpi/transport.cpp
+    SOURCES mpi/communicator.cpp mpi/courier.cpp mpi/info.cpp mpi/transport.cpp
     USES gradwire::comm MPI::MPI_CXX)
   target_compile_definitions(gradwire_mpi PUBLIC GRADWIRE_WITH_MPI)
 endif()

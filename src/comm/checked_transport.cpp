@@ -1,11 +1,16 @@
 #include "comm/checked_transport.hpp"
 
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
 #include "core/fail.hpp"
 
 namespace gradwire::comm {
 namespace {
 
-void check_view(const char* call, View data, Device device) {
+void check_view(const char* call, ConstView data, Device device) {
   if (data.size < 0 || (data.size > 0 && data.data == nullptr)) {
     fail(ErrorCode::invalid_argument, call, " was given a view of ", data.size, " elements at ", data.data);
   }
@@ -25,6 +30,25 @@ void check_timeout(Seconds timeout) {
     fail(ErrorCode::invalid_argument, "the timeout must be above 0 and at most ", longest.count(), " s, not ",
          timeout.count());
   }
+}
+
+std::string this_host() {
+  std::array<char, 256> name{};
+  if (gethostname(name.data(), name.size() - 1) != 0) fail(ErrorCode::unavailable, "gethostname failed");
+  return name.data();
+}
+
+std::string list_ranks(std::vector<int> ranks) {
+  constexpr std::size_t most_named = 8;
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t index = 0; index < ranks.size(); ++index) {
+    if (index == most_named) return concat(text, " and ", ranks.size() - index, " more");
+    if (index > 0) text += index + 1 == ranks.size() ? " and " : ", ";
+    text += std::to_string(ranks[index]);
+  }
+  return text;
 }
 
 void CheckedTransport::check_usable() const {
@@ -62,30 +86,34 @@ void CheckedTransport::all_gather(View data, Stream stream) {
   if (size_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather(bytes, stream); });
 }
 
-void CheckedTransport::all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) {
+void CheckedTransport::all_to_all(std::span<const ConstView> sent, std::span<const View> received,
+                                  Stream stream) {
   check_usable();
   check_caller(stream);
-  check_view("all_gather_uneven", data, device());
-  check_parts("all_gather_uneven", data);
-  if (used.size() != used_bytes_.size()) {
-    fail(ErrorCode::invalid_argument, "all_gather_uneven got ", used.size(), " counts for ", size_, " ranks");
+  if (sent.size() != sent_bytes_.size() || received.size() != sent_bytes_.size()) {
+    fail(ErrorCode::invalid_argument, "all_to_all got ", sent.size(), " sent and ", received.size(),
+         " received views for ", size_, " ranks");
   }
-  const std::int64_t part = data.size / size_;
-  for (std::size_t rank = 0; rank < used.size(); ++rank) {
-    if (used[rank] < 0 || used[rank] > part) {
-      fail(ErrorCode::invalid_argument, "all_gather_uneven cannot take ", used[rank], " elements of rank ",
-           rank, " from a part of ", part);
-    }
-    used_bytes_[rank] = used[rank] * static_cast<std::int64_t>(size_of(data.dtype));
+  for (int peer = 0; peer < size_; ++peer) {
+    check_view("all_to_all", sent[peer], device());
+    check_view("all_to_all", received[peer], device());
+    sent_bytes_[peer] = sent[peer].as_bytes();
+    received_bytes_[peer] = received[peer].as_bytes();
   }
-  if (size_ > 1) attempt([&] { do_all_gather_uneven(data.as_bytes(), used_bytes_, stream); });
+  if (sent[rank_].size > 0 || received[rank_].size > 0) {
+    fail(ErrorCode::invalid_argument, "all_to_all needs empty views for its own rank, ", rank_);
+  }
+  if (size_ > 1) attempt([&] { do_all_to_all(sent_bytes_, received_bytes_, stream); });
 }
 
 void CheckedTransport::all_reduce(View data, Stream stream) {
   check_usable();
   check_caller(stream);
   check_view("all_reduce", data, device());
-  detail::check_dtype(DType::float32, data.dtype);
+  if (data.dtype != DType::float32 && (data.dtype != DType::bfloat16 || !sums_bfloat16())) {
+    fail(ErrorCode::invalid_argument, "the ", name(), " transport cannot sum ", name_of(data.dtype),
+         "; all_reduce takes float32, and on NCCL also bfloat16");
+  }
   if (size_ > 1) attempt([&] { do_all_reduce(data, stream); });
 }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradwire/error.hpp"
@@ -12,6 +13,11 @@ namespace gradwire::comm {
 /// Throws unless the timeout is one that a clock can hold, and above zero.
 void check_timeout(Seconds timeout);
 
+[[nodiscard]] std::string this_host();
+
+/// Such as "rank 2" or "ranks 0, 3 and 7", in order and without repeats. A long list is cut short.
+[[nodiscard]] std::string list_ranks(std::vector<int> ranks);
+
 /// What all transports share. A bad argument is refused before anything is sent, and leaves the transport
 /// usable. Any later error is final, because the ranks may no longer be at the same call.
 class CheckedTransport : public Transport {
@@ -19,28 +25,36 @@ class CheckedTransport : public Transport {
   [[nodiscard]] int rank() const final { return rank_; }
   [[nodiscard]] int size() const final { return size_; }
   [[nodiscard]] Device device() const final { return options_.device; }
+  [[nodiscard]] std::string host() const final { return host_; }
 
   void reserve(std::size_t bytes) final;
   void all_gather(View data, Stream stream) final;
-  void all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) final;
+  void all_to_all(std::span<const ConstView> sent, std::span<const View> received, Stream stream) final;
   void all_reduce(View data, Stream stream) final;
   void all_gather_host(View data) final;
   void synchronize(Stream stream) final;
 
  protected:
-  CheckedTransport(int rank, int size, TransportOptions options)
-      : rank_(rank), size_(size), options_(options), used_bytes_(static_cast<std::size_t>(size)) {}
+  CheckedTransport(int rank, int size, TransportOptions options, std::string host)
+      : rank_(rank),
+        size_(size),
+        options_(options),
+        host_(std::move(host)),
+        sent_bytes_(static_cast<std::size_t>(size)),
+        received_bytes_(sent_bytes_.size()) {}
 
   [[nodiscard]] Seconds timeout() const { return options_.timeout; }
 
  private:
   /// Throws if this transport cannot serve the calling thread or the stream.
   virtual void check_caller(Stream /*stream*/) const {}
+  [[nodiscard]] virtual bool sums_bfloat16() const { return false; }
 
   virtual void do_reserve(std::size_t /*bytes*/) {}
-  /// The collectives see checked views, and more than one rank. The gathers see bytes.
+  /// The collectives see checked views, and more than one rank. All but all_reduce see bytes.
   virtual void do_all_gather(View data, Stream stream) = 0;
-  virtual void do_all_gather_uneven(View data, std::span<const std::int64_t> used_bytes, Stream stream) = 0;
+  virtual void do_all_to_all(std::span<const ConstView> sent, std::span<const View> received,
+                             Stream stream) = 0;
   virtual void do_all_reduce(View data, Stream stream) = 0;
   virtual void do_all_gather_host(View data) = 0;
   virtual void do_synchronize(Stream stream);
@@ -56,7 +70,9 @@ class CheckedTransport : public Transport {
   int rank_;
   int size_;
   TransportOptions options_;
-  std::vector<std::int64_t> used_bytes_;
+  std::string host_;
+  std::vector<ConstView> sent_bytes_;
+  std::vector<View> received_bytes_;
   std::optional<std::string> failure_;
 };
 

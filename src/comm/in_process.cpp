@@ -5,7 +5,6 @@
 #include "comm/checked_transport.hpp"
 #include "comm/meeting.hpp"
 #include "core/fail.hpp"
-#include "core/hash.hpp"
 
 namespace gradwire {
 namespace comm {
@@ -16,12 +15,13 @@ namespace {
 class InProcessTransport final : public CheckedTransport {
  public:
   InProcessTransport(int rank, int size, TransportOptions options, std::shared_ptr<Meeting> meeting)
-      : CheckedTransport(rank, size, options),
+      : CheckedTransport(rank, size, options, this_host()),
         meeting_(std::move(meeting)),
         farewell_(concat("the transport of rank ", rank, " was destroyed")) {}
   ~InProcessTransport() override { meeting_->cancel(farewell_); }
 
   [[nodiscard]] std::string_view name() const override { return "in-process"; }
+  [[nodiscard]] Progress progress() const override { return Progress::any_thread; }
 
  private:
   void do_all_gather(View data, Stream stream) override { gather("all_gather", data, device(), stream); }
@@ -37,14 +37,10 @@ class InProcessTransport final : public CheckedTransport {
     });
   }
 
-  void do_all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
-    const std::int64_t part = data.size / size();
-    together({"all_gather_uneven", data, hash_in(empty_hash, used)}, device(), stream, [&] {
-      for (int peer = 0; peer < size(); ++peer) {
-        if (peer == rank()) continue;
-        copy(meeting_->data_of(peer).slice(peer * part, used[peer]), data.slice(peer * part, used[peer]),
-             stream);
-      }
+  void do_all_to_all(std::span<const ConstView> sent, std::span<const View> received,
+                     Stream stream) override {
+    together({.name = "all_to_all", .sent = sent, .received = received}, device(), stream, [&] {
+      for (int peer = 0; peer < size(); ++peer) copy(meeting_->sent(peer, rank()), received[peer], stream);
     });
   }
 

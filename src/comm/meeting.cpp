@@ -1,7 +1,9 @@
 #include "comm/meeting.hpp"
 
 #include <algorithm>
+#include <utility>
 
+#include "comm/checked_transport.hpp"
 #include "core/fail.hpp"
 
 namespace gradwire::comm {
@@ -48,30 +50,41 @@ void Meeting::record(ErrorCode code, const std::string& text) {
 }
 
 void Meeting::begin_if_calls_agree() {
-  const Call& first = calls_.front();
-  const auto other = std::ranges::find_if(
-      calls_, [&](const Call& call) { return call.name != first.name || call.data.size != first.data.size; });
-  const auto uneven =
-      std::ranges::find_if(calls_, [&](const Call& call) { return call.counts_hash != first.counts_hash; });
-  if (other != calls_.end()) {
-    record(ErrorCode::mismatch,
-           concat("rank 0 called ", first.name, " with ", first.data.bytes(), " bytes, but rank ",
-                  other - calls_.begin(), " called ", other->name, " with ", other->data.bytes(), " bytes"));
-  } else if (uneven != calls_.end()) {
-    record(ErrorCode::mismatch,
-           concat("ranks 0 and ", uneven - calls_.begin(), " called ", first.name, " with different counts"));
+  if (const std::string text = disagreement(); !text.empty()) {
+    record(ErrorCode::mismatch, text);
   } else {
     ++begun_;
     changed_.notify_all();
   }
 }
 
-std::string Meeting::absent_ranks() const {
-  std::string text;
-  for (std::size_t rank = 0; rank < calls_.size(); ++rank) {
-    if (calls_[rank].name.empty()) text += concat(text.empty() ? "" : ", ", "rank ", rank);
+std::string Meeting::disagreement() const {
+  const Call& first = calls_.front();
+  const auto other = std::ranges::find_if(
+      calls_, [&](const Call& call) { return call.name != first.name || call.data.size != first.data.size; });
+  if (other != calls_.end()) {
+    return concat("rank 0 called ", first.name, " with ", first.data.bytes(), " bytes, but rank ",
+                  other - calls_.begin(), " called ", other->name, " with ", other->data.bytes(), " bytes");
   }
-  return text;
+  for (std::size_t to = 0; to < first.received.size(); ++to) {
+    for (std::size_t from = 0; from < calls_.size(); ++from) {
+      const std::int64_t expected = calls_[to].received[from].size;
+      const std::int64_t offered = calls_[from].sent[to].size;
+      if (expected != offered) {
+        return concat("rank ", to, " expected ", expected, " bytes from rank ", from, " in ", first.name,
+                      ", which sent ", offered);
+      }
+    }
+  }
+  return {};
+}
+
+std::string Meeting::absent_ranks() const {
+  std::vector<int> absent;
+  for (std::size_t rank = 0; rank < calls_.size(); ++rank) {
+    if (calls_[rank].name.empty()) absent.push_back(static_cast<int>(rank));
+  }
+  return list_ranks(std::move(absent));
 }
 
 void Meeting::throw_if_failed() const {

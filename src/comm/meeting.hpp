@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,8 +19,9 @@ class Meeting {
  public:
   struct Call {
     std::string_view name;  ///< Empty while the rank is absent.
-    View data;
-    std::uint64_t counts_hash = 0;  ///< Where the ranks' parts are unequal.
+    View data{};
+    std::span<const ConstView> sent{};  ///< These two only in all_to_all.
+    std::span<const View> received{};
   };
 
   Meeting(int ranks, Seconds timeout) : timeout_(timeout), calls_(static_cast<std::size_t>(ranks)) {}
@@ -39,6 +41,7 @@ class Meeting {
 
   /// What `rank` brought. Only for use inside `work`.
   [[nodiscard]] View data_of(int rank) const { return calls_[static_cast<std::size_t>(rank)].data; }
+  [[nodiscard]] ConstView sent(int from, int to) const { return calls_[from].sent[to]; }
 
   /// Fails every collective that has not begun. The first reason stands.
   void cancel(const std::string& reason);
@@ -51,6 +54,8 @@ class Meeting {
   // These need the lock.
   void record(ErrorCode code, const std::string& text);
   void begin_if_calls_agree();
+  /// Empty if the calls fit together.
+  [[nodiscard]] std::string disagreement() const;
   [[nodiscard]] std::string absent_ranks() const;
   void throw_if_failed() const;
 

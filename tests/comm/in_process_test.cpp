@@ -55,9 +55,11 @@ TEST_P(InProcess, UnequalCallsFailAllRanks) {
 TEST_P(InProcess, UnequalCountsFailAllRanks) {
   run_threads(in_process_transports(3, {device(), test_timeout}), [](Peer transport, Stream stream) {
     const Buffer data = Buffer::zeros(device(), DType::float32, 3);
-    const std::vector<std::int64_t> used{1, transport->rank() == 2 ? 0 : 1, 1};
-    EXPECT_THAT([&] { transport->all_gather_uneven(data.view(), used, stream); },
-                fails_with(ErrorCode::mismatch, "ranks 0 and 2 called all_gather_uneven with different"));
+    std::vector<View> received(3);
+    if (transport->rank() == 2) received[0] = data.view();
+    EXPECT_THAT(
+        [&] { transport->all_to_all(std::vector<ConstView>(3), received, stream); },
+        fails_with(ErrorCode::mismatch, "rank 2 expected 12 bytes from rank 0 in all_to_all, which sent 0"));
   });
 }
 

@@ -75,14 +75,15 @@ TEST(Mpi, ARankThatComesAfterTheTimeoutCannotReachTheCallersMemory) {
   MPI_Barrier(MPI_COMM_WORLD);
   auto transport = mpi_transport(MPI_COMM_WORLD, {.timeout = Seconds(1)});
   std::vector<float> data = own_tag(*transport, 1);
-  const std::vector<float> before = data;
   const bool late = world_rank() == 2;
   if (!late) {
     EXPECT_THAT([&] { transport->all_gather(view_of(data), nullptr); },
-                fails_with(ErrorCode::timeout, concat("rank ", world_rank(), " of 3 waited 1 s")));
+                fails_with(ErrorCode::timeout,
+                           concat("rank ", world_rank(), " of 3 waited 1 s for rank 2 in all_gather")));
     expect_refusal(*transport, view_of(data));
     transport.reset();
   }
+  const std::vector<float> before = data;
   MPI_Barrier(MPI_COMM_WORLD);
   // The barriers drive the abandoned collective, which now completes.
   if (late) transport->all_gather(view_of(data), nullptr);

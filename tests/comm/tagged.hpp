@@ -24,6 +24,21 @@ inline std::vector<float> all_tags(const Transport& transport, float first) {
   return tags;
 }
 
+/// The views with which all_to_all does what all_gather does to `data`.
+struct GatherViews {
+  GatherViews(const Transport& transport, View data) : sent(transport.size()), received(transport.size()) {
+    const std::int64_t part = data.size / transport.size();
+    for (int peer = 0; peer < transport.size(); ++peer) {
+      if (peer == transport.rank()) continue;
+      sent[peer] = data.slice(transport.rank() * part, part);
+      received[peer] = data.slice(peer * part, part);
+    }
+  }
+
+  std::vector<ConstView> sent;
+  std::vector<View> received;
+};
+
 inline void expect_working(Transport& transport, Stream stream) {
   const Buffer data = upload(own_tag(transport, 1), transport.device());
   transport.all_gather(data.view(), stream);
@@ -34,6 +49,7 @@ inline void expect_working(Transport& transport, Stream stream) {
 inline void expect_refusal(Transport& transport, View data) {
   const auto refused = fails_with(ErrorCode::transport, "failed earlier");
   EXPECT_THAT([&] { transport.all_gather(data, nullptr); }, refused);
+  EXPECT_THAT([&] { transport.all_to_all({}, {}, nullptr); }, refused);
   EXPECT_THAT([&] { transport.all_reduce(data, nullptr); }, refused);
   EXPECT_THAT([&] { transport.all_gather_host({}); }, refused);
   EXPECT_THAT([&] { transport.reserve(1); }, refused);

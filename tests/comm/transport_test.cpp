@@ -3,6 +3,7 @@
 #include <limits>
 #include <random>
 
+#include "comm/pairs.hpp"
 #include "comm/staging.hpp"
 #include "comm/tagged.hpp"
 #include "comm/together.hpp"
@@ -86,24 +87,14 @@ TEST_P(Transports, AllGatherFillsTheOtherPartsAndNothingElse) {
   });
 }
 
-TEST_P(Transports, AllGatherUnevenMovesOnlyWhatIsUsed) {
+TEST_P(Transports, AllToAllMovesWhatEachPairAgreesOn) {
   on_ranks([](Peer transport, Stream stream) {
-    const std::int64_t piece = comm::largest_part(ranks());
-    const std::vector<std::vector<std::int64_t>> cases{
-        {0, 0, 0, 0, 0}, {0, 7, 1, 33, 2}, {33, 0, 33, 0, 0}, {piece + 5, 3, piece, 0, piece + 1}};
-    for (const std::vector<std::int64_t>& counts : cases) {
-      const std::span used = std::span(counts).first(ranks());
-      const std::int64_t part = std::ranges::max(counts);
-      Bytes expected = fenced_parts(ranks(), part, {});
-      for (int peer = 0; peer < ranks(); ++peer) {
-        if (peer == transport->rank()) continue;
-        std::fill_n(expected.begin() + 1 + (peer * part) + used[peer], part - used[peer], fence);
-      }
-      const Buffer data = upload(fenced_parts(ranks(), part, transport->rank()), device());
-      transport->all_gather_uneven(data.view().slice(1, ranks() * part), used, stream);
-      transport->synchronize(stream);
-      EXPECT_TRUE(download<std::uint8_t>(data.view(), stream) == expected) << testing::PrintToString(counts);
-    }
+    expect_all_to_all(*transport, stream, [](int /*from*/, int /*to*/) { return 0; });
+    expect_all_to_all(*transport, stream, [](int from, int to) { return ((7 * from) + (33 * to)) % 40; });
+    // Groups, of which one is idle; then one long message, in one direction, beside short ones.
+    expect_all_to_all(*transport, stream, [](int from, int to) { return from / 2 == to / 2 ? 1021 : 0; });
+    expect_all_to_all(*transport, stream,
+                      [](int from, int to) { return from == 1 && to == 0 ? (5 * mebibyte) + 3 : to; });
   });
 }
 
@@ -140,7 +131,7 @@ TEST_P(Transports, AllReduceGivesAllRanksTheSameSum) {
 TEST_P(Transports, AllocateNothingAfterReserve) {
   on_ranks([](Peer transport, Stream stream) {
     const Buffer data = Buffer::zeros(device(), DType::float32, ranks() * 1001);
-    const std::vector<std::int64_t> used(ranks(), 1001);
+    const GatherViews views(*transport, data.view().slice(0, ranks() * 500));
     transport->reserve(data.view().bytes());
     // Buffers are counted for the whole process, so no rank may be setting up while another counts.
     const auto wait_for_all = [&] { static_cast<void>(comm::gather_records(*transport, 0)); };
@@ -148,7 +139,7 @@ TEST_P(Transports, AllocateNothingAfterReserve) {
     const std::int64_t buffers = buffer_allocations();
     const std::int64_t objects = heap_allocations();
     transport->all_gather(data.view(), stream);
-    transport->all_gather_uneven(data.view(), used, stream);
+    transport->all_to_all(views.sent, views.received, stream);
     transport->all_reduce(data.view(), stream);
     transport->all_reduce(data.view().slice(0, data.size() - 1), stream);
     transport->synchronize(stream);
@@ -168,13 +159,15 @@ TEST_P(Transports, ABadArgumentIsRefusedAndDoesNoHarm) {
     EXPECT_THAT([&] { transport->all_gather_host(elsewhere); }, fails_with(invalid, "needs data on cpu"));
     EXPECT_THAT([&] { transport->all_reduce(data.view().as_bytes(), stream); }, fails_with(invalid, "uint8"));
     EXPECT_THAT([&] { transport->all_reduce(null, stream); }, fails_with(invalid, "was given a view"));
-    EXPECT_THAT([&] { transport->all_gather_uneven(data.view(), {}, stream); },
-                fails_with(invalid, "0 counts"));
-    for (const std::int64_t count : {std::int64_t{-1}, std::int64_t{2}, std::int64_t{1} << 62}) {
-      const std::vector<std::int64_t> used(ranks(), count);
-      EXPECT_THAT([&] { transport->all_gather_uneven(data.view(), used, stream); },
-                  fails_with(invalid, "cannot take " + std::to_string(count)));
-    }
+    EXPECT_THAT([&] { transport->all_to_all({}, {}, stream); }, fails_with(invalid, "0 sent and 0 received"));
+    const auto receive_from_all = [&](View view) {
+      return [&, view] {
+        transport->all_to_all(std::vector<ConstView>(ranks()), std::vector(ranks(), view), stream);
+      };
+    };
+    EXPECT_THAT(receive_from_all(data.view()), fails_with(invalid, "empty views for its own rank"));
+    EXPECT_THAT(receive_from_all(elsewhere), fails_with(invalid, "not on cuda:7"));
+    EXPECT_THAT(receive_from_all(null), fails_with(invalid, "was given a view"));
     if (ranks() > 1) {
       EXPECT_THAT([&] { transport->all_gather(data.view().slice(0, 1), stream); },
                   fails_with(invalid, "equal parts"));

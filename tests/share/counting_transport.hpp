@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "gradwire/transport.hpp"
+#include "share/nd4j/sizes.hpp"
 
 namespace gradwire::test {
 
@@ -14,16 +15,17 @@ class CountingTransport final : public Transport {
   [[nodiscard]] int rank() const override { return inner_->rank(); }
   [[nodiscard]] int size() const override { return inner_->size(); }
   [[nodiscard]] Device device() const override { return inner_->device(); }
+  [[nodiscard]] std::string host() const override { return inner_->host(); }
+  [[nodiscard]] Progress progress() const override { return inner_->progress(); }
   void reserve(std::size_t bytes) override { inner_->reserve(bytes); }
   void synchronize(Stream stream) override { inner_->synchronize(stream); }
   void all_gather(View data, Stream stream) override {
     sent += static_cast<double>(data.bytes()) * (size() - 1) / size();
     inner_->all_gather(data, stream);
   }
-  void all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
-    last_used = used[rank()];
-    sent += static_cast<double>(data.slice(0, last_used).bytes()) * (size() - 1);
-    inner_->all_gather_uneven(data, used, stream);
+  void all_to_all(std::span<const ConstView> out, std::span<const View> in, Stream stream) override {
+    for (const ConstView& view : out) sent += static_cast<double>(view.bytes());
+    inner_->all_to_all(out, in, stream);
   }
   void all_reduce(View data, Stream stream) override {
     sent += 2 * static_cast<double>(data.bytes()) * (size() - 1) / size();
@@ -31,12 +33,15 @@ class CountingTransport final : public Transport {
   }
   void all_gather_host(View data) override {
     sent += static_cast<double>(data.bytes()) * (size() - 1) / size();
+    if (data.bytes() == size() * sizeof(Announcement)) {
+      last_used = static_cast<const Announcement*>(data.data)[rank()].words;
+    }
     inner_->all_gather_host(data);
     if (damage_host_data) damage_host_data(data);
   }
 
   double sent = 0;
-  std::int64_t last_used = 0;  ///< This rank's count in the last uneven gather.
+  std::int64_t last_used = 0;  ///< The words that this rank last announced for an nd4j message.
   std::function<void(View)> damage_host_data;
 
  private:

@@ -3,8 +3,7 @@
 #include <mpi.h>
 
 #include <memory>
-#include <span>
-#include <vector>
+#include <string>
 
 #include "gradwire/view.hpp"
 
@@ -16,11 +15,19 @@ namespace gradwire::comm {
 /// Throws unless the calling thread may use MPI now.
 void require_mpi();
 
-/// A private copy of an MPI communicator, whose calls have a deadline and throw their errors. After an error
-/// MPI may still use the call's memory, so the caller must keep it for good.
+[[nodiscard]] bool any_thread_may_call_mpi();
+[[nodiscard]] std::string mpi_host();
+
+/// Throws an Error that names `call` unless `status` is success.
+void check_mpi(int status, const char* call);
+
+/// Whether a receive that ended with `status` and `error` met a message of another size than `bytes`.
+[[nodiscard]] bool has_other_size(const MPI_Status& status, int error, std::int64_t bytes);
+
+/// A private copy of an MPI communicator, on which calls return their errors.
 class MpiCommunicator {
  public:
-  /// Collective.
+  /// Collective, with a deadline.
   MpiCommunicator(MPI_Comm original, Seconds timeout);
   MpiCommunicator(const MpiCommunicator&) = delete;
   MpiCommunicator& operator=(const MpiCommunicator&) = delete;
@@ -28,26 +35,16 @@ class MpiCommunicator {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] MPI_Comm get() const { return *comm_; }
 
-  /// The views have size() equal parts, and fewer than 2^31 bytes.
-  void all_gather(View data);
-  void all_to_all(ConstView sent, View received);
-
-  /// Parts of `bytes[r]` bytes lie end to end in `data`, which has fewer than 2^31.
-  void all_gather_uneven(View data, std::span<const std::int64_t> bytes);
+  /// Never frees the copy, so that no later communicator gets its stray messages.
+  void abandon() { abandoned_ = true; }
 
  private:
-  /// Waits for the request that `call` has just started with `status`.
-  void complete(const char* call, int status);
-  [[nodiscard]] int part_bytes(ConstView data) const;
-
-  Seconds timeout_;
   int rank_ = 0;
   int size_ = 0;
   std::shared_ptr<MPI_Comm> comm_;  ///< On the heap, because a copy that timed out may be written later.
-  /// A count for each rank, then an offset for each. MPI reads them until the call has ended.
-  std::shared_ptr<std::vector<int>> layout_;
-  MPI_Request request_ = MPI_REQUEST_NULL;
+  bool abandoned_ = false;
 };
 
 }  // namespace gradwire::comm

@@ -1,151 +1,134 @@
+#include "comm/mpi/transport.hpp"
+
 #include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "comm/add.hpp"
 #include "comm/checked_transport.hpp"
-#include "comm/mpi/communicator.hpp"
+#include "comm/mpi/courier.hpp"
 #include "comm/staging.hpp"
 #include "comm/together.hpp"
-#include "gradwire/mpi.hpp"
 
 namespace gradwire {
 namespace comm {
 namespace {
 
-constexpr std::int64_t float_bytes = sizeof(float);
-
 std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
 
-/// MPI sees only buffers that this class owns, a piece at a time. So counts fit an int, and a collective that
-/// timed out, which cannot be cancelled, never touches the caller's memory.
+/// Every collective is made of messages between pairs of ranks, so a timeout can say who is missing.
 class MpiTransport final : public CheckedTransport {
  public:
-  MpiTransport(std::unique_ptr<MpiCommunicator> comm, TransportOptions options)
-      : CheckedTransport(comm->rank(), comm->size(), options),
+  MpiTransport(std::unique_ptr<MpiCommunicator> comm, TransportOptions options, std::int64_t piece_bytes)
+      : CheckedTransport(comm->rank(), comm->size(), options, mpi_host()),
         comm_(std::move(comm)),
-        part_limit_(largest_part(size())),
-        needs_pinned_(options.device.is_cuda() && !mpi_info().cuda_aware),
-        piece_bytes_(static_cast<std::size_t>(size())) {}
+        progress_(any_thread_may_call_mpi() ? Progress::any_thread : Progress::one_thread),
+        longest_term_(2 * piece_bytes),
+        courier_(*comm_, options.device, piece_bytes, options.timeout),
+        host_courier_(*comm_, Device::cpu(), piece_bytes, options.timeout),
+        sent_(static_cast<std::size_t>(size())),
+        received_(sent_.size()) {}
 
   [[nodiscard]] std::string_view name() const override { return "mpi"; }
+  [[nodiscard]] Progress progress() const override { return progress_; }
 
  private:
   void check_caller(Stream /*stream*/) const override { require_mpi(); }
 
-  /// Room for two pieces: all_reduce sends from one and receives into the other.
+  /// An all-gather of `bytes` sends nearly as many, and receives nearly as many.
   void do_reserve(std::size_t bytes) override {
-    const auto piece = static_cast<std::int64_t>(std::min<std::size_t>(bytes, size() * part_limit_));
-    const std::int64_t floats = 2 * divide_up(piece, size() * float_bytes) * size();
-    if (floats <= staging_.size()) return;
-    staging_ = needs_pinned_ ? Buffer::pinned(device(), DType::float32, floats)
-                             : Buffer(device(), DType::float32, floats);
+    constexpr std::size_t beyond_any_room = std::size_t{1} << 60U;
+    bytes = std::min(bytes, beyond_any_room);
+    const std::int64_t floats = reserve_terms(static_cast<std::int64_t>(bytes / sizeof(float)));
+    courier_.reserve(2 * std::max(bytes, static_cast<std::size_t>(floats) * sizeof(float)));
   }
 
-  void do_all_gather(View data, Stream stream) override {
-    do_reserve(data.bytes());
-    gather_in_pieces(*this, data, staging_.view().as_bytes(), part_limit_, stream, [&](View piece) {
-      drain(stream);
-      comm_->all_gather(piece);
-    });
-    drain(stream);
+  std::int64_t reserve_terms(std::int64_t summed) {
+    const std::int64_t floats = size() * std::min(divide_up(summed, size()), longest_term_);
+    if (floats > terms_.size()) terms_ = Buffer(device(), DType::float32, floats);
+    return floats;
   }
 
-  void do_all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
-    do_reserve(data.bytes());
-    const std::int64_t longest = std::ranges::max(used);
-    for (std::int64_t done = 0; done < longest; done += part_limit_) {
-      std::ranges::transform(used, piece_bytes_.begin(), [&](std::int64_t bytes) {
-        return std::clamp<std::int64_t>(bytes - done, 0, part_limit_);
-      });
-      gather_uneven_piece(data, done, stream);
+  void do_all_to_all(std::span<const ConstView> sent, std::span<const View> received,
+                     Stream stream) override {
+    courier_.exchange("all_to_all", sent, received, stream);
+  }
+
+  void do_all_gather(View data, Stream stream) override { gather(courier_, "all_gather", data, stream); }
+  void do_all_gather_host(View data) override { gather(host_courier_, "all_gather_host", data, nullptr); }
+
+  void gather(Courier& courier, const char* call, View data, Stream stream) {
+    for (int peer = 0; peer < size(); ++peer) {
+      sent_[peer] = part_of(data, rank()).as_bytes();
+      received_[peer] = part_of(data, peer).as_bytes();
     }
-    drain(stream);
-  }
-
-  /// Gathers piece_bytes_ of each part, from byte `first` on.
-  void gather_uneven_piece(View data, std::int64_t first, Stream stream) {
-    const View staging = staging_.view().as_bytes();
-    const std::int64_t part = data.size / size();
-    const auto for_each_owner = [&](auto body) {
-      std::int64_t offset = 0;
-      for (int owner = 0; owner < size(); ++owner) {
-        const std::int64_t bytes = piece_bytes_[owner];
-        body(owner, data.slice((owner * part) + first, bytes), staging.slice(offset, bytes));
-        offset += bytes;
-      }
-    };
-    for_each_owner([&](int owner, View in_data, View staged) {
-      if (owner == rank()) copy(in_data, staged, stream);
-    });
-    drain(stream);
-    comm_->all_gather_uneven(staging, piece_bytes_);
-    for_each_owner([&](int owner, View in_data, View staged) {
-      if (owner != rank()) copy(staged, in_data, stream);
-    });
-  }
-
-  void do_all_gather_host(View data) override {
-    const std::int64_t bytes = std::min(data.size, size() * part_limit_);
-    if (bytes > host_staging_.size()) host_staging_ = Buffer(Device::cpu(), DType::uint8, bytes);
-    gather_in_pieces(*this, data, host_staging_.view(), part_limit_, nullptr,
-                     [&](View piece) { comm_->all_gather(piece); });
-  }
-
-  void do_all_reduce(View data, Stream stream) override {
-    do_reserve(data.bytes());
-    const std::int64_t piece = size() * part_limit_ / float_bytes;
-    for (std::int64_t done = 0; done < data.size; done += piece) {
-      reduce_piece(data.slice(done, std::min(piece, data.size - done)), stream);
-    }
-    drain(stream);
+    courier.exchange(call, sent_, received_, stream);
   }
 
   /// Each rank sums one part, in rank order, and shares the sum. That sends what a ring would, and gives all
   /// ranks the same bits, which MPI_Iallreduce does not promise.
-  void reduce_piece(View data, Stream stream) {
-    const std::int64_t part = divide_up(data.size, size());
-    const View mine = staging_.view().slice(0, size() * part);
-    const View terms = staging_.view().slice(mine.size, mine.size);
-    copy(data, mine.slice(0, data.size), stream);
-    drain(stream);  // The host zeroes the padding at once, while the last piece may still be leaving.
-    zero(mine.slice(data.size, mine.size - data.size), stream);
-    drain(stream);
-    comm_->all_to_all(mine, terms);
-
-    const View sum = mine.slice(rank() * part, part);
-    copy(terms.slice(0, part), sum, stream);
-    for (int peer = 1; peer < size(); ++peer) add(terms.slice(peer * part, part), sum, stream);
-    drain(stream);
-    comm_->all_gather(mine);
-    copy(mine.slice(0, data.size), data, stream);
+  void do_all_reduce(View data, Stream stream) override {
+    const std::int64_t stride = reserve_terms(data.size);
+    for (std::int64_t done = 0; done < data.size; done += stride) {
+      const View stretch = data.slice(done, std::min(stride, data.size - done));
+      sum_own_part(stretch, stream);
+      gather(courier_, "all_reduce", stretch, stream);
+    }
   }
 
-  /// MPI knows nothing of streams, and the next call may come on another one.
-  void drain(Stream stream) const { gradwire::synchronize(device(), stream, timeout()); }
+  void sum_own_part(View data, Stream stream) {
+    const View sum = part_of(data, rank());
+    const auto term_of = [&](int peer) { return terms_.view().slice(peer * sum.size, sum.size); };
+    for (int peer = 0; peer < size(); ++peer) {
+      sent_[peer] = part_of(data, peer).as_bytes();
+      received_[peer] = term_of(peer).as_bytes();
+    }
+    courier_.exchange("all_reduce", sent_, received_, stream);
+    for (int peer = 1; peer < rank(); ++peer) add(term_of(peer), term_of(0), stream);
+    if (rank() > 0) add(term_of(0), sum, stream);
+    for (int peer = rank() + 1; peer < size(); ++peer) add(term_of(peer), sum, stream);
+  }
+
+  /// Where the ranks do not divide the size, the last parts are short or empty.
+  [[nodiscard]] View part_of(View data, int owner) const {
+    const std::int64_t part = divide_up(data.size, size());
+    const std::int64_t first = std::min(owner * part, data.size);
+    return data.slice(first, std::min(part, data.size - first));
+  }
 
   void give_up(const Error& /*cause*/) override {
-    keep_until_exit(std::move(staging_));
-    keep_until_exit(std::move(host_staging_));
+    comm_->abandon();
+    courier_.abandon();
+    host_courier_.abandon();
+    keep_until_exit(std::move(terms_));
   }
 
   std::unique_ptr<MpiCommunicator> comm_;
-  std::int64_t part_limit_;
-  bool needs_pinned_;
-  std::vector<std::int64_t> piece_bytes_;  ///< Each rank's share of an uneven piece.
-  Buffer staging_;
-  Buffer host_staging_;
+  Progress progress_;
+  std::int64_t longest_term_;  ///< In floats: what all_reduce sends a peer in one round.
+  Courier courier_;
+  Courier host_courier_;
+  std::vector<ConstView> sent_;
+  std::vector<View> received_;
+  Buffer terms_;
 };
 
 }  // namespace
+
+std::shared_ptr<Transport> mpi_transport_in_pieces(MPI_Comm comm, TransportOptions options,
+                                                   std::optional<int> piece_bytes) {
+  check_timeout(options.timeout);
+  auto copy = std::make_unique<MpiCommunicator>(comm, options.timeout);
+  const std::int64_t piece = piece_bytes ? *piece_bytes : default_piece_bytes(copy->size());
+  auto transport = std::make_shared<MpiTransport>(std::move(copy), options, piece);
+  succeed_or_fail_together(*transport, [&] { require_available(options.device); });
+  return transport;
+}
+
 }  // namespace comm
 
 std::shared_ptr<Transport> mpi_transport(MPI_Comm comm, TransportOptions options) {
-  comm::check_timeout(options.timeout);
-  auto transport = std::make_shared<comm::MpiTransport>(
-      std::make_unique<comm::MpiCommunicator>(comm, options.timeout), options);
-  comm::succeed_or_fail_together(*transport, [&] { require_available(options.device); });
-  return transport;
+  return comm::mpi_transport_in_pieces(comm, options, std::nullopt);
 }
 
 }  // namespace gradwire

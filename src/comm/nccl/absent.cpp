@@ -13,8 +13,8 @@ NcclInfo nccl_info() { return {.why_unavailable = GRADWIRE_WHY_NO_NCCL}; }
 
 NcclId make_nccl_id() { refuse(); }
 
-std::shared_ptr<Transport> nccl_transport(const NcclId& /*id*/, int /*rank*/, int /*size*/,
-                                          TransportOptions /*options*/) {
+std::shared_ptr<Transport> comm::connect_nccl(const NcclId& /*id*/, int /*rank*/, int /*size*/,
+                                              TransportOptions /*options*/, const std::string& /*host*/) {
   refuse();
 }
 

@@ -88,31 +88,32 @@ void NcclCommunicator::all_gather(View data, Stream stream) {
   complete("ncclAllGather", ncclAllGather(mine.data, data.data, mine.bytes(), ncclUint8, comm_, stream));
 }
 
-/// NCCL has no all-gather of unequal counts, so each rank broadcasts, and a group makes that one launch.
-void NcclCommunicator::all_gather_uneven(View data, std::span<const std::int64_t> used_bytes, Stream stream) {
+/// NCCL would carry out an empty send, so both ends leave it out.
+void NcclCommunicator::all_to_all(std::span<const ConstView> sent, std::span<const View> received,
+                                  Stream stream) {
   is_ready("an earlier NCCL call");
   const gpu::DeviceScope scope(options_.device);
-  const std::int64_t part = data.size / size_;
   check(ncclGroupStart(), "ncclGroupStart");
   try {
-    for (int root = 0; root < size_; ++root) {
-      const View used = data.slice(root * part, used_bytes[root]);
-      if (used.size == 0) continue;
-      check(ncclBroadcast(used.data, used.data, used.bytes(), ncclUint8, root, comm_, stream),
-            "ncclBroadcast");
+    for (int peer = 0; peer < size_; ++peer) {
+      const ConstView out = sent[peer];
+      const View in = received[peer];
+      if (out.size > 0) check(ncclSend(out.data, out.bytes(), ncclUint8, peer, comm_, stream), "ncclSend");
+      if (in.size > 0) check(ncclRecv(in.data, in.bytes(), ncclUint8, peer, comm_, stream), "ncclRecv");
     }
   } catch (const Error&) {
     ncclGroupEnd();  // An open group would swallow this thread's later calls.
     throw;
   }
-  complete("a group of ncclBroadcast", ncclGroupEnd());
+  complete("a group of ncclSend and ncclRecv", ncclGroupEnd());
 }
 
 void NcclCommunicator::all_reduce(View data, Stream stream) {
   is_ready("an earlier NCCL call");
   const gpu::DeviceScope scope(options_.device);
   const auto count = static_cast<std::size_t>(data.size);
-  complete("ncclAllReduce", ncclAllReduce(data.data, data.data, count, ncclFloat32, ncclSum, comm_, stream));
+  const ncclDataType_t type = data.dtype == DType::bfloat16 ? ncclBfloat16 : ncclFloat32;
+  complete("ncclAllReduce", ncclAllReduce(data.data, data.data, count, type, ncclSum, comm_, stream));
 }
 
 void NcclCommunicator::synchronize(Stream stream) const {

@@ -16,9 +16,9 @@ class NcclCommunicator {
   /// Lets queued work finish, or aborts it at the deadline.
   ~NcclCommunicator();
 
-  /// In place. The work is on the stream when these return.
+  /// The work is on the stream when these return.
   void all_gather(View data, Stream stream);
-  void all_gather_uneven(View data, std::span<const std::int64_t> used_bytes, Stream stream);
+  void all_to_all(std::span<const ConstView> sent, std::span<const View> received, Stream stream);
   void all_reduce(View data, Stream stream);
 
   /// Waits for `stream`, or for a peer to fail.

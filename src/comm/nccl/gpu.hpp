@@ -2,9 +2,9 @@
 
 #include <array>
 
-#include "gradwire/device.hpp"
+#include "gradwire/nccl.hpp"
 
-// What the start of a transport needs of NCCL and CUDA. gpu.cpp or absent.cpp defines it.
+// What the start of a transport needs of NCCL and CUDA. Without them, absent.cpp defines it.
 namespace gradwire::comm {
 
 using GpuUuid = std::array<char, 16>;
@@ -14,5 +14,9 @@ void require_nccl(Device device);
 
 [[nodiscard]] Device current_gpu();
 [[nodiscard]] GpuUuid uuid_of(Device device);
+
+/// nccl_transport, for a rank whose machine is called `host`.
+[[nodiscard]] std::shared_ptr<Transport> connect_nccl(const NcclId& id, int rank, int size,
+                                                      TransportOptions options, const std::string& host);
 
 }  // namespace gradwire::comm

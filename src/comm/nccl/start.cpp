@@ -3,6 +3,7 @@
 #include <map>
 #include <string_view>
 
+#include "comm/checked_transport.hpp"
 #include "comm/nccl/gpu.hpp"
 #include "comm/together.hpp"
 #include "core/fail.hpp"
@@ -54,7 +55,11 @@ std::shared_ptr<Transport> detail::start_nccl(Transport& peers, std::optional<De
     if (peers.rank() == 0) id = make_nccl_id();
   });
   id = comm::gather_records(peers, id).front();
-  return nccl_transport(id, peers.rank(), peers.size(), options);
+  return comm::connect_nccl(id, peers.rank(), peers.size(), options, peers.host());
+}
+
+std::shared_ptr<Transport> nccl_transport(const NcclId& id, int rank, int size, TransportOptions options) {
+  return comm::connect_nccl(id, rank, size, options, comm::this_host());
 }
 
 }  // namespace gradwire

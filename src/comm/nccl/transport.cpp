@@ -15,8 +15,8 @@ namespace {
 
 class NcclTransport final : public CheckedTransport {
  public:
-  NcclTransport(const NcclId& id, int rank, int size, TransportOptions options)
-      : CheckedTransport(rank, size, options),
+  NcclTransport(const NcclId& id, int rank, int size, TransportOptions options, std::string host)
+      : CheckedTransport(rank, size, options, std::move(host)),
         part_limit_(largest_part(size)),
         own_stream_(options.device),
         on_host_(Buffer::pinned(options.device, DType::uint8, size * part_limit_)),
@@ -24,19 +24,34 @@ class NcclTransport final : public CheckedTransport {
         comm_(id, rank, size, options) {}
 
   [[nodiscard]] std::string_view name() const override { return "nccl"; }
+  [[nodiscard]] Progress progress() const override { return Progress::queued; }
 
   /// NCCL connects peers at the first use of each algorithm, and picks the algorithm by size.
   void warm_up() {
     for (const std::int64_t part : {std::int64_t{4}, part_limit_}) {
       const View bytes = on_gpu_.view().slice(0, size() * part);
       all_gather(bytes, own_stream_.get());
-      all_gather_uneven(bytes, std::vector(static_cast<std::size_t>(size()), part), own_stream_.get());
       all_reduce({bytes.data, bytes.size / 4, DType::float32, device()}, own_stream_.get());
     }
+    greet_all_peers();
     synchronize(own_stream_.get());
   }
 
  private:
+  /// The first send between two ranks connects all the channels that later ones can use.
+  void greet_all_peers() {
+    std::vector<ConstView> sent(static_cast<std::size_t>(size()));
+    std::vector<View> received(sent.size());
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      sent[peer] = on_gpu_.view().slice(rank(), 1);
+      received[peer] = on_gpu_.view().slice(peer, 1);
+    }
+    all_to_all(sent, received, own_stream_.get());
+  }
+
+  [[nodiscard]] bool sums_bfloat16() const override { return true; }
+
   void check_caller(Stream stream) const override {
     if (stream == cudaStreamPerThread) {
       fail(ErrorCode::invalid_argument,
@@ -48,8 +63,12 @@ class NcclTransport final : public CheckedTransport {
     if (data.size > 0) comm_.all_gather(data, stream);
   }
 
-  void do_all_gather_uneven(View data, std::span<const std::int64_t> used, Stream stream) override {
-    if (std::ranges::max(used) > 0) comm_.all_gather_uneven(data, used, stream);
+  void do_all_to_all(std::span<const ConstView> sent, std::span<const View> received,
+                     Stream stream) override {
+    const auto has_data = [](ConstView view) { return view.size > 0; };
+    if (std::ranges::any_of(sent, has_data) || std::ranges::any_of(received, has_data)) {
+      comm_.all_to_all(sent, received, stream);
+    }
   }
 
   void do_all_reduce(View data, Stream stream) override {
@@ -88,14 +107,15 @@ class NcclTransport final : public CheckedTransport {
 }  // namespace
 }  // namespace comm
 
-std::shared_ptr<Transport> nccl_transport(const NcclId& id, int rank, int size, TransportOptions options) {
-  comm::require_nccl(options.device);
-  comm::check_timeout(options.timeout);
+std::shared_ptr<Transport> comm::connect_nccl(const NcclId& id, int rank, int size, TransportOptions options,
+                                              const std::string& host) {
+  require_nccl(options.device);
+  check_timeout(options.timeout);
   if (rank < 0 || rank >= size) fail(ErrorCode::invalid_argument, "there is no rank ", rank, " among ", size);
   if (id.bytes == NcclId{}.bytes) {
     fail(ErrorCode::invalid_argument, "the NCCL id is empty; all ranks need the one from make_nccl_id");
   }
-  auto transport = std::make_shared<comm::NcclTransport>(id, rank, size, options);
+  auto transport = std::make_shared<NcclTransport>(id, rank, size, options, host);
   transport->warm_up();
   return transport;
 }

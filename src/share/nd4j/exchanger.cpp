@@ -40,7 +40,9 @@ class Nd4jExchanger final : public Exchanger {
         on_host_(device_.is_cuda() ? Buffer::pinned(device_, DType::uint8, tally_bytes)
                                    : Buffer(device_, DType::uint8, tally_bytes)) {
     received_.reserve(static_cast<std::size_t>(transport.size()));
-    transport.reserve(messages_.view().bytes());
+    outgoing_.resize(static_cast<std::size_t>(transport.size()));
+    incoming_.resize(outgoing_.size());
+    transport.reserve(2 * messages_.view().bytes());
   }
 
   bool survey(std::span<const View> gradients, Stream stream) override {
@@ -96,7 +98,12 @@ class Nd4jExchanger final : public Exchanger {
 
   void exchange(Stream stream) override {
     if (!sizes_.all_finite()) return;
-    transport_.all_gather_uneven(messages_.view(), sizes_.words(), stream);
+    for (int peer = 0; peer < transport_.size(); ++peer) {
+      if (peer == transport_.rank()) continue;
+      outgoing_[peer] = slot_of(transport_.rank()).slice(0, message_.words);
+      incoming_[peer] = slot_of(peer).slice(0, sizes_.words()[peer]);
+    }
+    transport_.all_to_all(outgoing_, incoming_, stream);
     bytes_sent_ += message_.words * std::int64_t{sizeof(std::int32_t)} * (transport_.size() - 1);
     // A kernel's first launch may wait for the whole device, and so for a dead peer without a deadline.
     transport_.synchronize(stream);
@@ -205,6 +212,8 @@ class Nd4jExchanger final : public Exchanger {
   Buffer messages_;
   Buffer tallies_;
   Buffer on_host_;
+  std::vector<ConstView> outgoing_;
+  std::vector<View> incoming_;
   std::vector<ConstView> received_;
 
   Nd4jPolicy::Message message_;

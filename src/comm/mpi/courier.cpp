@@ -1,0 +1,170 @@
+#include "comm/mpi/courier.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "comm/checked_transport.hpp"
+#include "comm/staging.hpp"
+#include "core/deadline.hpp"
+#include "core/fail.hpp"
+#include "core/streams.hpp"
+#include "gradwire/mpi.hpp"
+
+namespace gradwire::comm {
+namespace {
+
+constexpr int lanes_per_message = 4;
+
+std::size_t most_lanes(int ranks) { return 2 * static_cast<std::size_t>(ranks - 1) * lanes_per_message; }
+
+}  // namespace
+
+std::int64_t default_piece_bytes(int ranks) { return std::max((2 << 20) / ranks, 32 << 10); }
+
+Courier::Courier(const MpiCommunicator& comm, Device device, std::int64_t piece_bytes, Seconds timeout)
+    : comm_(comm),
+      device_(device),
+      piece_bytes_(piece_bytes),
+      timeout_(timeout),
+      needs_pinned_(device.is_cuda() && !mpi_info().cuda_aware),
+      requests_(most_lanes(comm.size()), MPI_REQUEST_NULL),
+      completed_(requests_.size()),
+      statuses_(requests_.size()) {
+  lanes_.reserve(requests_.size());
+}
+
+void Courier::reserve(std::size_t bytes) {
+  const std::size_t most = requests_.size() * static_cast<std::size_t>(piece_bytes_);
+  const auto room = static_cast<std::int64_t>(std::min(bytes, most));
+  if (room <= room_.size()) return;
+  room_ = needs_pinned_ ? Buffer::pinned(device_, DType::uint8, room) : Buffer(device_, DType::uint8, room);
+}
+
+void Courier::abandon() { keep_until_exit(std::move(room_)); }
+
+void Courier::exchange(const char* call, std::span<const ConstView> sent, std::span<const View> received,
+                       Stream stream) {
+  open_lanes(sent, received);
+  for (Lane& lane : lanes_) {
+    if (!lane.sends()) post(lane);
+  }
+  while (unfinished_ > 0) {
+    if (!poll_until(timeout_, [&] { return copy_pieces(stream) || collect_transfers(call); })) time_out(call);
+  }
+}
+
+void Courier::open_lanes(std::span<const ConstView> sent, std::span<const View> received) {
+  const int ranks = comm_.size();
+  lanes_.clear();
+  for (int tag = 0; tag < lanes_per_message; ++tag) {
+    const std::int64_t first = tag * piece_bytes_;
+    // Each rank begins with another peer, so that they do not all crowd one link.
+    for (int distance = 1; distance < ranks; ++distance) {
+      const int peer = (comm_.rank() + distance) % ranks;
+      if (first < sent[peer].size) lanes_.push_back({peer, tag, sent[peer], {}, first});
+      if (first < received[peer].size) lanes_.push_back({peer, tag, {}, received[peer], first});
+    }
+  }
+  const auto first_piece = [&](const Lane& lane) {
+    return std::min(piece_bytes_, lane.message_bytes() - lane.next);
+  };
+  std::int64_t bytes = 0;
+  for (const Lane& lane : lanes_) bytes += first_piece(lane);
+  reserve(static_cast<std::size_t>(bytes));
+  std::int64_t offset = 0;
+  for (Lane& lane : lanes_) {
+    lane.piece = room_.view().slice(offset, first_piece(lane));
+    offset += lane.piece.size;
+  }
+  unfinished_ = lanes_.size();
+}
+
+/// A GPU copies in batches. One has ended when the stream is idle, and MPI is driven meanwhile.
+bool Courier::copy_pieces(Stream stream) {
+  if (gpu_is_copying_) {
+    if (!gpu::is_idle(device_, stream)) return false;
+    gpu_is_copying_ = false;
+    for (Lane& lane : lanes_) {
+      if (lane.state == Lane::State::copying) after_copy(lane);
+    }
+    return true;
+  }
+  bool copied = false;
+  for (Lane& lane : lanes_) {
+    if (lane.state != Lane::State::due_to_copy) continue;
+    if (lane.sends()) {
+      copy(lane.sent.slice(lane.next, lane.piece.size), lane.piece, stream);
+    } else {
+      copy(lane.piece, lane.received.slice(lane.next, lane.piece.size), stream);
+    }
+    lane.state = Lane::State::copying;
+    if (!device_.is_cuda()) after_copy(lane);
+    copied = true;
+  }
+  gpu_is_copying_ = copied && device_.is_cuda();
+  return copied;
+}
+
+void Courier::after_copy(Lane& lane) {
+  if (lane.sends() || advance(lane)) post(lane);
+}
+
+void Courier::post(Lane& lane) {
+  MPI_Request* const request = &requests_[static_cast<std::size_t>(&lane - lanes_.data())];
+  const auto count = static_cast<int>(lane.piece.size);
+  if (lane.sends()) {
+    check_mpi(MPI_Isend(lane.piece.data, count, MPI_BYTE, lane.peer, lane.tag, comm_.get(), request),
+              "MPI_Isend");
+  } else {
+    check_mpi(MPI_Irecv(lane.piece.data, count, MPI_BYTE, lane.peer, lane.tag, comm_.get(), request),
+              "MPI_Irecv");
+  }
+  lane.state = Lane::State::on_wire;
+}
+
+bool Courier::advance(Lane& lane) {
+  lane.next += lanes_per_message * piece_bytes_;
+  if (lane.next >= lane.message_bytes()) {
+    lane.state = Lane::State::finished;
+    --unfinished_;
+    return false;
+  }
+  lane.piece.size = std::min(piece_bytes_, lane.message_bytes() - lane.next);
+  return true;
+}
+
+bool Courier::collect_transfers(const char* call) {
+  // Data moves only inside MPI, a few fragments a call, so one call between pauses would throttle it.
+  constexpr int tests_between_pauses = 16;
+  int count = 0;
+  int status = MPI_SUCCESS;
+  for (int test = 0; test < tests_between_pauses && count == 0 && status == MPI_SUCCESS; ++test) {
+    status = MPI_Testsome(static_cast<int>(lanes_.size()), requests_.data(), &count, completed_.data(),
+                          statuses_.data());
+  }
+  if (status != MPI_ERR_IN_STATUS) check_mpi(status, "MPI_Testsome");
+  if (count == MPI_UNDEFINED) return false;
+  for (int index = 0; index < count; ++index) {
+    Lane& lane = lanes_[completed_[index]];
+    const int error = status == MPI_SUCCESS ? MPI_SUCCESS : statuses_[index].MPI_ERROR;
+    if (!lane.sends() && has_other_size(statuses_[index], error, lane.piece.size)) {
+      fail(ErrorCode::mismatch, "rank ", comm_.rank(), " expected ", lane.received.size, " bytes from rank ",
+           lane.peer, " in ", call, ", which sent another number");
+    }
+    if (error != MPI_SUCCESS) check_mpi(error, concat(call, " with rank ", lane.peer).c_str());
+    if (!lane.sends() || advance(lane)) lane.state = Lane::State::due_to_copy;
+  }
+  return count > 0;
+}
+
+void Courier::time_out(const char* call) const {
+  std::vector<int> silent;
+  for (const Lane& lane : lanes_) {
+    if (lane.state == Lane::State::on_wire) silent.push_back(lane.peer);
+  }
+  fail(ErrorCode::timeout, "rank ", comm_.rank(), " of ", comm_.size(), " waited ", timeout_.count(),
+       " s for ", gpu_is_copying_ ? "work on " + name_of(device_) : list_ranks(std::move(silent)), " in ",
+       call);
+}
+
+}  // namespace gradwire::comm

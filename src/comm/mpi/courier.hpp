@@ -1,0 +1,74 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "comm/mpi/communicator.hpp"
+#include "gradwire/buffer.hpp"
+
+namespace gradwire::comm {
+
+/// Carries a message to and from every peer at once, a piece at a time. MPI sees only memory that this class
+/// owns. So counts fit an int, and a transfer that timed out never touches the caller's memory.
+///
+/// Each message is dealt over a few lanes, which have a tag and room for one piece each. While one lane
+/// copies, the others keep the wire busy. A lane needs to know nothing but the size of its own message.
+class Courier {
+ public:
+  /// The messages lie on `device`. All ranks give the same `piece_bytes`.
+  Courier(const MpiCommunicator& comm, Device device, std::int64_t piece_bytes, Seconds timeout);
+
+  /// Makes room for exchanges that send and receive up to `bytes` in all.
+  void reserve(std::size_t bytes);
+
+  /// Transport::all_to_all for views of bytes, complete on return. Errors name `call`.
+  void exchange(const char* call, std::span<const ConstView> sent, std::span<const View> received,
+                Stream stream);
+
+  /// After an error, when MPI may use the room at any later time.
+  void abandon();
+
+ private:
+  struct Lane {
+    enum class State : std::uint8_t { due_to_copy, copying, on_wire, finished };
+
+    int peer = 0;
+    int tag = 0;
+    ConstView sent;  ///< One of the two is empty.
+    View received;
+    std::int64_t next = 0;  ///< Where the present piece starts in the message.
+    View piece{};           ///< Its place in the room.
+    State state = State::due_to_copy;
+
+    [[nodiscard]] bool sends() const { return sent.size > 0; }
+    [[nodiscard]] std::int64_t message_bytes() const { return sent.size + received.size; }
+  };
+
+  void open_lanes(std::span<const ConstView> sent, std::span<const View> received);
+  /// These two tell whether anything has happened.
+  bool copy_pieces(Stream stream);
+  bool collect_transfers(const char* call);
+  void after_copy(Lane& lane);
+  void post(Lane& lane);
+  /// Moves on to the lane's next piece, or finishes the lane and returns false.
+  bool advance(Lane& lane);
+  [[noreturn]] void time_out(const char* call) const;
+
+  const MpiCommunicator& comm_;
+  Device device_;
+  std::int64_t piece_bytes_;
+  Seconds timeout_;
+  bool needs_pinned_;
+  Buffer room_;
+  std::vector<Lane> lanes_;
+  std::vector<MPI_Request> requests_;  ///< One for each lane.
+  std::vector<int> completed_;
+  std::vector<MPI_Status> statuses_;
+  std::size_t unfinished_ = 0;
+  bool gpu_is_copying_ = false;
+};
+
+/// Large enough to hide latency and small enough to stay in cache, until many ranks would make it tiny.
+[[nodiscard]] std::int64_t default_piece_bytes(int ranks);
+
+}  // namespace gradwire::comm
