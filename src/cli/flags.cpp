@@ -35,6 +35,18 @@ auto assign_in_range(Target& target, T low, T high, std::string_view kind) {
   };
 }
 
+/// "1.3B" as "1.3e9", which is then read without a rounding error.
+std::string without_suffix(const std::string& text) {
+  static constexpr std::array suffixes{std::pair{"kK", "e3"}, std::pair{"mM", "e6"}, std::pair{"bBgG", "e9"},
+                                       std::pair{"tT", "e12"}};
+  for (const auto& [letters, exponent] : suffixes) {
+    if (!text.empty() && text.find_first_of(letters) == text.size() - 1) {
+      return text.substr(0, text.size() - 1) + exponent;
+    }
+  }
+  return text;
+}
+
 /// A number, or a power with an optional "+N" or "-N". NaN for anything else.
 double evaluate(const std::string& text) {
   const char* at = text.data();
@@ -106,7 +118,7 @@ void Flags::number(std::string name, std::optional<double>& target, double low, 
 void Flags::count(std::string name, std::optional<std::int64_t>& target, std::int64_t high,
                   std::string help) {
   const auto assign = [&target, high](const std::string& text) {
-    const double value = evaluate(text);
+    const double value = evaluate(without_suffix(text));
     if (!(value >= 1 && value <= static_cast<double>(high) && value == std::floor(value))) {
       throw Error(ErrorCode::invalid_argument,
                   fmt::format("expected a whole number from 1 to {}, found '{}'", high, text));

@@ -36,7 +36,7 @@ class Flags {
                std::string help);
   void number(std::string name, std::optional<double>& target, double low, double high, std::string help);
 
-  /// A size from 1 to `high`, written as 4096, 1e8, 2^27 or 2^31+5.
+  /// A size from 1 to `high`, written as 4096, 1e8, 124M, 1.3B, 2^27 or 2^31+5.
   void count(std::string name, std::optional<std::int64_t>& target, std::int64_t high, std::string help);
 
   void choice(std::string name, std::string& target, const std::vector<std::string>& choices,

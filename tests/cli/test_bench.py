@@ -127,7 +127,7 @@ def test_the_table_comes_once_under_mpirun(gradwire):
     [
         *(
             (("--elements", text), f"found '{text}'")
-            for text in ("0", "-4", "1.5", "2^", "2^41", "nan", "1k")
+            for text in ("0", "-4", "1.5", "2^", "2^41", "nan", "1x")
         ),
         (("--elements", "1e12"), "out of memory: 1000000000000 elements need about"),
         (("--elements", "2^31", "--codec", "nd4j"), "at most 2147483647 elements"),
