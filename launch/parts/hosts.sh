@@ -64,12 +64,14 @@ link add host$i $link type veth peer name eth0 $link netns $folder/net
 link set host$i master switch up
 END
     # The kernel's table of learnt neighbours is shared by all namespaces, and too small for many hosts.
+    # Reno is in every kernel and fills a link that drops nothing, where BBR falls short by up to a quarter.
     # shellcheck disable=SC2059 # $mac is a format.
     must nsenter "--net=$folder/net" ip -batch - <<END
 link set lo up
 link set eth0 address $(printf "$mac" $((i + 1)))
-address add 10.0.0.$((i + 1))/24 dev eth0
+address add 10.0.0.$((i + 1))/24 dev eth0 noprefixroute
 link set eth0 up
+route add 10.0.0.0/24 dev eth0 congctl reno
 $(for ((peer = 1; peer <= count; ++peer)); do printf "neighbour add 10.0.0.$peer dev eth0 lladdr $mac\n" $peer; done)
 END
     must tc -batch - <<<"qdisc add dev host$i $shape"

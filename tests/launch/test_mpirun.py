@@ -1,0 +1,122 @@
+"""launch/mpirun. The hosts are those of launch/cluster."""
+
+import os
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from launching import AWKWARD, DESCRIBE, LAUNCH, cluster, descriptions, variables
+
+MPIRUN = LAUNCH / "mpirun"
+# The first host is not the one on which mpirun starts.
+HOSTFILE = "\ufeff# The racks\r\nhost2 slots=2  # two GPUs\r\n\r\n\thost0\r\nhost1 slots = 1"
+
+
+@pytest.mark.parametrize(
+    ("hosts", "options", "cause"),
+    [
+        ("# none\n", "", "names no host"),
+        ("a\n\nb 4\n", "", "hosts, line 3: expected NAME or NAME slots=K, not 'b 4'"),
+        ("-oProxyCommand\n", "", "line 1: expected NAME"),
+        ("a slots=0\n", "", "line 1: slots must be a whole number"),
+        ("a\r\na\r\n", "", "line 2: a is on line 1 too"),
+        ("a slots=3\n", "--gpus 0,1", "a has 3 ranks, and --gpus names only 2"),
+        ("a\n", "--gpus 0;1", "--gpus takes a list"),
+        ("a\n", "--interface eth0,eth1", "--interface takes one name"),
+        ("a\n", "--env NOT_SET_ANYWHERE", "that variable is not set"),
+        ("a\n", "--env 1=2", "--env takes NAME or NAME=VALUE"),
+        ("a\n", "--mca btl tcp", "--mca takes NAME=VALUE"),
+        ("a\n", "--hostfile absent", "cannot read the host file 'absent'"),
+    ],
+)
+def test_bad_input_is_refused(start, tmp_path, hosts, options, cause):
+    (tmp_path / "hosts").write_text(hosts)
+    assert cause in start([MPIRUN, "--dry-run", "--hostfile=hosts", *options.split(), "--", "true"]).refusal()
+
+
+def test_a_dry_run_prints_no_forwarded_value(start):
+    words = shlex.split(
+        start([MPIRUN, "--dry-run", "--env", "TOKEN", "true"], env={"TOKEN": "hush"}).output()
+    )
+    assert words[words.index("TOKEN") - 1] == "-x"
+    assert "hush" not in " ".join(words)
+
+
+def on_host0(script, others="true"):
+    """A command for three hosts: `script` on host0, as if its user had just logged in."""
+    login = 'exec env -i PATH="$PATH" HOME="$PWD" TMPDIR=/dev/shm sh -ec "$0"'
+    return cluster(3, "sh", "-ec", f"{others}; [ $RANK != 0 ] || {login}", script)
+
+
+def launch_line(*options):
+    exports = ["export", "NCCL_DEBUG=WARN", f"NAMED={AWKWARD[3]}", "UNNAMED=1"]
+    options += ("--hostfile", "hosts", "--interface", "eth0", "--gpus", "5,3")
+    options += ("--env", "NAMED", "--env", f"GIVEN={AWKWARD[2]}")
+    return f"{shlex.join(exports)}; {shlex.join(map(str, [MPIRUN, *options, '--', *DESCRIBE, *AWKWARD]))}"
+
+
+def check_ranks(folder):
+    ranks = descriptions(folder)
+    assert [rank["host"] for rank in ranks] == ["host2", "host2", "host0", "host1"]
+    assert variables(ranks, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES") == [
+        ("0", "2", "5"),
+        ("1", "2", "3"),
+        ("0", "1", "5"),
+        ("0", "1", "5"),
+    ]
+    expected = {
+        "WORLD_SIZE": "4",
+        "MASTER_ADDR": "host2",
+        "NCCL_DEBUG": "WARN",
+        "NCCL_SOCKET_IFNAME": "=eth0",
+        "OMPI_MCA_btl_tcp_if_include": "eth0",
+        "NAMED": AWKWARD[3],
+        "GIVEN": AWKWARD[2],
+        "PATH": os.environ["PATH"],
+    }
+    assert set(variables(ranks, *expected)) == {tuple(expected.values())}
+    assert variables(ranks, "UNNAMED") == [(None,), (None,), ("1",), (None,)]  # The others start afresh.
+    assert all(rank["arguments"] == AWKWARD for rank in ranks)
+
+
+@pytest.mark.parametrize("pasted", [False, True])
+def test_ranks_start_as_the_host_file_says(namespaces, start, tmp_path, pasted):
+    (tmp_path / "hosts").write_text(HOSTFILE)
+    agent = tmp_path / "agent"
+    agent.write_text(
+        '#!/bin/sh\ncd /; exec env -i PATH="$PATH" TMPDIR=/dev/shm /dev/shm/cluster/enter "$@"\n'
+    )
+    agent.chmod(0o755)
+    options = ["--mca", f"plm_rsh_agent={agent}"]
+    script = launch_line(*options, "--dry-run") + " >line; . ./line" if pasted else launch_line(*options)
+    start(on_host0(script)).output()
+    check_ranks(tmp_path)
+
+
+@pytest.fixture
+def sshd(namespaces, tmp_path):
+    """A shell command that starts a server on a host, with keys for this test alone. Needs bin/ on PATH."""
+    server = shutil.which("sshd", path="/usr/sbin")
+    if server is None or os.geteuid() != 0:
+        pytest.skip("this needs root and openssh-server")
+    key = tmp_path / "key"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    (tmp_path / "known").write_text("host* " + key.with_suffix(".pub").read_text())
+    (tmp_path / "bin").mkdir()
+    client = tmp_path / "bin/ssh"
+    known = f"-oUserKnownHostsFile={tmp_path}/known"
+    client.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F none -i {key} {known} "$@"\n')
+    client.chmod(0o755)
+    settings = f"-f /dev/null -h {key} -oAuthorizedKeysFile={key}.pub -oStrictModes=no -oPidFile=none"
+    return (
+        f"mount -t tmpfs tmpfs /run; mkdir -m 755 /run/sshd; {server} {settings} -oSetEnv=TMPDIR=/dev/shm; "
+        "touch up$RANK; until [ -e up0 -a -e up1 -a -e up2 ]; do sleep 0.1; done"
+    )
+
+
+def test_ranks_start_over_real_ssh(sshd, start, tmp_path, monkeypatch):
+    (tmp_path / "hosts").write_text(HOSTFILE)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    start(on_host0(launch_line(), others=sshd)).output()
+    check_ranks(tmp_path)
