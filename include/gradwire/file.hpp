@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <system_error>
 
 namespace gradwire {
 
@@ -25,6 +26,9 @@ class Descriptor {
  private:
   int value_ = -1;
 };
+
+/// Waits until the folder's names are on the disk, where the file system and the folder's mode allow that.
+[[nodiscard]] std::error_code sync_folder(const std::filesystem::path& folder);
 
 }  // namespace detail
 
@@ -46,7 +50,7 @@ class InputFile {
 
 /// A file that replaces `path` in one step, or leaves no trace. Until then it has no name, so that it
 /// vanishes even with a killed process; where the file system cannot do that, it has a hidden name beside
-/// `path`.
+/// `path`: ".NAME.RANDOM.partial".
 class StagedFile {
  public:
   /// `bytes` is the length that it will have. Throws now if the path cannot be written, or has no room.
@@ -56,6 +60,7 @@ class StagedFile {
   ~StagedFile() { discard(); }
 
   void append(std::span<const std::byte> data);
+  /// The contents and the name are on the disk when it returns.
   void commit();
 
  private:

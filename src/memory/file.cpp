@@ -35,6 +35,13 @@ void detail::Descriptor::reset(int value) noexcept {
   value_ = value;
 }
 
+std::error_code detail::sync_folder(const std::filesystem::path& folder) {
+  Descriptor opened;
+  opened.reset(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const bool done = opened.get() < 0 ? errno == EACCES : fsync(opened.get()) == 0 || errno == EINVAL;
+  return {done ? 0 : errno, std::generic_category()};
+}
+
 InputFile::InputFile(std::filesystem::path path) : path_(std::move(path)) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   file_.reset(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
@@ -65,7 +72,9 @@ StagedFile::StagedFile(std::filesystem::path path, std::int64_t bytes) : path_(s
   if (!error) target_ = std::filesystem::weakly_canonical(target_, error);
   if (error) give_up(error.value());
   std::random_device random;
-  hidden_ = target_.parent_path() / concat(".gradwire-", random(), '-', random(), ".partial");
+  std::string name = target_.filename().string();
+  if (name.size() > 100) name = "gradwire";  // The hidden name must not pass the file system's limit.
+  hidden_ = target_.parent_path() / concat('.', name, '.', random(), '-', random(), ".partial");
 
   create();
   // Some file systems have no modes, and some cannot reserve room.
@@ -103,7 +112,10 @@ void StagedFile::commit() {
   has_hidden_name_ = true;
   if (std::rename(hidden_.c_str(), target_.c_str()) != 0) give_up(errno);
   has_hidden_name_ = false;
+  // Naming the file has changed its count of links, which some file systems keep apart from the folder.
+  if (fsync(file_.get()) != 0) give_up(errno);
   file_.reset(-1);
+  if (const std::error_code error = detail::sync_folder(target_.parent_path())) give_up(error.value());
 }
 
 void StagedFile::discard() noexcept {
