@@ -4,3 +4,4 @@ gradwire_module(share
   CUDA_SOURCES cuda/kernels.cu cuda/nd4j_kernels.cu
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::encode gradwire::nd4j gradwire::comm)
+add_subdirectory(checkpoint)

@@ -1,0 +1,3 @@
+target_sources(gradwire_share PRIVATE
+  crc32.cpp fetch.cpp flat_state.cpp folder.cpp format.cpp index.cpp load.cpp save.cpp saved_files.cpp
+  saved_mean.cpp)

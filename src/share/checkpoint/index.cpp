@@ -1,0 +1,139 @@
+#include "share/checkpoint/index.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/fail.hpp"
+#include "encode/tensors.hpp"
+#include "share/checkpoint/flat_state.hpp"
+
+namespace gradwire::checkpoint {
+namespace {
+
+void put_number(std::vector<std::byte>& index, std::uint64_t number) {
+  for (int byte = 0; byte < 8; ++byte) index.push_back(static_cast<std::byte>(number >> (8 * byte)));
+}
+
+template <class List>
+void put_list(std::vector<std::byte>& index, const List& list) {
+  put_number(index, list.size());
+  for (const std::byte byte : std::as_bytes(std::span(list))) index.push_back(byte);
+}
+
+class Parser {
+ public:
+  Parser(std::span<const std::byte> index, std::string_view source) : rest_(index), source_(source) {}
+
+  void require(bool holds, const char* otherwise) const {
+    if (!holds) fail(ErrorCode::bad_message, source_, " is damaged: its index ", otherwise);
+  }
+
+  [[nodiscard]] bool at_end() const { return rest_.empty(); }
+
+  std::uint64_t number() {
+    std::uint64_t value = 0;
+    take(&value, sizeof value);
+    return value;
+  }
+
+  template <class List>
+  void list(List& target) {
+    constexpr std::size_t width = sizeof(typename List::value_type);
+    const std::uint64_t count = number();
+    require(count <= rest_.size() / width, "ends too soon");
+    target.resize(count);
+    take(target.data(), count * width);
+  }
+
+ private:
+  void take(void* target, std::size_t bytes) {
+    require(bytes <= rest_.size(), "ends too soon");
+    if (bytes > 0) std::memcpy(target, rest_.data(), bytes);
+    rest_ = rest_.subspan(bytes);
+  }
+
+  std::span<const std::byte> rest_;
+  std::string_view source_;
+};
+
+const TensorSnapshot* find(const std::vector<const TensorSnapshot*>& sorted, const std::string& name) {
+  const auto found = std::ranges::lower_bound(sorted, name, {}, &TensorSnapshot::name);
+  return found != sorted.end() && (*found)->name == name ? *found : nullptr;
+}
+
+}  // namespace
+
+std::vector<std::byte> index_of(const Snapshot& snapshot) {
+  std::vector<std::byte> index;
+  put_list(index, snapshot.codec);
+  put_list(index, snapshot.arrangement);
+  put_list(index, snapshot.history);
+  put_number(index, snapshot.tensors.size());
+  for (const TensorSnapshot* tensor : by_name(snapshot)) {
+    put_list(index, tensor->name);
+    put_number(index, tensor->elements);
+    put_list(index, tensor->history);
+  }
+  return index;
+}
+
+Snapshot parse_index(std::span<const std::byte> index, std::string_view source) {
+  Parser parser(index, source);
+  Snapshot snapshot;
+  parser.list(snapshot.codec);
+  parser.list(snapshot.arrangement);
+  parser.list(snapshot.history);
+  std::uint64_t room = max_total_elements;
+  for (std::uint64_t left = parser.number(); left > 0; --left) {
+    TensorSnapshot tensor;
+    parser.list(tensor.name);
+    parser.require(snapshot.tensors.empty() || snapshot.tensors.back().name < tensor.name,
+                   "has a name twice, or out of order");
+    const std::uint64_t elements = parser.number();
+    parser.require(elements <= room, "has more than 2^40 elements");
+    room -= elements;
+    tensor.elements = static_cast<std::int64_t>(elements);
+    parser.list(tensor.history);
+    snapshot.tensors.push_back(std::move(tensor));
+  }
+  parser.require(parser.at_end(), "goes on after the last tensor");
+  return snapshot;
+}
+
+std::int64_t total_elements(const Snapshot& snapshot) {
+  std::int64_t total = 0;
+  for (const TensorSnapshot& tensor : snapshot.tensors) total += tensor.elements;
+  return total;
+}
+
+void require_resumable(const Snapshot& saved, const Snapshot& now, std::string_view source) {
+  // The file comes last: a long path may be cut when the error travels to the other ranks.
+  const auto refuse = [&](const auto&... why) { fail(ErrorCode::mismatch, why..., " (", source, ")"); };
+  if (saved.codec != now.codec) {
+    refuse("the checkpoint is of the ", saved.codec, " codec, but this job uses the ", now.codec, " codec");
+  }
+  const auto theirs = by_name(saved);
+  const auto ours = by_name(now);
+  const auto spare =
+      std::ranges::find_if(theirs, [&](auto* one) { return find(ours, one->name) == nullptr; });
+  const std::string surplus =
+      spare == theirs.end() ? "" : concat("has a tensor \"", (*spare)->name, "\" that this job lacks");
+  for (const TensorSnapshot* tensor : ours) {
+    const TensorSnapshot* match = find(theirs, tensor->name);
+    if (match == nullptr) {
+      refuse("the checkpoint has no tensor \"", tensor->name, "\"", surplus.empty() ? "" : ", and ", surplus);
+    } else if (match->elements != tensor->elements) {
+      refuse("tensor \"", tensor->name, "\" has ", match->elements, " elements in the checkpoint, but ",
+             tensor->elements, " in this job");
+    }
+  }
+  if (!surplus.empty()) refuse("the checkpoint ", surplus);
+}
+
+void take_histories(const Snapshot& saved, Snapshot& now) {
+  const auto theirs = by_name(saved);
+  now.history = saved.history;
+  for (TensorSnapshot& tensor : now.tensors) tensor.history = find(theirs, tensor.name)->history;
+}
+
+}  // namespace gradwire::checkpoint

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "share/snapshot.hpp"
+
+// The part of a file that holds all of a Snapshot but its views and lanes. `source` names the file in errors.
+namespace gradwire::checkpoint {
+
+[[nodiscard]] std::vector<std::byte> index_of(const Snapshot& snapshot);
+
+/// The tensors come in the order of their names. Throws ErrorCode::bad_message.
+[[nodiscard]] Snapshot parse_index(std::span<const std::byte> index, std::string_view source);
+
+[[nodiscard]] std::int64_t total_elements(const Snapshot& snapshot);
+
+/// Throws ErrorCode::mismatch unless both have the same codec, tensor names and lengths.
+void require_resumable(const Snapshot& saved, const Snapshot& now, std::string_view source);
+
+/// Gives `now` the histories of `saved`, which must be resumable.
+void take_histories(const Snapshot& saved, Snapshot& now);
+
+}  // namespace gradwire::checkpoint

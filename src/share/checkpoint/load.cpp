@@ -1,0 +1,94 @@
+#include <algorithm>
+
+#include "comm/together.hpp"
+#include "core/fail.hpp"
+#include "share/checkpoint/checkpoint.hpp"
+#include "share/checkpoint/fetch.hpp"
+#include "share/checkpoint/flat_state.hpp"
+#include "share/checkpoint/index.hpp"
+#include "share/checkpoint/saved_mean.hpp"
+
+namespace gradwire::checkpoint {
+namespace {
+
+using Files = std::span<const SavedFile>;
+
+/// Collective.
+std::vector<std::byte> fetch_whole(Transport& transport, Files files, Section Outline::* section) {
+  const Outline& outline = files[inherited_file(transport, files, transport.rank())].outline;
+  std::vector<std::byte> whole;
+  fetch(transport, files, section, [&](std::span<const std::byte> piece) {
+    whole.reserve((outline.*section).bytes);
+    whole.insert(whole.end(), piece.begin(), piece.end());
+  });
+  return whole;
+}
+
+/// Collective. This rank's index, if every rank's was saved under the arrangement that it has now.
+std::optional<Snapshot> exact_index(Transport& transport, Files files, const Snapshot& snapshot) {
+  if (std::ssize(files) != transport.size()) return std::nullopt;
+  const std::vector<std::byte> index = fetch_whole(transport, files, &Outline::index);
+  const std::string source = concat("the file of rank ", transport.rank());
+  Snapshot saved;
+  comm::succeed_or_fail_together(transport, [&] {
+    saved = parse_index(index, source);
+    require_resumable(saved, snapshot, source);
+  });
+  const int same = saved.arrangement == snapshot.arrangement ? 1 : 0;
+  if (std::ranges::min(comm::gather_records(transport, same)) == 0) return std::nullopt;
+  return saved;
+}
+
+/// Writes what it is given into `state`, from the start. A state that is not kept takes nothing.
+Sink filling(const FlatState& state, decltype(&FlatState::write) write) {
+  return [&state, write, offset = std::int64_t{0}](std::span<const std::byte> piece) mutable {
+    (state.*write)(offset, piece);
+    offset += std::ssize(piece);
+  };
+}
+
+}  // namespace
+
+std::optional<Resumed> load(Transport& transport, const std::filesystem::path& directory, Snapshot& snapshot,
+                            const std::function<void()>& make_residuals) {
+  const std::vector<SavedFile> files = find_and_verify(transport, directory, snapshot);
+  if (files.empty()) return std::nullopt;
+  const std::optional<Snapshot> saved = exact_index(transport, files, snapshot);
+  Resumed resumed{static_cast<int>(files.size()), saved.has_value(),
+                  fetch_whole(transport, files, &Outline::attachment)};
+
+  std::optional<SavedMean> mean;
+  std::optional<FlatState> residuals;
+  std::optional<FlatState> dropped;
+  comm::succeed_or_fail_together(transport, [&] {
+    if (!saved) mean.emplace(transport, files);
+    const auto owes = [](const SavedFile& file) { return file.outline.residuals.bytes > 0; };
+    const auto holds = [](const TensorSnapshot& tensor) { return tensor.residual.size > 0; };
+    if (std::ranges::any_of(files, owes) && std::ranges::none_of(snapshot.tensors, holds)) make_residuals();
+    residuals.emplace(snapshot, &TensorSnapshot::residual);
+    dropped.emplace(snapshot, &TensorSnapshot::dropped);
+  });
+
+  try {
+    comm::succeed_or_fail_together(transport, [&] {
+      residuals->clear();
+      dropped->clear();
+    });
+    if (saved) {
+      fetch(transport, files, &Outline::residuals, filling(*residuals, &FlatState::write));
+      fetch(transport, files, &Outline::dropped, filling(*dropped, &FlatState::write));
+      take_histories(*saved, snapshot);
+    } else {
+      mean->stream(&Outline::residuals, static_cast<float>(snapshot.lanes),
+                   filling(*residuals, &FlatState::write_lanes));
+      mean->stream(&Outline::dropped, 1, filling(*dropped, &FlatState::write));
+      snapshot.history.clear();
+      for (TensorSnapshot& tensor : snapshot.tensors) tensor.history.clear();
+    }
+  } catch (const Error& error) {
+    fail(error.code(), "the checkpoint was verified, but is only partly loaded: ", error.what());
+  }
+  return resumed;
+}
+
+}  // namespace gradwire::checkpoint

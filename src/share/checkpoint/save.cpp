@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <exception>
+#include <random>
+
+#include "comm/together.hpp"
+#include "core/fail.hpp"
+#include "gradwire/file.hpp"
+#include "share/checkpoint/checkpoint.hpp"
+#include "share/checkpoint/folder.hpp"
+
+namespace gradwire::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Collective. Makes the folder, and names a save that is newer than any that a rank can see.
+SaveId begin_save(Transport& transport, const fs::path& directory) {
+  SaveId mine{.generation = 1, .ranks = transport.size()};
+  comm::succeed_or_fail_together(transport, [&] {
+    for (const Entry& entry : list_folder(directory)) {
+      if (entry.save.generation == max_generation) {
+        fail(ErrorCode::io, "no generation can follow that of '", entry.path.string(), "'");
+      }
+      mine.generation = std::max(mine.generation, entry.save.generation + 1);
+    }
+    make_folder(directory);
+  });
+  std::random_device random;
+  mine.random = std::uniform_int_distribution<std::uint64_t>()(random);
+  return std::ranges::max(comm::gather_records(transport, mine));
+}
+
+/// Collective. Runs `write`, which makes the file `path`. If that fails on any rank, all remove theirs.
+void write_all_or_none(Transport& transport, const fs::path& path, const std::function<void()>& write) {
+  std::exception_ptr failure;
+  try {
+    write();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // If this collective fails the file must stay: another rank may have seen it succeed, and committed.
+  const std::vector<int> failed = comm::gather_records(transport, failure ? 1 : 0);
+  if (std::ranges::max(failed) == 0) return;
+  remove_file(path);  // If it stays, it is a leftover like any other.
+  comm::succeed_or_fail_together(transport, [&] {
+    if (failure) std::rethrow_exception(failure);
+  });
+}
+
+/// Collective. Ranks first take a share each, so that in a shared folder they do not all try every file.
+void remove_older(Transport& transport, const fs::path& directory, const SaveId& save) {
+  for (const int sharers : {transport.size(), 1}) {
+    comm::succeed_or_fail_together(transport, [&] {
+      for (const Entry& entry : list_folder(directory)) {
+        if (entry.save.generation >= save.generation) continue;
+        if (entry.rank % sharers != transport.rank() % sharers) continue;
+        if (const std::error_code error = remove_file(entry.path)) {
+          fail(ErrorCode::io, "the checkpoint is saved, but cannot remove the older '", entry.path.string(),
+               "': ", error.message());
+        }
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void save(Transport& transport, const fs::path& directory, const Snapshot& snapshot,
+          std::span<const std::byte> attachment) {
+  if (transport.size() > max_ranks) {
+    fail(ErrorCode::invalid_argument, "a checkpoint holds at most ", max_ranks, " ranks");
+  }
+  const SaveId id = begin_save(transport, directory);
+  const int rank = transport.rank();
+  const fs::path pending = directory / file_name(id, rank, Stage::pending);
+  write_all_or_none(transport, pending, [&] {
+    StagedFile file(pending, file_bytes(snapshot, attachment.size()));
+    write_file(id, rank, snapshot, attachment, [&](std::span<const std::byte> data) { file.append(data); });
+    file.commit();
+  });
+  comm::succeed_or_fail_together(
+      transport, [&] { rename_file(pending, directory / file_name(id, rank, Stage::committed)); });
+  remove_older(transport, directory, id);
+}
+
+}  // namespace gradwire::checkpoint
