@@ -49,7 +49,7 @@ endfunction()
 add_library(gradwire_test_main OBJECT support/main.cpp)
 target_link_libraries(gradwire_test_main PRIVATE gradwire_test_support)
 
-foreach(module core memory encode encode/nd4j comm share capi)
+foreach(module core memory encode encode/nd4j comm share share/checkpoint capi)
   add_subdirectory(${module})
 endforeach()
 if(GRADWIRE_LINALG)
