@@ -95,8 +95,8 @@ def test_ranks_start_as_the_host_file_says(namespaces, start, tmp_path, pasted):
 
 
 @pytest.fixture
-def sshd(namespaces, tmp_path):
-    """A shell command that starts a server on a host, with keys for this test alone. Needs bin/ on PATH."""
+def sshd(namespaces, tmp_path, monkeypatch):
+    """A shell command that starts a server on a host, with keys for this test alone."""
     server = shutil.which("sshd", path="/usr/sbin")
     if server is None or os.geteuid() != 0:
         pytest.skip("this needs root and openssh-server")
@@ -105,9 +105,10 @@ def sshd(namespaces, tmp_path):
     (tmp_path / "known").write_text("host* " + key.with_suffix(".pub").read_text())
     (tmp_path / "bin").mkdir()
     client = tmp_path / "bin/ssh"
-    known = f"-oUserKnownHostsFile={tmp_path}/known"
-    client.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F none -i {key} {known} "$@"\n')
+    options = f"-F none -i {key} -oUserKnownHostsFile={tmp_path}/known -oServerAliveInterval=1"
+    client.write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} {options} "$@"\n')
     client.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{client.parent}:{os.environ['PATH']}")
     settings = f"-f /dev/null -h {key} -oAuthorizedKeysFile={key}.pub -oStrictModes=no -oPidFile=none"
     return (
         f"mount -t tmpfs tmpfs /run; mkdir -m 755 /run/sshd; {server} {settings} -oSetEnv=TMPDIR=/dev/shm; "
@@ -115,8 +116,19 @@ def sshd(namespaces, tmp_path):
     )
 
 
-def test_ranks_start_over_real_ssh(sshd, start, tmp_path, monkeypatch):
+def test_ranks_start_over_real_ssh(sshd, start, tmp_path):
     (tmp_path / "hosts").write_text(HOSTFILE)
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     start(on_host0(launch_line(), others=sshd)).output()
     check_ranks(tmp_path)
+
+
+def test_a_cut_off_host_does_not_keep_mpirun_over_real_ssh(sshd, start, tmp_path):
+    (tmp_path / "hosts").write_text(HOSTFILE)
+    rank = (
+        "touch rank$RANK; [ $RANK = 2 ] || exec sleep 1000; until [ -e rank0 ]; do sleep 0.1; done; "
+        "PATH=$PATH:/usr/sbin:/sbin nsenter -t 1 -n ip link set host2 nomaster; exit 3"
+    )
+    line = shlex.join([str(MPIRUN), "--hostfile", "hosts", "--interface", "eth0", "sh", "-c", rank])
+    job = start(on_host0(f"{line} || echo failed", others=sshd))
+    assert "failed" in job.output()
+    assert "mpirun: ssh cannot reach host2; ending the job" in job.stderr

@@ -1,0 +1,66 @@
+"""launch/slurm. The cases with real_slurm in their name start a Slurm on the hosts of launch/cluster."""
+
+import os
+import shlex
+import shutil
+
+import pytest
+from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables
+
+SCRIPT = LAUNCH / "slurm"
+FUNCTIONS = """
+await() { until eval "$1"; do sleep 0.2; done; }
+ended() { [[ -z $(squeue --noheader --jobs "$1") ]]; }
+"""
+
+
+def test_it_refuses_to_run_outside_a_job(start):
+    assert "submit this script with sbatch" in start([SCRIPT, "true"], env={"SLURM_JOB_ID": ""}).refusal()
+
+
+@pytest.fixture
+def slurm(namespaces, start):
+    """Runs a bash script on the controller of two nodes, and returns its output."""
+    programs = ("slurmctld", "slurmd", "sbatch", "munged")
+    if os.geteuid() != 0 or not all(shutil.which(name, path="/usr/bin:/usr/sbin") for name in programs):
+        pytest.skip("this needs root and the packages slurmctld, slurmd, slurm-client and munge")
+    return lambda script: start(cluster(3, HERE / "slurm_node.sh", FUNCTIONS + script)).output()
+
+
+def submit(*command, ranks_per_node=2):
+    """Sets $job. The output goes to the file out<job>; the first job is 1."""
+    options = [
+        "--parsable",
+        "--nodes=2",
+        f"--ntasks-per-node={ranks_per_node}",
+        "--time=10",
+        "--output=out%j",
+    ]
+    return f"job=$({shlex.join(map(str, ['sbatch', *options, SCRIPT, *command]))})"
+
+
+def test_real_slurm_starts_the_ranks_and_reports_a_failure(slurm, tmp_path):
+    words = [word for word in AWKWARD if word != ":"]  # sbatch keeps that one for itself.
+    report = slurm(f"""
+        {submit(*DESCRIBE, *words)}
+        {submit("sh", "-c", "[ $RANK != 3 ] || exit 7; sleep 1000")}
+        await "ended 1 && ended 2"; scontrol show jobs""")
+    first, second = report.split("JobId=")[1:]
+    assert "JobState=COMPLETED" in first
+    assert "JobState=FAILED" in second and "Restarts=0" in second
+    ranks = descriptions(tmp_path)
+    assert [rank["host"] for rank in ranks] == ["host1", "host1", "host2", "host2"]
+    assert variables(ranks, "LOCAL_RANK") == [("0",), ("1",)] * 2
+    assert set(variables(ranks, "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")) == {("4", "2", "host1")}
+    assert all(rank["arguments"] == words for rank in ranks)
+
+
+def test_real_slurm_warns_ahead_of_the_limit_and_requeues(slurm, tmp_path):
+    """Slurm looks at its limits every 30 s."""
+    rank = "[ ! -e saved$RANK ] || exec echo resumed; trap 'sleep 2; touch saved$RANK; exit 143' TERM; "
+    report = slurm(f"""
+        {submit("sh", "-c", rank + "touch up$RANK; sleep 1000 & wait")}
+        await "[[ -e up0 && -e up3 ]]"; scontrol update job $job TimeLimit=2
+        await "ended $job"; scontrol show job $job""")
+    assert "JobState=COMPLETED" in report and "Restarts=1" in report
+    assert (tmp_path / "out1").read_text().splitlines().count("resumed") == 4
