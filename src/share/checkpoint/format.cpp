@@ -71,7 +71,8 @@ Header read_header(const Source& source) {
 
   const auto within = [](std::int64_t value, std::int64_t most) { return value >= 0 && value <= most; };
   constexpr std::int64_t longest = std::int64_t{1} << 60;  // So that the sum cannot overflow.
-  if (header.flags > (has_residuals | has_dropped) || header.rank < 0 || header.rank >= header.ranks ||
+  const std::uint32_t allowed = header.elements > 0 ? has_residuals | has_dropped : 0;
+  if (header.flags > allowed || header.rank < 0 || header.rank >= header.ranks ||
       !within(header.index_bytes, longest) || !within(header.attachment_bytes, longest) ||
       !within(header.elements, max_total_elements)) {
     damaged(source, "a field of its header is out of range");
