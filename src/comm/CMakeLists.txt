@@ -1,5 +1,5 @@
 gradwire_module(comm
-  SOURCES add.cpp checked_transport.cpp in_process.cpp meeting.cpp staging.cpp together.cpp
+  SOURCES add.cpp checked_transport.cpp in_process.cpp meeting.cpp nccl/watchdog.cpp staging.cpp together.cpp
   CUDA_SOURCES cuda/add.cu
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::memory)
@@ -30,7 +30,7 @@ endif()
 if(NOT why_no_nccl)
   gradwire_module(nccl
     SOURCES nccl/start.cpp
-    CUDA_SOURCES nccl/communicator.cpp nccl/gpu.cpp nccl/transport.cpp
+    CUDA_SOURCES nccl/communicator.cpp nccl/counter.cu nccl/gpu.cpp nccl/transport.cpp
     USES gradwire::comm)
   target_link_libraries(gradwire_nccl PRIVATE NCCL::NCCL)
   message(STATUS "gradwire: NCCL ${NCCL_VERSION}")

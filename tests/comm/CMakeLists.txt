@@ -8,12 +8,10 @@ else()
   target_sources(gradwire_test_ranks PRIVATE $<TARGET_OBJECTS:gradwire_test_main>)
 endif()
 
-# gradwire_mpi_test(TEST RANKS TARGET arguments...)
-# Runs a program under mpirun, on this machine's loopback and shared memory. A TEST with "cuda" in its name
-# gets the label gpu.
-function(gradwire_mpi_test test ranks target)
-  add_test(NAME ${test} COMMAND "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} ${ranks} ${MPIEXEC_PREFLAGS}
-    $<TARGET_FILE:${target}> ${ARGN})
+# gradwire_mpi_properties(TEST)
+# Keeps the mpirun that TEST starts on this machine's loopback and shared memory. A TEST with "cuda" in its
+# name gets the label gpu.
+function(gradwire_mpi_properties test)
   set(environment
     OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
     OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
@@ -25,6 +23,14 @@ function(gradwire_mpi_test test ranks target)
   if(test MATCHES cuda)
     set_tests_properties(${test} PROPERTIES LABELS gpu)
   endif()
+endfunction()
+
+# gradwire_mpi_test(TEST RANKS TARGET arguments...)
+# Runs a program under mpirun, with those properties.
+function(gradwire_mpi_test test ranks target)
+  add_test(NAME ${test} COMMAND "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} ${ranks} ${MPIEXEC_PREFLAGS}
+    $<TARGET_FILE:${target}> ${ARGN})
+  gradwire_mpi_properties(${test})
 endfunction()
 
 # gradwire_ranks_test(NAME SOURCES ... [CUDA_SOURCES ...] [USES targets...])
@@ -46,7 +52,7 @@ function(gradwire_ranks_test name)
 endfunction()
 
 gradwire_ranks_test(comm
-  SOURCES in_process_test.cpp transport_test.cpp
+  SOURCES in_process_test.cpp transport_test.cpp watchdog_test.cpp
   CUDA_SOURCES stall.cu stream_order_test.cpp)
 
 if(GRADWIRE_MPI)
@@ -57,3 +63,5 @@ if(GRADWIRE_MPI)
     gradwire_mpi_test(comm.nccl.cuda 3 nccl_test --mpi)
   endif()
 endif()
+
+add_subdirectory(failure)

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "comm/checked_transport.hpp"
 #include "comm/meeting.hpp"
 #include "comm/tagged.hpp"
 #include "core/fail.hpp"
@@ -23,15 +24,28 @@ TEST_P(InProcess, AMissingRankIsNamedAndEndsTheTransport) {
               fails_with(ErrorCode::timeout, "rank 2"));
 }
 
+TEST_P(InProcess, RanksThatStandStillAreNamedInEveryCollective) {
+  const Buffer data = Buffer::zeros(device(), DType::float32, 4);
+  for (const char* call : collectives) {
+    const std::vector transports =
+        in_process_transports(4, {device(), Seconds(device().is_cuda() ? 0.2 : 0.01)});
+    EXPECT_THAT([&] { call_collective(*transports[1], call, data.view(), stream()); },
+                fails_with(ErrorCode::timeout, "s for ranks 0, 2 and 3"));
+    expect_refusal(*transports[1], data.view());
+  }
+}
+
 TEST_P(InProcess, ADestroyedRankFailsTheOthersAtOnce) {
-  run_threads(in_process_transports(3, {device(), test_timeout}), [](Peer transport, Stream stream) {
-    expect_working(*transport, stream);
-    if (transport->rank() == 1) return;
-    const Buffer data = Buffer::zeros(device(), DType::float32, 3);
-    EXPECT_THAT([&] { transport->all_reduce(data.view(), stream); },
-                fails_with(ErrorCode::transport, "rank 1 was destroyed"));
-    expect_refusal(*transport, data.view());
-  });
+  for (const char* call : collectives) {
+    run_threads(in_process_transports(3, {device(), test_timeout}), [&](Peer transport, Stream stream) {
+      expect_working(*transport, stream);
+      if (transport->rank() == 1) return;
+      const Buffer data = Buffer::zeros(device(), DType::float32, 3);
+      EXPECT_THAT([&] { call_collective(*transport, call, data.view(), stream); },
+                  fails_with(ErrorCode::transport, "rank 1 was destroyed"));
+      expect_refusal(*transport, data.view());
+    });
+  }
 }
 
 TEST_P(InProcess, UnequalSizesFailAllRanksAndChangeNothing) {
@@ -86,6 +100,12 @@ TEST(InProcessStart, BadOptionsNameTheCause) {
   }
   EXPECT_THAT([] { return in_process_transports(2, {Device::cuda(99)}); },
               fails_with(ErrorCode::unavailable, "cuda:99"));
+}
+
+TEST(ListRanks, SortsAndCutsShort) {
+  EXPECT_EQ(comm::list_ranks({4, 4}), "rank 4");
+  EXPECT_EQ(comm::list_ranks({7, 0, 7, 3}), "ranks 0, 3 and 7");
+  EXPECT_EQ(comm::list_ranks({0, 1, 2, 3, 4, 5, 6, 7, 8, 9}), "ranks 0, 1, 2, 3, 4, 5, 6, 7 and 2 more");
 }
 
 TEST(Meeting, WorkThatFailsOnOneRankFailsAll) {

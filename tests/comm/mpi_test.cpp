@@ -1,10 +1,25 @@
+#include <algorithm>
 #include <thread>
 
+#include "comm/mpi/transport.hpp"
+#include "comm/pairs.hpp"
 #include "comm/tagged.hpp"
 #include "core/fail.hpp"
 #include "gradwire/nccl.hpp"
 #include "support/heap_counter.hpp"
 #include "support/ranks_mpi.hpp"
+
+namespace {
+int largest_send = 0;
+}  // namespace
+
+// MPI's profiling interface shows what the transport asks of MPI.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): each MPI has its own names.
+int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
+              MPI_Request* request) {
+  largest_send = std::max(largest_send, count);
+  return PMPI_Isend(data, count, type, peer, tag, comm, request);
+}
 
 // Runs under mpirun with 3 ranks, after plain MPI_Init.
 namespace gradwire::test {
@@ -45,6 +60,7 @@ TEST(Mpi, ABadStartNamesTheCause) {
 
 TEST(Mpi, AnotherThreadIsRefusedWithoutThreadSupport) {
   const auto transport = mpi_transport(MPI_COMM_WORLD, patient);
+  EXPECT_EQ(transport->progress(), Progress::one_thread);
   std::thread([&] {
     EXPECT_THAT([&] { transport->all_gather_host({}); }, fails_with(invalid, "MPI_THREAD_SERIALIZED"));
   }).join();
@@ -59,6 +75,54 @@ TEST(Mpi, ReserveCoversTheFirstCalls) {
   transport->all_gather(data.view(), nullptr);
   transport->all_reduce(data.view(), nullptr);
   EXPECT_EQ(heap_allocations(), before);
+}
+
+TEST(Mpi, ReserveCoversAnAllToAllOfAnyShape) {
+  const auto transport = comm::mpi_transport_in_pieces(MPI_COMM_WORLD, patient, 64);
+  std::vector<std::uint8_t> data(1001);
+  std::vector<ConstView> sent(3);
+  std::vector<View> received(3);
+  if (world_rank() == 0) sent = {{}, view_of(data), view_of(data).slice(0, 5)};
+  if (world_rank() != 0) received[0] = view_of(data).slice(0, world_rank() == 1 ? 1001 : 5);
+  transport->reserve(sent[1].bytes() + sent[2].bytes() + received[0].bytes());
+  const std::int64_t before = heap_allocations() + buffer_allocations();
+  transport->all_to_all(sent, received, nullptr);
+  EXPECT_EQ(heap_allocations() + buffer_allocations(), before);
+}
+
+TEST(Mpi, MessagesAreSplitAtThePieceLimit) {
+  const auto transport = comm::mpi_transport_in_pieces(MPI_COMM_WORLD, patient, 64);
+  largest_send = 0;
+  for (const int bytes : {1, 63, 64, 65, 255, 256, 257, 512, 10'007}) {
+    expect_all_to_all(*transport, nullptr, [&](int from, int to) { return bytes * ((from + (2 * to)) % 4); });
+  }
+  std::vector<float> values(3 * 1001);
+  std::iota(values.begin(), values.end(), 0.0F);
+  std::vector<float> sums = values;
+  for (float& sum : sums) sum *= 3;
+  transport->all_reduce(view_of(values), nullptr);
+  EXPECT_EQ(values, sums);
+  if (world_rank() != 0) std::fill_n(values.begin(), 1001, 0.0F);
+  transport->all_gather(view_of(values), nullptr);
+  EXPECT_EQ(values, sums);
+  EXPECT_EQ(largest_send, 64);
+}
+
+TEST(Mpi, AReceiverNoticesAnotherSize) {
+  for (const int bytes : {3, 5}) {
+    const auto transport = mpi_transport(MPI_COMM_WORLD, patient);
+    std::vector<std::uint8_t> data(5);
+    std::vector<ConstView> sent(3);
+    std::vector<View> received(3);
+    if (world_rank() == 0) sent[1] = view_of(data).slice(0, bytes);
+    if (world_rank() == 1) received[0] = view_of(data).slice(0, 4);
+    const auto call = [&] { transport->all_to_all(sent, received, nullptr); };
+    if (world_rank() == 1) {
+      EXPECT_THAT(call, fails_with(ErrorCode::mismatch, "rank 1 expected 4 bytes from rank 0"));
+    } else {
+      call();
+    }
+  }
 }
 
 TEST(Mpi, NcclGivesAllRanksTheReasonThatItIsUnavailable) {

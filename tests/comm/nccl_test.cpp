@@ -1,6 +1,7 @@
 #include "gradwire/nccl.hpp"
 
 #include <cstdlib>
+#include <thread>
 
 #include "comm/stall.hpp"
 #include "comm/tagged.hpp"
@@ -22,33 +23,38 @@ NcclId distributed_id() {
   return id;
 }
 
-/// Two buffers, one for each collective.
+/// A buffer for each collective.
 struct Step {
   explicit Step(Transport& on)
       : transport(on),
         gathered(first_gpu, DType::float32, on.size()),
+        exchanged(first_gpu, DType::float32, on.size()),
         summed(first_gpu, DType::float32, on.size()) {}
 
   void fill(float first, Stream stream) const {
     const std::vector<float> mine = own_tag(transport, first);
     copy(view_of(mine), gathered.view(), stream);
+    copy(view_of(mine), exchanged.view(), stream);
     copy(view_of(mine), summed.view(), stream);
     transport.synchronize(stream);
   }
 
   void queue(Stream stream) const {
     transport.all_gather(gathered.view(), stream);
+    call_collective(transport, "all_to_all", exchanged.view(), stream);
     transport.all_reduce(summed.view(), stream);
   }
 
   void expect_results(float first, Stream stream) const {
     transport.synchronize(stream);
     EXPECT_EQ(download(gathered.view(), stream), all_tags(transport, first));
+    EXPECT_EQ(download(exchanged.view(), stream), all_tags(transport, first));
     EXPECT_EQ(download(summed.view(), stream), all_tags(transport, first));
   }
 
   Transport& transport;
   Buffer gathered;
+  Buffer exchanged;
   Buffer summed;
 };
 
@@ -71,6 +77,7 @@ TEST_P(Nccl, CallsReplayFromAGraph) {
     cudaGraphExec_t replay = nullptr;
     gpu::check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "cudaStreamBeginCapture");
     step.queue(stream);
+    std::this_thread::sleep_for(Seconds(0.2));  // The watchdog looks in meanwhile.
     gpu::check(cudaStreamEndCapture(stream, &graph), "cudaStreamEndCapture");
     gpu::check(cudaGraphInstantiate(&replay, graph, 0), "cudaGraphInstantiate");
     for (const float first : {10.0F, 20.0F}) {
@@ -80,6 +87,19 @@ TEST_P(Nccl, CallsReplayFromAGraph) {
     }
     gpu::check(cudaGraphExecDestroy(replay), "cudaGraphExecDestroy");
     gpu::check(cudaGraphDestroy(graph), "cudaGraphDestroy");
+  });
+}
+
+TEST_P(Nccl, AHostGatherMayFollowPendingWork) {
+  on_ranks([](Peer transport, Stream stream) {
+    const Step step(*transport);
+    step.fill(1, stream);
+    const Stall stall(first_gpu, Seconds(0.05), stream);
+    step.queue(stream);
+    std::vector<float> tags = own_tag(*transport, 5);
+    transport->all_gather_host(view_of(tags));
+    EXPECT_EQ(tags, all_tags(*transport, 5));
+    step.expect_results(1, stream);
   });
 }
 
@@ -120,31 +140,16 @@ TEST_P(Nccl, TwoRanksOnOneGpuAreNamed) {
   setenv("NCCL_HOSTID", saved.c_str(), 1);
 }
 
-TEST_P(Nccl, AMissingRankEndsTheTransportAndFreesTheStream) {
+TEST_P(Nccl, WorkThatTheStreamHasNotReachedIsNotOverdue) {
+  constexpr Seconds timeout{6};
   const OwnedStream stream(first_gpu);
-  const Buffer data = Buffer::zeros(first_gpu, DType::float32, 3);
-  const auto transport = nccl_transport(MPI_COMM_WORLD, {first_gpu, Seconds(8)});
-  if (world_rank() != 2) {
-    const auto step = [&] {
-      transport->all_gather(data.view(), stream.get());
-      transport->synchronize(stream.get());
-    };
-    // A rank may see its peer give up before its own deadline passes.
-    const auto code = testing::AnyOf(ErrorCode::timeout, ErrorCode::transport);
-    EXPECT_THAT(step, testing::Throws<Error>(testing::Property(&Error::code, code)));
-    expect_refusal(*transport, data.view());
-    EXPECT_NO_THROW(synchronize(first_gpu, stream.get(), Seconds(10)));
-  }
-  MPI_Barrier(MPI_COMM_WORLD);
-}
-
-TEST_P(Nccl, TheStartHasADeadline) {
-  const NcclId id = distributed_id();
-  if (world_rank() != 2) {
-    EXPECT_THAT([&] { return nccl_transport(id, world_rank(), 3, {first_gpu, Seconds(1)}); },
-                fails_with(ErrorCode::timeout, "ncclCommInitRankConfig"));
-  }
-  MPI_Barrier(MPI_COMM_WORLD);
+  const auto transport = nccl_transport(MPI_COMM_WORLD, {first_gpu, timeout});
+  const Step step(*transport);
+  step.fill(1, stream.get());
+  const Stall stall(first_gpu, timeout + Seconds(1), stream.get());
+  step.queue(stream.get());
+  gpu::check(cudaStreamSynchronize(stream.get()), "cudaStreamSynchronize");
+  step.expect_results(1, stream.get());
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Nccl, testing::Values(RanksSetup{"nccl", first_gpu, 3}),

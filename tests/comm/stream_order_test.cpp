@@ -5,21 +5,20 @@ namespace gradwire::test {
 namespace {
 
 using Streams = RanksTest;
-using Collective = void (Transport::*)(View, Stream);
 
 /// The producer waits behind a spinning kernel, and the data is wiped right after the consumer has read it.
-void expect_stream_order(Transport& transport, Collective collective, Stream stream) {
+void expect_stream_order(Transport& transport, const char* call, Stream stream) {
   const Device gpu = transport.device();
   const Buffer source = upload(own_tag(transport, 1), gpu);
   const Buffer data = Buffer::zeros(gpu, DType::float32, transport.size());
   const Buffer result = Buffer::zeros(gpu, DType::float32, transport.size());
   // Allocations and first launches can wait for the whole GPU, which would hide a missing wait.
-  (transport.*collective)(data.view(), stream);
+  call_collective(transport, call, data.view(), stream);
   transport.synchronize(stream);
 
   const Stall stall(gpu, Seconds(0.01 * (transport.rank() + 1)), stream);
   copy(source.view(), data.view(), stream);
-  (transport.*collective)(data.view(), stream);
+  call_collective(transport, call, data.view(), stream);
   copy(data.view(), result.view(), stream);
   zero(data.view(), stream);
   transport.synchronize(stream);
@@ -27,14 +26,13 @@ void expect_stream_order(Transport& transport, Collective collective, Stream str
   EXPECT_EQ(download(result.view(), stream), all_tags(transport, 1));
 }
 
-TEST_P(Streams, OrderAllGather) {
-  on_ranks(
-      [](Peer transport, Stream stream) { expect_stream_order(*transport, &Transport::all_gather, stream); });
-}
-
-TEST_P(Streams, OrderAllReduce) {
-  on_ranks(
-      [](Peer transport, Stream stream) { expect_stream_order(*transport, &Transport::all_reduce, stream); });
+TEST_P(Streams, OrderEveryCollective) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const char* call : {"all_gather", "all_to_all", "all_reduce"}) {
+      SCOPED_TRACE(call);
+      expect_stream_order(*transport, call, stream);
+    }
+  });
 }
 
 TEST_P(Streams, IncludeTheDefaultOne) {

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <vector>
 
+#include "comm/calls.hpp"
 #include "support/ranks.hpp"
 
 // Small data whose value tells which rank and which round it came from.
@@ -23,21 +24,6 @@ inline std::vector<float> all_tags(const Transport& transport, float first) {
   std::iota(tags.begin(), tags.end(), first);
   return tags;
 }
-
-/// The views with which all_to_all does what all_gather does to `data`.
-struct GatherViews {
-  GatherViews(const Transport& transport, View data) : sent(transport.size()), received(transport.size()) {
-    const std::int64_t part = data.size / transport.size();
-    for (int peer = 0; peer < transport.size(); ++peer) {
-      if (peer == transport.rank()) continue;
-      sent[peer] = data.slice(transport.rank() * part, part);
-      received[peer] = data.slice(peer * part, part);
-    }
-  }
-
-  std::vector<ConstView> sent;
-  std::vector<View> received;
-};
 
 inline void expect_working(Transport& transport, Stream stream) {
   const Buffer data = upload(own_tag(transport, 1), transport.device());

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -73,6 +75,11 @@ TEST_P(Transports, DescribeThemselves) {
     EXPECT_EQ(transport->name(), GetParam().transport);
     EXPECT_EQ(transport->size(), ranks());
     EXPECT_EQ(transport->device(), device());
+    EXPECT_EQ(transport->progress(), transport->name() == "nccl" ? Progress::queued : Progress::any_thread);
+    std::array<char, 256> host{};
+    gethostname(host.data(), host.size() - 1);
+    // MPI may leave out the domain.
+    EXPECT_THAT(std::string(host.data()) + '.', testing::StartsWith(transport->host() + '.'));
   });
 }
 
@@ -125,6 +132,32 @@ TEST_P(Transports, AllReduceGivesAllRanksTheSameSum) {
       EXPECT_EQ(first_wrong_sum(*transport, {values.begin() + 1, values.end() - 1}), count);
       EXPECT_THAT(comm::gather_records(*transport, hash_of(values)), testing::Each(hash_of(values))) << count;
     }
+  });
+}
+
+TEST_P(Transports, OnlyNcclSumsBfloat16) {
+  on_ranks([](Peer transport, Stream stream) {
+    // The bits of 1 and -2, and those of their sums over 3 ranks.
+    const Buffer bits = upload<std::uint8_t>({0x80, 0x3F, 0x00, 0xC0}, device());
+    const auto sum = [&] { transport->all_reduce({bits.view().data, 2, DType::bfloat16, device()}, stream); };
+    if (transport->name() != "nccl") {
+      EXPECT_THAT(sum, fails_with(ErrorCode::invalid_argument, "on NCCL also bfloat16"));
+      return;
+    }
+    ASSERT_EQ(ranks(), 3);
+    sum();
+    transport->synchronize(stream);
+    EXPECT_EQ(download<std::uint8_t>(bits.view(), stream), (Bytes{0x40, 0x40, 0xC0, 0xC0}));
+  });
+}
+
+TEST_P(Transports, AllToAllSendsOneViewToAllPeers) {
+  on_ranks([](Peer transport, Stream stream) {
+    constexpr std::int64_t part = 70'001;
+    const Buffer data = upload(fenced_parts(ranks(), part, transport->rank()), device());
+    call_collective(*transport, "all_to_all", data.view().slice(1, ranks() * part), stream);
+    transport->synchronize(stream);
+    EXPECT_TRUE(download<std::uint8_t>(data.view(), stream) == fenced_parts(ranks(), part, {}));
   });
 }
 

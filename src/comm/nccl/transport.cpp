@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -22,6 +21,11 @@ class NcclTransport final : public CheckedTransport {
         on_host_(Buffer::pinned(options.device, DType::uint8, size * part_limit_)),
         on_gpu_(Buffer::zeros(options.device, DType::uint8, size * part_limit_)),
         comm_(id, rank, size, options) {}
+  ~NcclTransport() override {
+    if (comm_.close()) return;
+    keep_until_exit(std::move(on_host_));
+    keep_until_exit(std::move(on_gpu_));
+  }
 
   [[nodiscard]] std::string_view name() const override { return "nccl"; }
   [[nodiscard]] Progress progress() const override { return Progress::queued; }
@@ -59,21 +63,14 @@ class NcclTransport final : public CheckedTransport {
     }
   }
 
-  void do_all_gather(View data, Stream stream) override {
-    if (data.size > 0) comm_.all_gather(data, stream);
-  }
+  void do_all_gather(View data, Stream stream) override { comm_.all_gather(data, stream); }
 
   void do_all_to_all(std::span<const ConstView> sent, std::span<const View> received,
                      Stream stream) override {
-    const auto has_data = [](ConstView view) { return view.size > 0; };
-    if (std::ranges::any_of(sent, has_data) || std::ranges::any_of(received, has_data)) {
-      comm_.all_to_all(sent, received, stream);
-    }
+    comm_.all_to_all(sent, received, stream);
   }
 
-  void do_all_reduce(View data, Stream stream) override {
-    if (data.size > 0) comm_.all_reduce(data, stream);
-  }
+  void do_all_reduce(View data, Stream stream) override { comm_.all_reduce(data, stream); }
 
   /// Through buffers of a fixed size, one of them pinned: freeing GPU memory or copying to pageable memory
   /// would wait for a missing peer without a deadline.
@@ -91,17 +88,13 @@ class NcclTransport final : public CheckedTransport {
 
   void do_synchronize(Stream stream) override { comm_.synchronize(stream); }
 
-  void give_up(const Error& /*cause*/) override {
-    comm_.abort();
-    keep_until_exit(std::move(on_host_));
-    keep_until_exit(std::move(on_gpu_));
-  }
+  void give_up(const Error& cause) override { comm_.abort(cause); }
 
   std::int64_t part_limit_;
   OwnedStream own_stream_;
   Buffer on_host_;
   Buffer on_gpu_;
-  NcclCommunicator comm_;  ///< Last, so that its work has ended before the buffers are freed.
+  NcclCommunicator comm_;
 };
 
 }  // namespace
