@@ -40,7 +40,9 @@ using Stream = CUstream_st*;
 /// Owns a stream that does not synchronise with the default one. On the CPU it holds null.
 class OwnedStream {
  public:
-  explicit OwnedStream(Device device);
+  enum class Priority : std::uint8_t { normal, high };
+
+  explicit OwnedStream(Device device, Priority priority = Priority::normal);
   OwnedStream(const OwnedStream&) = delete;
   OwnedStream& operator=(const OwnedStream&) = delete;
   ~OwnedStream();

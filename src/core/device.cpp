@@ -19,9 +19,9 @@ void require_available(Device device) {
   fail(ErrorCode::unavailable, name_of(device), " is unavailable: ", why);
 }
 
-OwnedStream::OwnedStream(Device device) {
+OwnedStream::OwnedStream(Device device, Priority priority) {
   require_available(device);
-  if (device.is_cuda()) stream_ = gpu::create_stream(device);
+  if (device.is_cuda()) stream_ = gpu::create_stream(device, priority == Priority::high);
 }
 
 OwnedStream::~OwnedStream() {

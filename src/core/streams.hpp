@@ -6,7 +6,9 @@
 namespace gradwire::gpu {
 
 [[nodiscard]] int device_count();
-[[nodiscard]] Stream create_stream(Device device);
+/// For a new thread, which would otherwise start a context on GPU 0.
+void make_current(Device device);
+[[nodiscard]] Stream create_stream(Device device, bool urgent);
 void destroy_stream(Stream stream) noexcept;
 [[nodiscard]] bool is_idle(Device device, Stream stream);
 

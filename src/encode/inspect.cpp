@@ -157,9 +157,9 @@ std::int64_t message_bytes(std::span<const TensorSpec> tensors, double bits) {
 MessageInfo inspect_message(ConstView message, std::span<const TensorSpec> tensors, double bits) {
   if (message.device.is_cuda()) fail(ErrorCode::invalid_argument, "inspect_message needs host memory");
   const native::Layout layout(tensors, bits);
-  if (std::cmp_not_equal(message.bytes(), layout.message_words * sizeof(native::Word))) {
+  if (std::cmp_not_equal(message.bytes(), layout.bytes())) {
     fail(ErrorCode::bad_message, "the message has ", message.bytes(),
-         " bytes, but its tensors and budget give ", layout.message_words * sizeof(native::Word));
+         " bytes, but its tensors and budget give ", layout.bytes());
   }
   // A copy, since the bytes need not be aligned.
   std::vector<native::Word> words(layout.message_words);

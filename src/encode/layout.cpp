@@ -14,7 +14,55 @@ constexpr int shared_words = header_words + trailer_words;
 
 std::int64_t divide_up(std::int64_t value, std::int64_t by) { return (value + by - 1) / by; }
 
+/// All of a run's segment but where it lies outside the run.
+Segment cut_segment(std::int64_t elements, int index, double bits) {
+  const std::int64_t tiles = divide_up(elements, tile_elements);
+  const int parts = segments_of(elements);
+  const std::int64_t start = index * tiles / parts * tile_elements;
+  const auto length =
+      static_cast<int>(std::min((index + 1) * tiles / parts * tile_elements, elements) - start);
+  Segment segment{
+      .start = start, .elements = length, .tiles = static_cast<int>(divide_up(length, tile_elements))};
+  if (elements > max_raw_elements) {
+    const int budget = static_cast<int>(length * bits / 32) - shared_words;
+    segment.capacity = std::max(budget - segment.payload_at(), min_capacity);
+  }
+  return segment;
+}
+
+int words_of(const Segment& segment) {
+  return segment.raw() ? segment.elements : segment.payload_at() + segment.capacity;
+}
+
 }  // namespace
+
+int segments_of(std::int64_t elements) {
+  return static_cast<int>(divide_up(divide_up(elements, tile_elements), max_segment_tiles));
+}
+
+std::int64_t slot_words(std::int64_t elements, double bits) {
+  std::int64_t words = 0;
+  for (int index = 0; index < segments_of(elements); ++index)
+    words += words_of(cut_segment(elements, index, bits));
+  return words;
+}
+
+std::int64_t framed_words(std::int64_t words) {
+  return ((header_words + words) / trailer_words * trailer_words) + trailer_words;
+}
+
+float ceiling_of(DType dtype) {
+  constexpr float largest_float16 = 65504;
+  return dtype == DType::float16 ? largest_float16 : float_of(infinity_bits);
+}
+
+std::vector<std::int64_t> residual_starts(std::span<const TensorSpec> tensors) {
+  std::vector<std::int64_t> starts{0};
+  for (const TensorSpec& tensor : tensors) {
+    starts.push_back(starts.back() + (divide_up(tensor.elements, residual_alignment) * residual_alignment));
+  }
+  return starts;
+}
 
 double least_bits(const Segment& segment, int words) {
   if (words <= min_capacity) return 0;
@@ -23,45 +71,46 @@ double least_bits(const Segment& segment, int words) {
 }
 
 Layout::Layout(std::span<const TensorSpec> tensors, double bits)
-    : hash(hash_in<double>(empty_hash, {&bits, 1})) {
+    : message_starts{0}, hash(hash_in<double>(empty_hash, {&bits, 1})) {
   check_bits(bits, max_fixed_step_bits);
   check_tensors(tensors);
+  const std::vector<std::int64_t> starts = residual_starts(tensors);
+  std::vector<Run> message;
+  int states = 0;
   for (const TensorSpec& tensor : tensors) {
-    const auto index = static_cast<int>(residual_starts.size());
-    residual_starts.push_back(residual_elements);
-    const std::int64_t tensor_tiles = divide_up(tensor.elements, tile_elements);
-    const std::int64_t parts = divide_up(tensor_tiles, max_segment_tiles);
-    for (std::int64_t part = 0; part < parts; ++part) {
-      const std::int64_t start = part * tensor_tiles / parts * tile_elements;
-      const std::int64_t end = std::min((part + 1) * tensor_tiles / parts * tile_elements, tensor.elements);
-      add_segment(index, start, static_cast<int>(end - start), tensor.elements <= max_raw_elements, bits);
-    }
-    residual_elements += divide_up(tensor.elements, residual_alignment) * residual_alignment;
-    elements += tensor.elements;
+    message.push_back({tensor.elements, starts[message.size()], states, ceiling_of(tensor.dtype)});
+    states += segments_of(tensor.elements);
     hash = hash_in<std::int64_t>(hash, {&tensor.elements, 1});
   }
-  message_words += trailer_words - (message_words % trailer_words);
+  add_message(message, bits);
 }
 
-void Layout::add_segment(int tensor, std::int64_t start, int length, bool raw, double bits) {
-  Segment segment{.start = start,
-                  .slot = message_words,
-                  .residual = residual_elements + start,
-                  .tensor = tensor,
-                  .elements = length,
-                  .tiles = static_cast<int>(divide_up(length, tile_elements)),
-                  .tiles_before = tiles};
-  if (raw) {
-    message_words += length;
-    raw_elements += length;
-  } else {
-    const int budget = static_cast<int>(length * bits / 32) - shared_words;
-    segment.capacity = std::max(budget - segment.payload_at(), min_capacity);
-    message_words += segment.payload_at() + segment.capacity;
-    capacity += segment.capacity;
+Layout::Layout(std::span<const std::vector<Run>> messages, double bits, std::uint64_t header_hash)
+    : message_starts{0}, hash(header_hash) {
+  for (const std::vector<Run>& message : messages) add_message(message, bits);
+}
+
+void Layout::add_message(std::span<const Run> message, double bits) {
+  std::int64_t words = 0;
+  for (const Run& run : message) {
+    for (int index = 0; index < segments_of(run.elements); ++index) {
+      Segment& segment = segments.emplace_back(cut_segment(run.elements, index, bits));
+      segment.slot = message_words + header_words + words;
+      segment.residual = run.residual + segment.start;
+      segment.tensor = runs;
+      segment.tiles_before = tiles;
+      segment.state = run.first_state + index;
+      segment.ceiling = run.ceiling;
+      words += words_of(segment);
+      tiles += segment.tiles;
+      capacity += segment.capacity;
+      raw_elements += segment.raw() ? segment.elements : 0;
+    }
+    elements += run.elements;
+    ++runs;
   }
-  tiles += segment.tiles;
-  segments.push_back(segment);
+  message_words += framed_words(words);
+  message_starts.push_back(message_words);
 }
 
 }  // namespace gradwire::native

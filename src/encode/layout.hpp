@@ -8,23 +8,46 @@
 
 namespace gradwire::native {
 
-/// How a list of tensors is cut into segments, and where their slots and residuals lie. A tensor's segments
-/// and slot sizes depend on its length and the budget alone.
+/// A tensor, or a part of one, that is coded on its own. Its segments and their slots depend on its length
+/// and the budget alone.
+struct Run {
+  std::int64_t elements = 0;
+  std::int64_t residual = 0;  ///< Its first element among the residuals; a multiple of 4.
+  int first_state = 0;
+  float ceiling = 0;  ///< See ceiling_of.
+};
+
+[[nodiscard]] int segments_of(std::int64_t elements);
+/// What a run's slots take of a message.
+[[nodiscard]] std::int64_t slot_words(std::int64_t elements, double bits);
+/// The size of a message whose slots take `words`.
+[[nodiscard]] std::int64_t framed_words(std::int64_t words);
+/// The largest value that a result of this type can hold. What is beyond it stays owed.
+[[nodiscard]] float ceiling_of(DType dtype);
+/// Where each tensor's residual starts, on a cache line, and last where they end.
+[[nodiscard]] std::vector<std::int64_t> residual_starts(std::span<const TensorSpec> tensors);
+
+/// How runs are cut into segments, and where their slots lie. One layout may span several messages, end to
+/// end, so that one launch serves them all; the coder reads and writes only the first header.
 struct Layout {
+  /// One message of whole tensors, with a hash of their lengths and the budget.
   Layout(std::span<const TensorSpec> tensors, double bits);
+  Layout(std::span<const std::vector<Run>> messages, double bits, std::uint64_t header_hash);
+
+  [[nodiscard]] std::int64_t bytes() const { return message_words * std::int64_t{sizeof(Word)}; }
 
   std::vector<Segment> segments;
-  std::vector<std::int64_t> residual_starts;  ///< One for each tensor.
-  std::int64_t residual_elements = 0;         ///< With the zeros that pad each tensor to a cache line.
+  std::vector<std::int64_t> message_starts;  ///< In words, and last where they end.
   std::int64_t elements = 0;
   std::int64_t raw_elements = 0;
-  std::int64_t capacity = 0;  ///< Over all slots.
-  std::int64_t message_words = header_words;
+  std::int64_t capacity = 0;       ///< Over all slots.
+  std::int64_t message_words = 0;  ///< Over all messages.
+  int runs = 0;
   int tiles = 0;
-  std::uint64_t hash = 0;  ///< Of the lengths and the budget.
+  std::uint64_t hash = 0;
 
  private:
-  void add_segment(int tensor, std::int64_t start, int length, bool raw, double bits);
+  void add_message(std::span<const Run> message, double bits);
 };
 
 /// The smallest budget that gives `segment` a capacity of `words`.

@@ -104,7 +104,9 @@ struct SizeModel {
     const float entries = reaching(1);
     const float larger = reaching(2);
     constexpr float padding = 16;
-    float bits = average_list_bits(entries - larger) + average_list_bits(larger) +
+    // Many larger levels mean heavy tails, whose entries cluster and so cost less than if they were spread.
+    const float clustering = 1 - std::fmin(0.1F, 2 * larger / (entries + 1e-9F));
+    float bits = (clustering * average_list_bits(entries - larger)) + average_list_bits(larger) +
                  (padding * std::fmin(entries, 1.0F));
     // One entry that needs another level bit costs that bit for all larger entries of its tile.
     GRADWIRE_KEEP_LOOP

@@ -14,7 +14,7 @@ namespace policy {
 inline constexpr float peak_level = 16384;
 inline constexpr float sparse_peak_level = 1024;
 inline constexpr Word sparse_sample = 64;
-inline constexpr float largest_float16 = 65504;
+
 /// A step above this many times the largest magnitude gives way to that magnitude.
 inline constexpr float overshoot = 1.25F;
 /// A skipped step that raised the largest residual this many times was a blow-up.
@@ -83,7 +83,7 @@ GRADWIRE_HD void watch_for_stale_residual(SegmentState& state, const Sample& sam
 
 }  // namespace policy
 
-/// Starts a step, before its sample is taken: sets plan.clip. `skipped_steps` is the decoder's count.
+/// Starts a step, before its sample is taken: sets plan.clip. `skipped_steps` is the count in the totals.
 GRADWIRE_HD void begin_step(SegmentState& state, Word skipped_steps) {
   const float owed = float_of(state.outcome.largest_owed_bits);
   const bool skipped = skipped_steps != state.skipped_steps && state.steps > 0;
@@ -105,8 +105,8 @@ GRADWIRE_HD void begin_step(SegmentState& state, Word skipped_steps) {
 
 /// Completes the plan from the step's sample, which saw the residual as it is carried over.
 template <class Search>
-GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segment& segment, DType dtype,
-                           const Method& method, Search last_of_32) {
+GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segment& segment,
+                           float inverse_scale, const Method& method, Search last_of_32) {
   History& history = state.history;
   const Outcome last = state.outcome;
   policy::calibrate(state, segment.capacity);
@@ -135,8 +135,7 @@ GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segm
   }
 
   Plan& plan = state.plan;
-  // What a float16 result could not hold stays owed.
-  const float ceiling = dtype == DType::float16 ? policy::largest_float16 : float_of(infinity_bits);
+  const float ceiling = std::fmax(segment.ceiling * inverse_scale, min_step);
   const float chosen = std::fmax(policy::step_that_sends(fitting, largest, method.toward_zero), finest);
   plan.step = method.fixed_step > 0 ? method.fixed_step : std::fmin(chosen, ceiling);
   plan.level_limit = static_cast<int>(std::fmin(std::fmax(ceiling / plan.step, 1.0F), float{max_level}));

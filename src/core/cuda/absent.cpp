@@ -1,5 +1,7 @@
+#include "core/event.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
+#include "core/trace.hpp"
 
 namespace gradwire {
 
@@ -7,10 +9,22 @@ CudaInfo cuda_info() { return {.why_unavailable = built_without_cuda}; }
 
 int gpu::device_count() { return 0; }
 
-Stream gpu::create_stream(Device /*device*/) { fail(ErrorCode::unavailable, built_without_cuda); }
+void gpu::make_current(Device /*device*/) { fail(ErrorCode::unavailable, built_without_cuda); }
+
+Stream gpu::create_stream(Device /*device*/, bool /*urgent*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
 
 void gpu::destroy_stream(Stream /*stream*/) noexcept {}
 
 bool gpu::is_idle(Device /*device*/, Stream /*stream*/) { fail(ErrorCode::unavailable, built_without_cuda); }
+
+Event::Event(Device device) : device_(device) { require_available(device); }
+Event::~Event() = default;
+void Event::record(Stream /*stream*/) {}
+void Event::hold(Stream /*stream*/) const {}
+
+TraceRange::TraceRange(const char* /*name*/) {}
+TraceRange::~TraceRange() = default;
 
 }  // namespace gradwire

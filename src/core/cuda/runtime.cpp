@@ -37,10 +37,14 @@ int device_count() {
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-Stream create_stream(Device device) {
+void make_current(Device device) { check(cudaSetDevice(device.index), "cudaSetDevice"); }
+
+Stream create_stream(Device device, bool urgent) {
   const DeviceScope scope(device);
   Stream stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  int highest = 0;
+  if (urgent) check(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "reading stream priorities");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "creating a stream");
   return stream;
 }
 

@@ -1,7 +1,5 @@
 #include "encode/backend.hpp"
 
-#include <numeric>
-
 #include "encode/cpu/encoder.hpp"
 #include "encode/cpu/workers.hpp"
 
@@ -29,7 +27,8 @@ class CpuBackend final : public Backend {
   void decode(const Word* messages, int count, std::span<const View> results, float scale,
               Stream /*stream*/) override {
     const Verdict verdict = check_headers(messages, count);
-    if (verdict == Verdict::not_finite) ++memory_.totals->skipped_steps;
+    if (verdict == Verdict::not_finite && memory_.counts_steps) ++memory_.totals->skipped_steps;
+    scale *= read(memory_.loss_scale).factor;
     for_each_item(workers_, (layout_.tiles + decode_batch_tiles - 1) / decode_batch_tiles,
                   [&](int batch, int) {
                     const int end = std::min((batch + 1) * decode_batch_tiles, layout_.tiles);
@@ -39,11 +38,6 @@ class CpuBackend final : public Backend {
                                   results[segment.tensor]);
                     }
                   });
-  }
-
-  double residual_squares(Stream /*stream*/) override {
-    return std::transform_reduce(memory_.residuals, memory_.residuals + layout_.residual_elements, 0.0,
-                                 std::plus{}, [](double value) { return value * value; });
   }
 
  private:
@@ -93,7 +87,8 @@ class CpuBackend final : public Backend {
     }
     if (verdict == Verdict::not_finite && memory_.dropped != nullptr) {
       float* dropped = memory_.dropped + segment.residual + first;
-      std::transform(dropped, dropped + elements, sums.begin(), dropped, std::plus{});
+      const float weight = memory_.dropped_weight * read(memory_.loss_scale).inverse;
+      for (int element = 0; element < elements; ++element) dropped[element] += weight * sums[element];
     }
     if (verdict != Verdict::good) sums.fill(float_of(nan_bits));
     kernels_.store(sums.data(), elements, result.dtype, result.slice(segment.start + first, elements).data,

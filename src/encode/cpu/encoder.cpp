@@ -20,7 +20,7 @@ void make_cumulative(Histogram& histogram) {
 
 template <class T>
 void take_sample(const T* gradient, const float* residual, const Segment& segment, const SegmentState& state,
-                 float decay, Sample& sample) {
+                 float decay, float inverse_scale, Sample& sample) {
   constexpr int prefetch_distance = 16;
   sample = {};
   const SampledGroups groups(segment, state.steps);
@@ -31,7 +31,7 @@ void take_sample(const T* gradient, const float* residual, const Segment& segmen
     const int first = groups.element(index);
     for (int element = first; element < std::min(first + group_elements, segment.elements); ++element) {
       const float owed = carried(residual[element], decay, state.plan.clip);
-      const float value = widen(gradient[element]);
+      const float value = widen(gradient[element]) * inverse_scale;
       ++sample.elements;
       if (magnitude_bits(owed + value) >= overflow_bits) continue;
       enter(sample.sums, magnitude_bits(owed + value));
@@ -43,13 +43,23 @@ void take_sample(const T* gradient, const float* residual, const Segment& segmen
 }
 
 template <class T>
-Word largest_finite_bits(const T* gradient, int elements) {
+Word largest_finite_bits(const T* gradient, int elements, float inverse_scale) {
   Word largest = 0;
   for (int element = 0; element < elements; ++element) {
-    const Word bits = magnitude_bits(widen(gradient[element]));
+    const Word bits = magnitude_bits(widen(gradient[element]) * inverse_scale);
     largest = std::max(largest, bits < overflow_bits ? bits : 0);
   }
   return largest;
+}
+
+/// The same tile, with its gradient in `work` and without the loss scale.
+TileSource unscaled(const TileSource& source, float inverse_scale, TileWork& work) {
+  with_gradient_type(source.dtype, [&]<class T>(T /*type*/) {
+    const auto* values = static_cast<const T*>(source.gradient);
+    std::transform(values, values + source.elements, work.unscaled.begin(),
+                   [=](T value) { return widen(value) * inverse_scale; });
+  });
+  return {work.unscaled.data(), DType::float32, source.residual, source.elements};
 }
 
 /// Returns the sum of the squares of what it took away. `dropped` may be null.
@@ -74,15 +84,19 @@ CpuEncoder::CpuEncoder(const Layout& layout, const CodecMemory& memory, const Ti
 void CpuEncoder::plan(int index, Sample& sample) {
   const Segment& segment = memory_.segments[index];
   if (segment.raw()) return;
-  SegmentState& state = memory_.states[index];
+  SegmentState& state = memory_.states[segment.state];
+  const float inverse_scale = read(memory_.loss_scale).inverse;
   const ConstView& gradient = gradients_[segment.tensor];
   with_gradient_type(gradient.dtype, [&]<class T>(T /*type*/) {
     const T* values = static_cast<const T*>(gradient.data) + segment.start;
-    if (state.steps == 0) state.outcome.largest_owed_bits = largest_finite_bits(values, segment.elements);
+    if (state.steps == 0) {
+      state.outcome.largest_owed_bits = largest_finite_bits(values, segment.elements, inverse_scale);
+    }
     begin_step(state, static_cast<Word>(memory_.totals->skipped_steps));
-    take_sample(values, memory_.residuals + segment.residual, segment, state, memory_.method.decay, sample);
+    take_sample(values, memory_.residuals + segment.residual, segment, state, memory_.method.decay,
+                inverse_scale, sample);
   });
-  plan_step(state, sample, segment, gradient.dtype, memory_.method, [](auto test) {
+  plan_step(state, sample, segment, inverse_scale, memory_.method, [](auto test) {
     int candidate = 31;
     while (candidate >= 0 && !test(candidate)) --candidate;
     return candidate;
@@ -96,7 +110,8 @@ void CpuEncoder::plan(int index, Sample& sample) {
 CpuEncoder::Rounded CpuEncoder::locate(int turn) const {
   const int index = memory_.segment_of_tile[turn];
   const Segment& segment = memory_.segments[index];
-  const int tile = segment.tile_in_turn(memory_.states[index].plan.first_tile, turn - segment.tiles_before);
+  const int tile =
+      segment.tile_in_turn(memory_.states[segment.state].plan.first_tile, turn - segment.tiles_before);
   const std::int64_t first = std::int64_t{tile} * tile_elements;
   const ConstView gradient =
       gradients_[segment.tensor].slice(segment.start + first, segment.elements_in(tile));
@@ -108,13 +123,14 @@ CpuEncoder::Rounded CpuEncoder::locate(int turn) const {
 
 void CpuEncoder::round(int turn, const TileSource& next, Rounded& rounded, TileWork& work) const {
   const Segment& segment = memory_.segments[rounded.segment];
-  const Plan& plan = memory_.states[rounded.segment].plan;
+  const Plan& plan = memory_.states[segment.state].plan;
   if (plan.clip > 0 || memory_.method.decay < 1) {
     const std::ptrdiff_t first = rounded.source.residual - memory_.residuals;
     rounded.dropped_squares = carry_over(rounded.source, memory_.method.decay, plan.clip,
                                          memory_.dropped != nullptr ? memory_.dropped + first : nullptr);
   }
-  kernels_.add(rounded.source, work);
+  const LossScale* scale = memory_.loss_scale;
+  kernels_.add(scale != nullptr ? unscaled(rounded.source, scale->inverse, work) : rounded.source, work);
   if (segment.raw()) return;
   kernels_.round(rounded.source, next, plan, plan.level_limit, work);
   rounded.wanted_words = work.shape.words();
@@ -128,7 +144,7 @@ void CpuEncoder::claim_room(int turn, Rounded& rounded, const TileWork& work) {
   finite_ = finite_ && work.finite;
   const Segment& segment = memory_.segments[rounded.segment];
   if (segment.raw()) return;
-  SegmentState& state = memory_.states[rounded.segment];
+  SegmentState& state = memory_.states[segment.state];
   Outcome& outcome = state.outcome;
   Totals& totals = *memory_.totals;
   if (turn == segment.tiles_before) {
@@ -166,7 +182,7 @@ void CpuEncoder::place(const Rounded& rounded, TileWork& work) const {
   if (segment.raw()) {
     std::memcpy(slot, work.sums.data(), segment.elements * sizeof(float));
   } else if (rounded.offset < 0) {
-    kernels_.take_back(rounded.source, memory_.states[rounded.segment].plan, work);
+    kernels_.take_back(rounded.source, memory_.states[segment.state].plan, work);
   } else {
     list_in_directory(segment, slot, rounded.tile, work.shape, rounded.offset);
     std::copy_n(work.words.begin(), work.shape.words(), slot + segment.payload_at() + rounded.offset);
@@ -205,8 +221,7 @@ void CpuEncoder::encode(std::span<const ConstView> gradients, Word* message) {
   for_each_item(workers, (layout_.tiles + batch_tiles - 1) / batch_tiles,
                 [&](int batch, int worker) { encode_batch(batch, scratch_[worker]); });
 
-  const MessageHeader header{magic, format_version, finite_ ? 0 : not_finite_flag,
-                             static_cast<Word>(memory_.totals->steps++), memory_.layout_hash};
+  const MessageHeader header = begin_message(memory_, finite_ ? 0 : not_finite_flag);
   std::memcpy(message, &header, sizeof header);
 }
 

@@ -20,6 +20,7 @@ struct TileWork {
   alignas(32) std::array<float, tile_elements> sums;           ///< Residual plus gradient, by element.
   alignas(32) std::array<std::int16_t, tile_elements> levels;  ///< By position.
   alignas(32) std::array<Word, max_tile_words + 8> words;      ///< With slack for wide stores.
+  alignas(32) std::array<float, tile_elements> unscaled;       ///< The gradient, if it has a loss scale.
   TileShape shape;
   Word largest_gradient_bits;
   Word largest_sum_bits;

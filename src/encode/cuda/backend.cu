@@ -66,8 +66,7 @@ class CudaBackend final : public Backend {
         records_(device, DType::uint8, layout.tiles * std::int64_t{sizeof(TileRecord)}),
         stash_(device, DType::int32, layout.message_words),
         pools_(Buffer::zeros(device, DType::uint8,
-                             (layout.tiles / Sampling::pooled_tiles) * std::int64_t{sizeof(PooledSample)})),
-        squares_(device, DType::float64, 1) {
+                             (layout.tiles / Sampling::pooled_tiles) * std::int64_t{sizeof(PooledSample)})) {
     const DeviceScope scope(device);
     preload(prime_kernel);
     preload(plan_kernel);
@@ -89,7 +88,8 @@ class CudaBackend final : public Backend {
     std::int64_t clearing_blocks = blocks_for(layout_.message_words / 4, plan_threads, 64);
     for (Batch& batch : batches_) {
       bind(gradients, batch);
-      if (!primed_) launch(prime_kernel, {batch.tiles, prime_threads}, stream, memory_, batch);
+      if (primed_at_ != *memory_.resets)
+        launch(prime_kernel, {batch.tiles, prime_threads}, stream, memory_, batch);
       const Sampling sampling{static_cast<PooledSample*>(pools_.view().data), sample_shares(batch)};
       launch(plan_kernel,
              {.blocks = (batch.segments * sampling.shares) + clearing_blocks,
@@ -106,7 +106,7 @@ class CudaBackend final : public Backend {
       clearing_blocks = 0;
     }
     // A captured step may never run, or run later than a step that follows it here.
-    primed_ = primed_ || !capturing;
+    if (!capturing) primed_at_ = *memory_.resets;
   }
 
   void decode(const Word* messages, int count, std::span<const View> results, float scale,
@@ -130,19 +130,6 @@ class CudaBackend final : public Backend {
       launch(decode_kernel, {std::max(batch.tiles, 1), decode_threads, shared_bytes, overlaps}, stream,
              memory_, batch, all);
     }
-  }
-
-  double residual_squares(Stream stream) override {
-    const DeviceScope scope(device_);
-    zero(squares_.view(), stream);
-    launch(squares_kernel, {blocks_for(layout_.residual_elements, norm_threads, 4096), norm_threads}, stream,
-           memory_.residuals, layout_.residual_elements, squares_.view().as<double>());
-    // A copy to ordinary memory would wait without a deadline.
-    synchronize(device_, stream);
-    double squares = 0;
-    copy(squares_.view(), view_of(&squares, 1, Device::cpu()), stream);
-    synchronize(device_, stream);
-    return squares;
   }
 
  private:
@@ -175,9 +162,9 @@ class CudaBackend final : public Backend {
   Buffer records_;
   Buffer stash_;
   Buffer pools_;
-  Buffer squares_;
+
   bool can_overlap_ = false;
-  bool primed_ = false;
+  std::int64_t primed_at_ = -1;
 };
 
 }  // namespace
@@ -187,6 +174,12 @@ namespace gradwire::native {
 
 std::unique_ptr<Backend> make_cuda_backend(const Layout& layout, const CodecMemory& memory, Device device) {
   return std::make_unique<gpu::CudaBackend>(layout, memory, device);
+}
+
+void add_squares_on_gpu(ConstView values, double* total, Stream stream) {
+  const gpu::DeviceScope scope(values.device);
+  gpu::launch(gpu::squares_kernel, {gpu::blocks_for(values.size, gpu::norm_threads, 4096), gpu::norm_threads},
+              stream, values.as<float>(), values.size, total);
 }
 
 }  // namespace gradwire::native

@@ -190,7 +190,7 @@ __device__ inline void report_headers(const CodecMemory& memory, const Messages&
     memory.faults->bad_header = index + 1;
     return;
   }
-  ++memory.totals->skipped_steps;
+  if (memory.counts_steps) ++memory.totals->skipped_steps;
 }
 
 struct HeaderFindings {
@@ -236,11 +236,11 @@ __device__ void store_sums(const float* sums, T* result, int elements) {
   }
 }
 
-/// Replaces the sums by NaN. `dropped`, if not null, gets them first.
-__device__ inline void withhold(float* sums, float* dropped, int elements) {
+/// Replaces the sums by NaN. `dropped`, if not null, gets `weight` times them first.
+__device__ inline void withhold(float* sums, float* dropped, float weight, int elements) {
   for (auto element = static_cast<int>(threadIdx.x); element < elements; element += decode_threads) {
     float& sum = sum_at(sums, place_of(transposed(element)));
-    if (dropped != nullptr) dropped[element] += sum;
+    if (dropped != nullptr) dropped[element] += weight * sum;
     sum = float_of(nan_bits);
   }
   __syncthreads();
@@ -264,7 +264,7 @@ __device__ inline void prefetch_ahead(const CodecMemory& memory, const Messages&
 /// Launched with one block even if there are no tiles, so that headers are always checked.
 __global__ void __launch_bounds__(decode_threads)
     decode_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch,
-                  const Messages messages) {
+                  Messages messages) {
   __shared__ Group<float> sum_groups[tile_elements / 4];
   float* sums = sum_groups[0].values;
   const int number = batch.first_tile + static_cast<int>(blockIdx.x);
@@ -276,6 +276,7 @@ __global__ void __launch_bounds__(decode_threads)
   wait_for_previous_kernel();
   let_next_kernel_start();
   prefetch_ahead(memory, messages, number);
+  messages.scale *= read(memory.loss_scale).factor;
   const HeaderFindings findings = check_headers(memory, messages);
 
   int damaged = 0;
@@ -294,7 +295,7 @@ __global__ void __launch_bounds__(decode_threads)
     if (damaged != 0 && !refused) memory.faults->damaged_tile = damaged;
     if ((refused || not_finite) && number == 0 && threadIdx.x == 0) report_headers(memory, messages);
     withhold(sums, sound && memory.dropped != nullptr ? memory.dropped + segment.residual + start : nullptr,
-             elements);
+             memory.dropped_weight * read(memory.loss_scale).inverse, elements);
   }
   if (batch.tiles == 0) return;
   with_gradient_type(batch.dtype_of(segment), [&](auto type) {

@@ -24,8 +24,8 @@ __device__ inline TileMemory locate(const CodecMemory& memory, const Batch& batc
 
 /// Returns false if a sum was not finite. A raw tile's sums go to `raw_slot`, and are not rounded.
 template <bool TowardZero>
-__device__ bool stream_tile(const TileMemory& at, const Plan& plan, bool hold, Word* raw_slot,
-                            ThreadFindings& found, EncodeShared& shared) {
+__device__ bool stream_tile(const TileMemory& at, const Plan& plan, const LossScale* scale, bool hold,
+                            Word* raw_slot, ThreadFindings& found, EncodeShared& shared) {
   bool finite = true;
 #pragma unroll 1
   for (int first = 0; first < thread_groups; first += loaded_groups) {
@@ -34,6 +34,11 @@ __device__ bool stream_tile(const TileMemory& at, const Plan& plan, bool hold, W
 #pragma unroll
     for (int group = 0; group < loaded_groups; ++group) sums[group] = at.load(at.residual, first + group);
     at.load_gradient(first, gradients);
+    if (scale != nullptr) {
+#pragma unroll
+      for (int index = 0; index < 4 * loaded_groups; ++index)
+        gradients[index / 4].values[index % 4] *= scale->inverse;
+    }
     finite &= add_finite(sums, gradients, found);
     if (raw_slot == nullptr) {
       round_groups<TowardZero>(sums, first, at, plan, hold, found, shared);
@@ -75,8 +80,8 @@ __global__ void __launch_bounds__(encode_threads, 10)
                   const Scratch scratch, int prefetching, Word* message) {
   __shared__ EncodeShared shared;
   const int number = batch.first_tile + static_cast<int>(blockIdx.x);
-  const int index = memory.segment_of_tile[number];
-  const Segment segment = memory.segments[index];
+  const int index = memory.state_of_tile[number];
+  const Segment segment = memory.segments[memory.segment_of_tile[number]];
   const int turn = number - segment.tiles_before;
   if (threadIdx.x == 0 && static_cast<int>(blockIdx.x) < prefetching) {
     const TileMemory likely = locate(memory, batch, segment, turn);
@@ -92,8 +97,8 @@ __global__ void __launch_bounds__(encode_threads, 10)
   // Holding on to the sums saves a refund. It must give the same bits, so it is only for exact refunds.
   bool holds = !TowardZero && turn > plan.likely_tiles;
   ThreadFindings found;
-  if (!stream_tile<TowardZero>(at, plan, holds, segment.raw() ? message + segment.slot : nullptr, found,
-                               shared)) {
+  if (!stream_tile<TowardZero>(at, plan, memory.loss_scale, holds,
+                               segment.raw() ? message + segment.slot : nullptr, found, shared)) {
     atomicOr(&reinterpret_cast<MessageHeader*>(message)->flags, not_finite_flag);
   }
   if (segment.raw()) return;

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(32 * place_warps)
   let_next_kernel_start();
   if (number == first_tile + tiles || segment.raw()) return;
 
-  SegmentState& state = memory.states[index];
+  SegmentState& state = memory.states[segment.state];
   const int turn = number - segment.tiles_before;
   const TileRecord record = scratch.records[number];
   const int offset = scratch.sizes.words_before(segment, turn);

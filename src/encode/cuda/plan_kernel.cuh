@@ -18,17 +18,17 @@ inline constexpr int prime_threads = 256;
 __global__ void __launch_bounds__(prime_threads)
     prime_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch) {
   const int turn = batch.first_tile + static_cast<int>(blockIdx.x);
-  const int index = memory.segment_of_tile[turn];
-  const Segment segment = memory.segments[index];
-  SegmentState& state = memory.states[index];
+  const Segment segment = memory.segments[memory.segment_of_tile[turn]];
+  SegmentState& state = memory.states[segment.state];
   if (segment.raw() || state.steps > 0) return;
   const int tile = turn - segment.tiles_before;
+  const float inverse_scale = read(memory.loss_scale).inverse;
   Word largest = 0;
   with_gradient_type(batch.dtype_of(segment), [&](auto type) {
     const auto* gradient = batch.elements_of<const decltype(type)>(segment) + (tile * tile_elements);
     for (auto element = static_cast<int>(threadIdx.x); element < segment.elements_in(tile);
          element += prime_threads) {
-      const Word bits = magnitude_bits(widen(gradient[element]));
+      const Word bits = magnitude_bits(widen(gradient[element]) * inverse_scale);
       if (bits < overflow_bits) largest = max(largest, bits);
     }
   });
@@ -39,7 +39,8 @@ __global__ void __launch_bounds__(prime_threads)
 /// Adds this thread's part of share `share` of the sample to a zeroed `sample` in shared memory.
 template <class T>
 __device__ void take_sample(const T* gradient, const float* residual, const Segment& segment,
-                            const SegmentState& state, float decay, int share, int shares, Sample& sample) {
+                            const SegmentState& state, float decay, float inverse_scale, int share,
+                            int shares, Sample& sample) {
   const SampledGroups groups(segment, state.steps);
   Word largest_sum = 0;
   Word largest_gradient = 0;
@@ -60,7 +61,7 @@ __device__ void take_sample(const T* gradient, const float* residual, const Segm
     }
 #pragma unroll
     for (int index = 0; index < loads * group_elements; ++index) {
-      const float value = widen(values[index / 4].values[index % 4]);
+      const float value = widen(values[index / 4].values[index % 4]) * inverse_scale;
       const Word sum_bits =
           magnitude_bits(carried(owed[index / 4].values[index % 4], decay, state.plan.clip) + value);
       const Word gradient_bits = magnitude_bits(value);
@@ -182,8 +183,7 @@ __device__ inline void clear(const CodecMemory& memory, const Clearing& clearing
     clearing.counters[index] = 0;
   if (first == 0) {
     groups[1] = {};
-    *reinterpret_cast<MessageHeader*>(clearing.message) = {
-        magic, format_version, 0, static_cast<Word>(memory.totals->steps++), memory.layout_hash};
+    *reinterpret_cast<MessageHeader*>(clearing.message) = begin_message(memory, 0);
   }
 }
 
@@ -198,9 +198,8 @@ __global__ void __launch_bounds__(plan_threads)
     clear(memory, clearing, block - samplers, static_cast<int>(gridDim.x) - samplers);
     return;
   }
-  const int index = batch.first_segment + (block / sampling.shares);
   const int share = block % sampling.shares;
-  const Segment segment = memory.segments[index];
+  const Segment segment = memory.segments[batch.first_segment + (block / sampling.shares)];
   __shared__ Sample sample;
   for (auto word = static_cast<int>(threadIdx.x); word < sample_words; word += plan_threads)
     reinterpret_cast<Word*>(&sample)[word] = 0;
@@ -208,12 +207,13 @@ __global__ void __launch_bounds__(plan_threads)
   const int shares = segment.tiles >= Sampling::pooled_tiles ? sampling.shares : 1;
   if (segment.raw() || share >= shares) return;
 
-  SegmentState state = memory.states[index];
+  SegmentState state = memory.states[segment.state];
+  const float inverse_scale = read(memory.loss_scale).inverse;
   begin_step(state, static_cast<Word>(memory.totals->skipped_steps));
   __syncthreads();
   with_gradient_type(batch.dtype_of(segment), [&](auto type) {
     take_sample(batch.elements_of<const decltype(type)>(segment), memory.residuals + segment.residual,
-                segment, state, memory.method.decay, share, shares, sample);
+                segment, state, memory.method.decay, inverse_scale, share, shares, sample);
   });
   __syncthreads();
   let_next_kernel_start();
@@ -222,9 +222,9 @@ __global__ void __launch_bounds__(plan_threads)
   if (warp_index() > 0) return;
 
   // Every lane runs the policy, and tries another candidate in its searches.
-  plan_step(state, sample, segment, batch.dtype_of(segment), memory.method,
+  plan_step(state, sample, segment, inverse_scale, memory.method,
             [](auto test) { return bit_length(__ballot_sync(whole_warp, test(lane_index()))) - 1; });
-  if (lane_index() == 0) memory.states[index] = state;
+  if (lane_index() == 0) memory.states[segment.state] = state;
 }
 
 }  // namespace gradwire::native::gpu

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <array>
+
+#include "encode/backend.hpp"
+#include "gradwire/buffer.hpp"
+
+namespace gradwire::native {
+
+/// What one rank keeps for its tensors between steps, however they are grouped into messages.
+class Ledger {
+ public:
+  /// It has `states` fresh segment states, and no residuals yet.
+  Ledger(Device device, std::span<const TensorSpec> tensors, int states, const CodecOptions& options);
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+  ~Ledger() = default;
+
+  /// Makes them zero. Call it before making a coder.
+  void make_residuals();
+  [[nodiscard]] bool has_residuals() const { return memory_.residuals != nullptr; }
+
+  /// The fields that coders share.
+  [[nodiscard]] const CodecMemory& memory() const { return memory_; }
+  [[nodiscard]] std::int64_t residual_start(std::size_t tensor) const { return starts_[tensor]; }
+  [[nodiscard]] View residual(std::size_t tensor) const { return part_of(residuals_, tensor); }
+  [[nodiscard]] bool tracks_dropped() const { return tracks_dropped_; }
+  /// Throws unless it is tracked.
+  [[nodiscard]] View dropped(std::size_t tensor) const;
+
+  /// All that a step changes, but the totals.
+  [[nodiscard]] std::array<View, 3> changing() const {
+    return {residuals_.view(), dropped_.view(), states_.view()};
+  }
+  /// Call it when segment states may have been put back to before their first step.
+  void note_reset() { ++resets_; }
+
+  /// Each segment's state, as a checkpoint stores it, end to end. These three wait for `stream`.
+  [[nodiscard]] std::vector<Word> stored_states(Stream stream) const;
+  void restore_states(std::span<const Word> words, Stream stream);
+  [[nodiscard]] CodecStats stats(Stream stream) const;
+
+  /// All zeros are a fresh state.
+  static constexpr std::size_t stored_state_words = 25;
+
+ private:
+  [[nodiscard]] View part_of(const Buffer& all, std::size_t tensor) const;
+
+  Device device_;
+  bool tracks_dropped_;
+  std::vector<std::int64_t> starts_;
+  std::vector<std::int64_t> lengths_;
+  Buffer residuals_;
+  Buffer dropped_;
+  Buffer states_;
+  Buffer totals_;
+  Buffer faults_;
+  Buffer squares_;
+  std::int64_t resets_ = 0;
+  CodecMemory memory_;
+};
+
+}  // namespace gradwire::native

@@ -1,0 +1,46 @@
+#pragma once
+
+// Plain structs in a Buffer of bytes, on any device.
+
+#include <type_traits>
+#include <vector>
+
+#include "gradwire/buffer.hpp"
+
+namespace gradwire {
+
+template <class Record>
+[[nodiscard]] Buffer place_records(const std::vector<Record>& records, Device device) {
+  static_assert(std::is_trivially_copyable_v<Record>);
+  const auto bytes = static_cast<std::int64_t>(records.size() * sizeof(Record));
+  return Buffer::copy_of({records.data(), bytes, DType::uint8, Device::cpu()}, device);
+}
+
+/// As the buffer's device addresses them.
+template <class Record>
+[[nodiscard]] Record* records_in(const Buffer& buffer) {
+  return static_cast<Record*>(buffer.view().data);
+}
+
+/// Waits for `stream`.
+template <class Record>
+[[nodiscard]] std::vector<Record> fetch_records(const Buffer& buffer, Stream stream) {
+  const ConstView bytes = buffer.view().as_bytes();
+  std::vector<Record> records(bytes.bytes() / sizeof(Record));
+  // A copy to ordinary memory would wait without a deadline.
+  synchronize(bytes.device, stream);
+  copy(bytes, {records.data(), bytes.size, DType::uint8, Device::cpu()}, stream);
+  synchronize(bytes.device, stream);
+  return records;
+}
+
+/// Waits for `stream`.
+template <class Record>
+void store_records(const std::vector<Record>& records, const Buffer& buffer, Stream stream) {
+  const View bytes = buffer.view().as_bytes();
+  copy({records.data(), static_cast<std::int64_t>(records.size() * sizeof(Record)), DType::uint8}, bytes,
+       stream);
+  synchronize(bytes.device, stream);
+}
+
+}  // namespace gradwire
