@@ -78,12 +78,10 @@ struct Setting {
   std::string value;
 };
 
-/// Equally many, whatever the options.
-std::vector<Setting> shared_settings(const SharerOptions& options, std::size_t tensors) {
+/// Equally many, whatever the options. Checkpoints store their names and values.
+std::vector<Setting> codec_settings(const SharerOptions& options) {
   const Nd4jOptions nd4j = options.nd4j.value_or(Nd4jOptions{});
-  return {{"the message format version", concat(native::format_version)},
-          {"the codec", options.nd4j ? "nd4j" : "native"},
-          {"the exchange", concat(name_of(options.exchange))},
+  return {{"the codec", options.nd4j ? "nd4j" : "native"},
           {"bits", exact_text(options.bits)},
           {"the guard", options.guard ? "on" : "off"},
           {"rounding", options.rounding == Rounding::nearest ? "nearest" : "toward_zero"},
@@ -96,8 +94,18 @@ std::vector<Setting> shared_settings(const SharerOptions& options, std::size_t t
           {"factor", exact_text(nd4j.factor)},
           {"clip_multiple", exact_text(nd4j.clip_multiple)},
           {"clip_period", concat(nd4j.clip_period)},
-          {"the result", nd4j.sum ? "sum" : "mean"},
-          {"the number of tensors", concat(tensors)}};
+          {"the result", nd4j.sum ? "sum" : "mean"}};
+}
+
+std::vector<Setting> shared_settings(const SharerOptions& options, std::size_t tensors) {
+  std::vector<Setting> settings = codec_settings(options);
+  settings.insert(settings.begin(), {"the message format version", concat(native::format_version)});
+  settings.insert(settings.end(), {{"the exchange", concat(name_of(options.exchange))},
+                                   {"the loss scale", options.loss_scale ? "given" : "none"},
+                                   {"rollback", options.rollback || options.loss_scale ? "on" : "off"},
+                                   {"the node", options.node ? "given" : "found by host"},
+                                   {"the number of tensors", concat(tensors)}});
+  return settings;
 }
 
 void compare_tensors(Transport& transport, std::span<const TensorSpec> tensors) {
@@ -131,6 +139,32 @@ void require_same_setup(Transport& transport, std::span<const TensorSpec> tensor
                       [&](int rank) { return all[(rank * mine.size()) + index].text(); });
   }
   compare_tensors(transport, tensors);
+}
+
+void require_same_bucket(Transport& transport, std::span<const std::size_t> tensors) {
+  std::string indices;
+  for (const std::size_t index : tensors) indices += concat(indices.empty() ? "" : " ", index);
+  const std::vector<TensorText> all = comm::gather_records(transport, TensorText("{" + indices + "}"));
+  require_agreement(transport.size(), "a bucket's tensors", [&](int rank) { return all[rank].text(); });
+}
+
+std::vector<int> find_nodes(Transport& transport, std::optional<int> given) {
+  if (given) return comm::gather_records(transport, *given);
+  const auto hosts = comm::gather_records(transport, hash_in<char>(empty_hash, transport.host()));
+  std::vector<int> nodes;
+  nodes.reserve(hosts.size());
+  for (const std::uint64_t host : hosts) {
+    nodes.push_back(static_cast<int>(std::ranges::find(hosts, host) - hosts.begin()));
+  }
+  return nodes;
+}
+
+std::string describe_codec(const SharerOptions& options) {
+  std::string text;
+  for (const Setting& setting : codec_settings(options)) {
+    text += concat(text.empty() ? "" : ", ", setting.name, " ", setting.value);
+  }
+  return text;
 }
 
 }  // namespace gradwire

@@ -11,4 +11,13 @@ namespace gradwire {
 void require_same_setup(Transport& transport, std::span<const TensorSpec> tensors,
                         const SharerOptions& options);
 
+/// Collective. Likewise for the indices of a bucket's tensors.
+void require_same_bucket(Transport& transport, std::span<const std::size_t> tensors);
+
+/// Collective. Each rank's node: the one that it was given, or else a number for its host.
+[[nodiscard]] std::vector<int> find_nodes(Transport& transport, std::optional<int> given);
+
+/// The settings that decide what a codec sends, as a text that tells any two apart.
+[[nodiscard]] std::string describe_codec(const SharerOptions& options);
+
 }  // namespace gradwire

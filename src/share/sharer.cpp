@@ -1,21 +1,25 @@
 #include "gradwire/sharer.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
 #include "encode/tensors.hpp"
-#include "share/exchanger.hpp"
+#include "share/checkpoint/checkpoint.hpp"
 #include "share/handshake.hpp"
-#include "share/phase_clock.hpp"
+#include "share/route.hpp"
+#include "share/steps.hpp"
 
 namespace gradwire {
 namespace {
 
+constexpr auto invalid = ErrorCode::invalid_argument;
+
 void refuse_native_settings(const SharerOptions& options) {
   const SharerOptions usual;
   const auto require = [](bool kept, const char* name) {
-    if (!kept) fail(ErrorCode::invalid_argument, name, " must keep its default with the nd4j codec");
+    if (!kept) fail(invalid, name, " must keep its default with the nd4j codec");
   };
   require(options.bits == usual.bits, "bits");
   require(options.exchange == usual.exchange || options.exchange == Exchange::gather, "exchange");
@@ -23,64 +27,111 @@ void refuse_native_settings(const SharerOptions& options) {
   require(options.rounding == usual.rounding, "rounding");
   require(options.decay == usual.decay, "decay");
   require(options.step == usual.step, "step");
+  require(!options.loss_scale, "loss_scale");
+}
+
+void check_setup(std::span<const TensorSpec> tensors, const SharerOptions& options, Device device) {
+  check_tensors(tensors);
+  check_options(native_options(options));
+  if (name_of(options.exchange) == "unknown")
+    fail(invalid, "unknown exchange ", static_cast<int>(options.exchange));
+  if (options.nd4j) refuse_native_settings(options);
+  if (const std::optional<ConstView>& scale = options.loss_scale) {
+    if (scale->size != 1 || scale->dtype != DType::float32 || scale->device != device ||
+        scale->data == nullptr) {
+      fail(invalid, "loss_scale must be 1 float32 on ", name_of(device), ", not ", scale->size, " ",
+           name_of(scale->dtype), " on ", name_of(scale->device), scale->data == nullptr ? " at null" : "");
+    }
+  }
 }
 
 }  // namespace
 
-std::string_view name_of(Exchange exchange) {
-  switch (exchange) {
-    case Exchange::gather:
-      return "gather";
-    case Exchange::dense:
-      return "dense";
-    default:
-      break;
-  }
-  return "unknown";
-}
-
 struct Sharer::Impl {
-  Impl(std::shared_ptr<Transport> over, std::vector<TensorSpec> specs, const SharerOptions& options)
-      : transport(std::move(over)), tensors(std::move(specs)), clock(transport->device()) {
-    check_tensors(tensors);
-    check_options(native_options(options));
-    if (options.nd4j) {
-      refuse_native_settings(options);
-      exchanger = make_nd4j_exchanger(*transport, tensors, options, *options.nd4j);
-      return;
+  Impl(std::shared_ptr<Transport> over, std::vector<TensorSpec> specs, std::span<const int> nodes,
+       const SharerOptions& options)
+      : transport(std::move(over)),
+        tensors(std::move(specs)),
+        meter(transport->device()),
+        scheme(options.nd4j ? make_nd4j_scheme(*transport, meter, tensors, options, *options.nd4j)
+                            : make_native_scheme(*transport, meter, tensors, nodes, options)),
+        steps(*transport, *scheme, meter, tensors.size()) {
+    make_whole();
+  }
+
+  [[nodiscard]] std::shared_ptr<Steps::Plan> plan(std::span<const std::size_t> indices) const {
+    return std::make_shared<Steps::Plan>(scheme, tensors, indices, transport->device());
+  }
+
+  void make_whole() {
+    std::vector<std::size_t> all(tensors.size());
+    std::iota(all.begin(), all.end(), 0);
+    whole = plan(all);
+  }
+
+  void check_indices(std::span<const std::size_t> indices) const {
+    if (indices.empty()) fail(invalid, "a bucket needs at least 1 tensor");
+    std::vector<bool> seen(tensors.size());
+    for (const std::size_t index : indices) {
+      if (index >= tensors.size()) fail(invalid, "there is no tensor ", index, " among ", tensors.size());
+      if (seen[index]) fail(invalid, "tensor \"", tensors[index].name, "\" is in the bucket twice");
+      seen[index] = true;
     }
-    switch (options.exchange) {
-      case Exchange::automatic:
-      case Exchange::gather:
-        exchanger = make_gather_exchanger(*transport, tensors, options);
-        return;
-      case Exchange::dense:
-        exchanger = make_dense_exchanger(*transport, tensors, options);
-        return;
-      default:
-        break;
+  }
+
+  void check_gradients(const Steps::Plan& bucket, std::span<const View> gradients) const {
+    check_view_count(bucket.tensors.size(), gradients.size(), "gradient");
+    for (std::size_t place = 0; place < gradients.size(); ++place) {
+      const std::size_t index = bucket.tensors[place];
+      check_gradient(tensors[index], gradients[place], transport->device());
+      if (steps.has_started(index)) {
+        fail(invalid, "tensor \"", tensors[index].name, "\" was already started in this step");
+      }
     }
-    fail(ErrorCode::invalid_argument, "unknown exchange ", static_cast<int>(options.exchange));
+  }
+
+  void require_between_steps(const char* call) const {
+    if (steps.in_progress()) fail(invalid, call, " cannot come between start and wait");
+  }
+
+  /// The CPU has finished a step when its call returns, so that call can throw what it found.
+  void check_finished_step() const {
+    if (!transport->device().is_cuda()) scheme->check();
   }
 
   [[nodiscard]] std::size_t index_of(std::string_view name) const {
     const auto found = std::ranges::find(tensors, name, &TensorSpec::name);
-    if (found == tensors.end()) fail(ErrorCode::invalid_argument, "there is no tensor \"", name, "\"");
+    if (found == tensors.end()) fail(invalid, "there is no tensor \"", name, "\"");
     return found - tensors.begin();
+  }
+
+  /// Collective. Waits for `stream`.
+  [[nodiscard]] Snapshot snapshot(Stream stream) const {
+    transport->synchronize(stream);
+    Snapshot taken;
+    comm::succeed_or_fail_together(*transport, [&] {
+      scheme->check();
+      taken = scheme->snapshot(stream);
+    });
+    return taken;
   }
 
   std::shared_ptr<Transport> transport;
   std::vector<TensorSpec> tensors;
-  PhaseClock clock;
-  std::unique_ptr<Exchanger> exchanger;
+  Meter meter;
+  std::shared_ptr<Scheme> scheme;
+  std::shared_ptr<Steps::Plan> whole;  ///< Null from when the caller makes buckets until average needs it.
+  Steps steps;
 };
 
 Sharer::Sharer(std::shared_ptr<Transport> transport, std::vector<TensorSpec> tensors,
                const SharerOptions& options) {
-  if (!transport) fail(ErrorCode::invalid_argument, "the transport is null");
+  if (!transport) fail(invalid, "the transport is null");
+  comm::succeed_or_fail_together(*transport, [&] { check_setup(tensors, options, transport->device()); });
+  require_same_setup(*transport, tensors, options);
+  const std::vector<int> nodes = find_nodes(*transport, options.node);
   comm::succeed_or_fail_together(
-      *transport, [&] { impl_ = std::make_unique<Impl>(transport, std::move(tensors), options); });
-  require_same_setup(*transport, impl_->tensors, options);
+      *transport, [&] { impl_ = std::make_unique<Impl>(transport, std::move(tensors), nodes, options); });
 }
 
 Sharer::Sharer(Sharer&&) noexcept = default;
@@ -88,46 +139,92 @@ Sharer& Sharer::operator=(Sharer&&) noexcept = default;
 Sharer::~Sharer() = default;
 
 void Sharer::average(std::span<const View> gradients, Stream stream) {
-  check_view_count(impl_->tensors.size(), gradients.size(), "gradient");
-  for (std::size_t index = 0; index < gradients.size(); ++index) {
-    check_gradient(impl_->tensors[index], gradients[index], impl_->transport->device());
+  impl_->require_between_steps("average");
+  if (!impl_->whole) impl_->make_whole();
+  impl_->check_gradients(*impl_->whole, gradients);
+  impl_->scheme->check();
+  impl_->steps.run_whole(*impl_->whole, gradients, stream);
+  impl_->check_finished_step();
+}
+
+Bucket Sharer::bucket(std::span<const std::size_t> tensors) {
+  impl_->steps.free_transport();
+  Transport& transport = *impl_->transport;
+  comm::succeed_or_fail_together(transport, [&] { impl_->check_indices(tensors); });
+  require_same_bucket(transport, tensors);
+  impl_->whole.reset();
+  std::shared_ptr<Steps::Plan> plan;
+  comm::succeed_or_fail_together(transport, [&] { plan = impl_->plan(tensors); });
+  return Bucket(std::move(plan));
+}
+
+void Sharer::start(const Bucket& bucket, std::span<const View> gradients, Stream stream) {
+  if (!bucket.plan_ || bucket.plan_->scheme.lock() != impl_->scheme) {
+    fail(invalid, "the bucket belongs to another Sharer, or was moved from");
   }
-  impl_->clock.end(Phase::idle, stream);
-  if (impl_->exchanger->survey(gradients, stream)) {
-    impl_->clock.end(Phase::encode, stream);
-    impl_->exchanger->exchange_sizes();
-    impl_->clock.end(Phase::exchange, stream);
-  }
-  impl_->exchanger->encode(gradients, stream);
-  impl_->clock.end(Phase::encode, stream);
-  impl_->exchanger->exchange(stream);
-  impl_->clock.end(Phase::exchange, stream);
-  impl_->exchanger->decode(gradients, stream);
-  impl_->clock.end(Phase::decode, stream);
+  impl_->check_gradients(*bucket.plan_, gradients);
+  if (!impl_->steps.in_progress()) impl_->scheme->check();
+  impl_->steps.start(bucket.plan_, gradients, stream);
+}
+
+void Sharer::wait(Stream stream) {
+  const TraceRange range("gradwire wait");
+  impl_->steps.finish(stream);
+  impl_->check_finished_step();
 }
 
 void Sharer::synchronize(Stream stream) {
+  impl_->require_between_steps("synchronize");
   impl_->transport->synchronize(stream);
-  impl_->exchanger->check();
+  impl_->scheme->check();
+}
+
+void Sharer::save(const std::filesystem::path& directory, std::span<const std::byte> attachment,
+                  Stream stream) {
+  impl_->require_between_steps("save");
+  checkpoint::save(*impl_->transport, directory, impl_->snapshot(stream), attachment);
+}
+
+std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stream stream) {
+  impl_->require_between_steps("load");
+  Scheme& scheme = *impl_->scheme;
+  Snapshot snapshot = impl_->snapshot(stream);
+  std::optional<Resumed> resumed = checkpoint::load(*impl_->transport, directory, snapshot, [&] {
+    scheme.make_residuals();
+    const Snapshot fuller = scheme.snapshot(stream);
+    for (std::size_t index = 0; index < fuller.tensors.size(); ++index) {
+      snapshot.tensors[index].residual = fuller.tensors[index].residual;
+    }
+  });
+  if (resumed) scheme.resume(snapshot, stream);
+  return resumed;
+}
+
+const Route& Sharer::route() const { return impl_->scheme->route(); }
+
+Shard Sharer::shard(std::string_view name, int rank) const {
+  const std::size_t index = impl_->index_of(name);
+  const int ranks = impl_->transport->size();
+  if (rank < 0 || rank >= ranks) fail(invalid, "there is no rank ", rank, " among ", ranks);
+  if (route().exchange == Exchange::reduce_scatter) return impl_->scheme->shard(index, rank);
+  return {0, impl_->tensors[index].elements};
 }
 
 ConstView Sharer::residual(std::string_view name) {
-  return impl_->exchanger->residual(impl_->index_of(name));
+  impl_->require_between_steps("residual");
+  return impl_->scheme->residual(impl_->index_of(name));
 }
 
-ConstView Sharer::dropped(std::string_view name) { return impl_->exchanger->dropped(impl_->index_of(name)); }
+ConstView Sharer::dropped(std::string_view name) {
+  impl_->require_between_steps("dropped");
+  return impl_->scheme->dropped(impl_->index_of(name));
+}
 
 SharerStats Sharer::stats(Stream stream) {
+  impl_->require_between_steps("stats");
   synchronize(stream);
-  const PhaseTimes times = impl_->clock.read(stream);
-  std::int64_t elements = 0;
-  for (const TensorSpec& tensor : impl_->tensors) elements += tensor.elements;
-  SharerStats stats{.steps = times.steps,
-                    .dense_bytes = ring_bytes(elements, impl_->transport->size(), times.steps),
-                    .encode_seconds = times.seconds(Phase::encode),
-                    .exchange_seconds = times.seconds(Phase::exchange),
-                    .decode_seconds = times.seconds(Phase::decode)};
-  impl_->exchanger->report(stats, stream);
+  SharerStats stats = impl_->meter.read(impl_->transport->size(), stream);
+  impl_->scheme->report(stats, stream);
   return stats;
 }
 

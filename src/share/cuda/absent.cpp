@@ -1,22 +1,23 @@
 #include "core/fail.hpp"
-#include "share/dense_steps.hpp"
 #include "share/nd4j/steps.hpp"
-#include "share/phase_clock.hpp"
+#include "share/passes.hpp"
 
 namespace gradwire::gpu {
 
-void end_phase(Device /*device*/, PhaseTimes* /*times*/, Phase /*phase*/, Stream /*stream*/) {
+void preload_passes(Device /*device*/) { fail(ErrorCode::unavailable, built_without_cuda); }
+
+void run_pass(Device /*device*/, const ElementStep& /*step*/, std::span<const Stretch> /*stretches*/,
+              std::span<const View> /*views*/, Stream /*stream*/) {
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 
-template <class Step>
-void for_each_element(Device /*device*/, std::int64_t /*count*/, const Step& /*step*/, Stream /*stream*/) {
+void run_pass(Device /*device*/, const ControlStep& /*step*/, Stream /*stream*/) {
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 
-template void for_each_element(Device, std::int64_t, const PackDense&, Stream);
-template void for_each_element(Device, std::int64_t, const UnpackDense&, Stream);
-template void for_each_element(Device, std::int64_t, const FinishDense&, Stream);
+void copy_if_flagged(const native::Word* /*flag*/, ConstView /*from*/, View /*to*/, Stream /*stream*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
 
 template <class Step>
 void tally_elements(Device /*device*/, std::int64_t /*count*/, const Step& /*step*/, Tally* /*total*/,

@@ -1,48 +1,151 @@
 #include <algorithm>
 
 #include "core/cuda/launch.cuh"
-#include "share/dense_steps.hpp"
-#include "share/phase_clock.hpp"
+#include "share/passes.hpp"
 
 namespace gradwire::gpu {
 namespace {
 
-__global__ void end_phase_kernel(PhaseTimes* times, Phase phase) {
-  std::int64_t nanoseconds = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-  times->end(phase, nanoseconds);
-}
+using native::Word;
 
 constexpr int block_threads = 256;
+constexpr int thread_loads = 8;
+constexpr int block_elements = block_threads * thread_loads;
 
-template <class Step, class T>
-__global__ void element_kernel(std::int64_t count, Step step) {
-  const std::int64_t stride = std::int64_t{gridDim.x} * block_threads;
-  for (auto index = (std::int64_t{blockIdx.x} * block_threads) + threadIdx.x; index < count;
-       index += stride) {
-    step.template at<T>(index);
+/// The stretches that one launch serves. They travel as kernel arguments, which hold 4 KB.
+struct Batch {
+  static constexpr int max_stretches = 96;
+
+  struct Entry {
+    void* data;
+    std::int64_t elements;
+    std::int64_t packed;
+    std::int64_t owed;
+    int first_block;
+    DType dtype;
+  };
+
+  Entry entries[max_stretches];
+  int count = 0;
+  int blocks = 0;
+
+  [[nodiscard]] __device__ const Entry& entry_of(int block) const {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (entries[middle].first_block <= block ? low : high) = middle;
+    }
+    return entries[low];
   }
+};
+
+template <class Step>
+__global__ void __launch_bounds__(block_threads)
+    element_kernel(const __grid_constant__ Batch batch, const Step step) {
+  const Batch::Entry entry = batch.entry_of(static_cast<int>(blockIdx.x));
+  const std::int64_t first = ((std::int64_t{blockIdx.x} - entry.first_block) * block_elements) + threadIdx.x;
+  with_gradient_type(entry.dtype, [&](auto type) {
+    auto* data = static_cast<decltype(type)*>(entry.data);
+    // All loads go before any store that might alias them, so that they are in flight together.
+    float values[thread_loads]{};
+#pragma unroll
+    for (int load = 0; load < thread_loads; ++load) {
+      const std::int64_t index = first + (load * block_threads);
+      if (Step::reads && index < entry.elements) values[load] = widen(data[index]);
+    }
+#pragma unroll
+    for (int load = 0; load < thread_loads; ++load) {
+      const std::int64_t index = first + (load * block_threads);
+      if (index >= entry.elements) continue;
+      if constexpr (Step::reads) {
+        if (magnitude_bits(values[load]) >= step.limit_bits) {
+          values[load] = 0;
+          step.verdict->not_finite = 1;
+        }
+      }
+      values[load] = step(values[load], entry.packed + index, entry.owed + index);
+    }
+#pragma unroll
+    for (int load = 0; load < thread_loads; ++load) {
+      const std::int64_t index = first + (load * block_threads);
+      if (Step::writes && index < entry.elements) data[index] = narrow<decltype(type)>(values[load]);
+    }
+  });
+}
+
+/// One block.
+template <class Step>
+__global__ void control_kernel(const Step step) {
+  for (int round = 0; round < Step::rounds; ++round) {
+    for (auto index = static_cast<int>(threadIdx.x); index < step.count;
+         index += static_cast<int>(blockDim.x)) {
+      step(round, index);
+    }
+    __syncthreads();
+  }
+}
+
+__global__ void copy_kernel(const Word* flag, const Word* from, Word* to, std::int64_t words) {
+  if (*flag == 0) return;
+  const std::int64_t stride = std::int64_t{gridDim.x} * block_threads;
+  for (auto index = (std::int64_t{blockIdx.x} * block_threads) + threadIdx.x; index < words;
+       index += stride) {
+    to[index] = from[index];
+  }
+}
+
+template <class... Element, class... Control>
+void preload_all(const std::variant<Element...>* /*kinds*/, const std::variant<Control...>* /*kinds*/) {
+  (preload(element_kernel<Element>), ...);
+  (preload(control_kernel<Control>), ...);
+  preload(copy_kernel);
 }
 
 }  // namespace
 
-void end_phase(Device device, PhaseTimes* times, Phase phase, Stream stream) {
+void preload_passes(Device device) {
   const DeviceScope scope(device);
-  launch(end_phase_kernel, {}, stream, times, phase);
+  preload_all(static_cast<ElementStep*>(nullptr), static_cast<ControlStep*>(nullptr));
 }
 
-template <class Step>
-void for_each_element(Device device, std::int64_t count, const Step& step, Stream stream) {
-  constexpr std::int64_t max_blocks = 1 << 16;
+void run_pass(Device device, const ElementStep& step, std::span<const Stretch> stretches,
+              std::span<const View> views, Stream stream) {
   const DeviceScope scope(device);
-  const Grid grid{std::min((count + block_threads - 1) / block_threads, max_blocks), block_threads};
-  with_gradient_type(step.dtype, [&](auto type) {
-    launch(element_kernel<Step, decltype(type)>, grid, stream, count, step);
-  });
+  Batch batch{};
+  for (const Stretch& stretch : stretches) {
+    const View view = stretch.in(views);
+    batch.entries[batch.count++] = {view.data,    view.size,    stretch.packed,
+                                    stretch.owed, batch.blocks, view.dtype};
+    batch.blocks += static_cast<int>((view.size + block_elements - 1) / block_elements);
+    if (batch.count < Batch::max_stretches && &stretch != &stretches.back()) continue;
+    std::visit(
+        [&](const auto& chosen) {
+          launch(element_kernel<std::decay_t<decltype(chosen)>>, {batch.blocks, block_threads}, stream, batch,
+                 chosen);
+        },
+        step);
+    batch.count = 0;
+    batch.blocks = 0;
+  }
 }
 
-template void for_each_element(Device, std::int64_t, const PackDense&, Stream);
-template void for_each_element(Device, std::int64_t, const UnpackDense&, Stream);
-template void for_each_element(Device, std::int64_t, const FinishDense&, Stream);
+void run_pass(Device device, const ControlStep& step, Stream stream) {
+  const DeviceScope scope(device);
+  std::visit(
+      [&](const auto& chosen) {
+        const int count = chosen.count;
+        launch(control_kernel<std::decay_t<decltype(chosen)>>,
+               {1, count < block_threads ? count : block_threads}, stream, chosen);
+      },
+      step);
+}
+
+void copy_if_flagged(const Word* flag, ConstView from, View to, Stream stream) {
+  constexpr std::int64_t max_blocks = 1024;
+  const DeviceScope scope(to.device);
+  const auto words = static_cast<std::int64_t>(to.bytes() / sizeof(Word));
+  launch(copy_kernel, {std::min((words + block_threads - 1) / block_threads, max_blocks), block_threads},
+         stream, flag, static_cast<const Word*>(from.data), static_cast<Word*>(to.data), words);
+}
 
 }  // namespace gradwire::gpu

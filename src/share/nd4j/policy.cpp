@@ -1,6 +1,8 @@
 #include "share/nd4j/policy.hpp"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <limits>
 
 #include "core/fail.hpp"
@@ -10,6 +12,13 @@ namespace {
 
 /// What a bitmap counts as: its words for each element.
 constexpr double bitmap_sparsity = 1.0 / 16;
+
+struct History {
+  double threshold;
+  std::int64_t step;
+  std::int64_t stays_bitmap;
+};
+using HistoryWords = std::array<std::uint32_t, sizeof(History) / sizeof(std::uint32_t)>;
 
 void require(bool holds, const char* name, const char* range, double value) {
   if (!holds) fail(ErrorCode::invalid_argument, name, " must be ", range, ", not ", value);
@@ -83,6 +92,21 @@ void Nd4jPolicy::advance(const Message& sent) {
   if (sparsity < (band ? options_.min_sparsity : options_.target_sparsity)) threshold_ *= options_.factor;
   if (sparsity > (band ? options_.max_sparsity : options_.target_sparsity)) threshold_ *= 1 / options_.factor;
   threshold_ = std::clamp(threshold_, Nd4jOptions::min_threshold, Nd4jOptions::max_threshold);
+}
+
+std::vector<std::uint32_t> Nd4jPolicy::history() const {
+  const auto words = std::bit_cast<HistoryWords>(History{threshold_, step_, stays_bitmap_ ? 1 : 0});
+  return {words.begin(), words.end()};
+}
+
+void Nd4jPolicy::resume(std::span<const std::uint32_t> history) {
+  HistoryWords words{};
+  if (history.size() != words.size()) return;
+  std::ranges::copy(history, words.begin());
+  const auto kept = std::bit_cast<History>(words);
+  threshold_ = kept.threshold;
+  step_ = kept.step;
+  stays_bitmap_ = kept.stays_bitmap != 0;
 }
 
 bool Nd4jPolicy::is_possible(std::int64_t words) const {

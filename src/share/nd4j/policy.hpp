@@ -34,6 +34,10 @@ class Nd4jPolicy {
   /// Ends the step.
   void advance(const Message& sent);
 
+  /// What a checkpoint keeps. Resuming from an empty history changes nothing.
+  [[nodiscard]] std::vector<std::uint32_t> history() const;
+  void resume(std::span<const std::uint32_t> history);
+
   /// No message is longer.
   [[nodiscard]] std::int64_t bitmap_words() const { return bitmap_words_; }
 

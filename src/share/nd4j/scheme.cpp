@@ -1,10 +1,11 @@
-#include "share/exchanger.hpp"
+#include "share/scheme.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include "core/fail.hpp"
 #include "gradwire/buffer.hpp"
+#include "share/handshake.hpp"
 #include "share/nd4j/policy.hpp"
 #include "share/nd4j/sizes.hpp"
 #include "share/nd4j/steps.hpp"
@@ -12,7 +13,7 @@
 namespace gradwire {
 namespace {
 
-std::vector<std::int64_t> starts_of(const std::vector<TensorSpec>& tensors) {
+std::vector<std::int64_t> starts_of(std::span<const TensorSpec> tensors) {
   std::vector<std::int64_t> starts{0};
   for (const TensorSpec& tensor : tensors) starts.push_back(starts.back() + tensor.elements);
   return starts;
@@ -20,11 +21,15 @@ std::vector<std::int64_t> starts_of(const std::vector<TensorSpec>& tensors) {
 
 /// The tensors are one flat vector with one threshold. No state changes until every rank has announced its
 /// message, so a step that is skipped or refused leaves no trace in the residual or the threshold.
-class Nd4jExchanger final : public Exchanger {
+class Nd4jScheme final : public Scheme {
  public:
-  Nd4jExchanger(Transport& transport, const std::vector<TensorSpec>& tensors, const SharerOptions& options,
-                const Nd4jOptions& nd4j)
+  Nd4jScheme(Transport& transport, Meter& meter, std::span<const TensorSpec> tensors,
+             const SharerOptions& options, const Nd4jOptions& nd4j)
       : transport_(transport),
+        meter_(meter),
+        tensors_(tensors),
+        arrangement_text_(
+            concat("rank ", transport.rank(), " of ", transport.size(), ", ", describe_codec(options))),
         device_(transport.device()),
         scale_(nd4j.sum ? 1 : 1.0F / static_cast<float>(transport.size())),
         tracks_dropped_(options.track_dropped),
@@ -45,7 +50,74 @@ class Nd4jExchanger final : public Exchanger {
     transport.reserve(2 * messages_.view().bytes());
   }
 
-  bool survey(std::span<const View> gradients, Stream stream) override {
+  [[nodiscard]] const Route& route() const override { return route_; }
+
+  std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors) override {
+    if (tensors.size() != tensors_.size() || !std::ranges::is_sorted(tensors)) {
+      fail(ErrorCode::invalid_argument, "with the nd4j codec a bucket must hold all tensors, in their order");
+    }
+    return std::make_unique<Whole>(*this);
+  }
+
+  void check() override { codec_.check(); }
+
+  ConstView residual(std::size_t index) override { return part_of(residual_, index); }
+
+  ConstView dropped(std::size_t index) override {
+    if (!tracks_dropped_) fail(ErrorCode::invalid_argument, "dropped() needs the option track_dropped");
+    return part_of(dropped_, index);
+  }
+
+  void report(SharerStats& stats, Stream stream) override {
+    zero(tally(scratch), stream);
+    run(elements(), SumSquares{.values = start_of(residual_, 0)}, scratch, stream);
+    const double offered = static_cast<double>(elements()) * static_cast<double>(steps_ - skipped_steps_);
+    stats.steps = steps_;
+    stats.codec = {.steps = steps_,
+                   .skipped_steps = skipped_steps_,
+                   .density = offered > 0 ? static_cast<double>(entries_) / offered : 0,
+                   .dropped_norm = std::sqrt(read(clipped, stream).squares),
+                   .residual_norm = std::sqrt(read(scratch, stream).squares)};
+    stats.nd4j = {.threshold = policy_.threshold(), .bitmap_steps = bitmap_steps_};
+  }
+
+  Snapshot snapshot(Stream /*stream*/) override {
+    Snapshot snapshot{.codec = "nd4j", .arrangement = arrangement_text_, .history = policy_.history()};
+    for (std::size_t index = 0; index < tensors_.size(); ++index) {
+      snapshot.tensors.push_back({.name = tensors_[index].name,
+                                  .elements = tensors_[index].elements,
+                                  .residual = part_of(residual_, index),
+                                  .dropped = tracks_dropped_ ? part_of(dropped_, index) : View{},
+                                  .lane = {0, tensors_[index].elements}});
+    }
+    return snapshot;
+  }
+
+  void resume(const Snapshot& loaded, Stream /*stream*/) override { policy_.resume(loaded.history); }
+
+ private:
+  class Whole final : public Exchanger {
+   public:
+    explicit Whole(Nd4jScheme& scheme) : scheme_(scheme) {}
+    void run(std::span<const View> gradients, Stream stream) override { scheme_.average(gradients, stream); }
+
+   private:
+    Nd4jScheme& scheme_;
+  };
+
+  void average(std::span<const View> gradients, Stream stream) {
+    meter_.time(Phase::encode, stream, [&] { survey(gradients, stream); });
+    meter_.time(Phase::exchange, stream, [&] { sizes_.exchange(steps_, message_.words, finite_, policy_); },
+                {.bytes_sent = sizes_.bytes_sent()});
+    ++steps_;
+    meter_.time(Phase::encode, stream, [&] { encode(stream); });
+    const std::int64_t words = sizes_.all_finite() ? message_.words * (transport_.size() - 1) : 0;
+    meter_.time(Phase::exchange, stream, [&] { exchange(stream); },
+                {.bytes_sent = words * std::int64_t{sizeof(std::int32_t)}});
+    meter_.time(Phase::decode, stream, [&] { decode(gradients, stream); });
+  }
+
+  void survey(std::span<const View> gradients, Stream stream) {
     if (device_.is_cuda() && gpu::is_capturing(device_, stream)) {
       fail(ErrorCode::invalid_argument, "the nd4j codec waits for its sizes, so a CUDA graph cannot hold it");
     }
@@ -61,16 +133,9 @@ class Nd4jExchanger final : public Exchanger {
     codec_.check();
     finite_ = found.not_finite == 0;
     message_ = policy_.choose(found.hits, found.half_hits);
-    return true;
   }
 
-  void exchange_sizes() override {
-    sizes_.exchange(steps_, message_.words, finite_, policy_);
-    ++steps_;
-    bytes_sent_ += sizes_.bytes_sent();
-  }
-
-  void encode(std::span<const View> /*gradients*/, Stream stream) override {
+  void encode(Stream stream) {
     if (!sizes_.all_finite()) {
       ++skipped_steps_;
       if (tracks_dropped_) {
@@ -96,7 +161,7 @@ class Nd4jExchanger final : public Exchanger {
     policy_.advance(message_);
   }
 
-  void exchange(Stream stream) override {
+  void exchange(Stream stream) {
     if (!sizes_.all_finite()) return;
     for (int peer = 0; peer < transport_.size(); ++peer) {
       if (peer == transport_.rank()) continue;
@@ -104,12 +169,11 @@ class Nd4jExchanger final : public Exchanger {
       incoming_[peer] = slot_of(peer).slice(0, sizes_.words()[peer]);
     }
     transport_.all_to_all(outgoing_, incoming_, stream);
-    bytes_sent_ += message_.words * std::int64_t{sizeof(std::int32_t)} * (transport_.size() - 1);
     // A kernel's first launch may wait for the whole device, and so for a dead peer without a deadline.
     transport_.synchronize(stream);
   }
 
-  void decode(std::span<const View> results, Stream stream) override {
+  void decode(std::span<const View> results, Stream stream) {
     if (sizes_.all_finite()) sum_messages(stream);
     for (std::size_t index = 0; index < results.size(); ++index) {
       const View& result = results[index];
@@ -119,29 +183,6 @@ class Nd4jExchanger final : public Exchanger {
     }
   }
 
-  void check() override { codec_.check(); }
-
-  ConstView residual(std::size_t index) override { return part_of(residual_, index); }
-
-  ConstView dropped(std::size_t index) override {
-    if (!tracks_dropped_) fail(ErrorCode::invalid_argument, "dropped() needs the option track_dropped");
-    return part_of(dropped_, index);
-  }
-
-  void report(SharerStats& stats, Stream stream) override {
-    zero(tally(scratch), stream);
-    run(elements(), SumSquares{.values = start_of(residual_, 0)}, scratch, stream);
-    const double offered = static_cast<double>(elements()) * static_cast<double>(steps_ - skipped_steps_);
-    stats.bytes_sent = bytes_sent_;
-    stats.codec = {.steps = steps_,
-                   .skipped_steps = skipped_steps_,
-                   .density = offered > 0 ? static_cast<double>(entries_) / offered : 0,
-                   .dropped_norm = std::sqrt(read(clipped, stream).squares),
-                   .residual_norm = std::sqrt(read(scratch, stream).squares)};
-    stats.nd4j = {.threshold = policy_.threshold(), .bitmap_steps = bitmap_steps_};
-  }
-
- private:
   /// The tallies on the device: one that each use clears, and one for all clipping so far.
   static constexpr int scratch = 0;
   static constexpr int clipped = 1;
@@ -199,6 +240,10 @@ class Nd4jExchanger final : public Exchanger {
   }
 
   Transport& transport_;
+  Meter& meter_;
+  std::span<const TensorSpec> tensors_;
+  std::string arrangement_text_;
+  Route route_{.exchange = Exchange::gather, .across_nodes = Exchange::gather};
   Device device_;
   float scale_;
   bool tracks_dropped_;
@@ -223,14 +268,14 @@ class Nd4jExchanger final : public Exchanger {
   std::int64_t skipped_steps_ = 0;
   std::int64_t bitmap_steps_ = 0;
   std::int64_t entries_ = 0;
-  std::int64_t bytes_sent_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Exchanger> make_nd4j_exchanger(Transport& transport, const std::vector<TensorSpec>& tensors,
-                                               const SharerOptions& options, const Nd4jOptions& nd4j) {
-  return std::make_unique<Nd4jExchanger>(transport, tensors, options, nd4j);
+std::unique_ptr<Scheme> make_nd4j_scheme(Transport& transport, Meter& meter,
+                                         std::span<const TensorSpec> tensors, const SharerOptions& options,
+                                         const Nd4jOptions& nd4j) {
+  return std::make_unique<Nd4jScheme>(transport, meter, tensors, options, nd4j);
 }
 
 }  // namespace gradwire

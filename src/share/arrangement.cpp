@@ -1,0 +1,34 @@
+#include "share/arrangement.hpp"
+
+#include <numeric>
+
+#include "encode/layout.hpp"
+#include "share/route.hpp"
+
+namespace gradwire {
+
+Arrangement::Arrangement(std::span<const TensorSpec> tensors, std::span<const int> nodes, int rank,
+                         const SharerOptions& options)
+    : route(plan_route(tensors, nodes, options)) {
+  std::vector<int> apart(nodes.size());
+  std::iota(apart.begin(), apart.end(), 0);
+  const auto groups = ranks_by_node(route.exchange == Exchange::two_level ? nodes : apart);
+  for (std::size_t place = 0; place < groups.size(); ++place) {
+    const auto found = std::ranges::find(groups[place], rank);
+    if (found == groups[place].end()) continue;
+    node = {groups[place], static_cast<int>(found - groups[place].begin())};
+    across.me = static_cast<int>(place);
+  }
+  for (const std::vector<int>& group : groups) across.ranks.push_back(group[node.me]);
+
+  lanes = deal(tensors, node.size(), options.bits);
+  const int owners = route.across_nodes == Exchange::gather ? 1 : across.size();
+  pieces = route.exchange == Exchange::dense ? Deal(tensors.size())
+                                             : deal(pieces_of(tensors, lanes, node.me), owners, options.bits);
+  for (const std::vector<Piece>& of_tensor : pieces) {
+    state_starts.push_back(state_starts.back());
+    for (const Piece& piece : of_tensor) state_starts.back() += native::segments_of(piece.elements);
+  }
+}
+
+}  // namespace gradwire

@@ -1,0 +1,33 @@
+#include "share/meter.hpp"
+
+#include "share/route.hpp"
+
+namespace gradwire {
+
+Meter::Meter(Device device) : device_(device), readings_(place_records(std::vector<Readings>(1), device)) {
+  if (device.is_cuda()) gpu::preload_passes(device);
+}
+
+const char* Meter::trace_name(Phase phase) {
+  constexpr std::array names{"gradwire idle", "gradwire encode", "gradwire exchange", "gradwire decode"};
+  return names[static_cast<int>(phase)];
+}
+
+void Meter::end(Phase phase, Traffic traffic, Stream stream) {
+  run_pass(device_, EndPhase{{}, records_in<Readings>(readings_), phase, traffic}, stream);
+}
+
+SharerStats Meter::read(int ranks, Stream stream) const {
+  const Readings readings = fetch_records<Readings>(readings_, stream).front();
+  const auto seconds = [&](Phase phase) {
+    return 1e-9 * static_cast<double>(readings.nanoseconds[static_cast<int>(phase)]);
+  };
+  return {.bytes_sent = readings.traffic.bytes_sent,
+          .in_node_bytes = readings.traffic.in_node_bytes,
+          .dense_bytes = ring_bytes(readings.traffic.elements, ranks),
+          .encode_seconds = seconds(Phase::encode),
+          .exchange_seconds = seconds(Phase::exchange),
+          .decode_seconds = seconds(Phase::decode)};
+}
+
+}  // namespace gradwire

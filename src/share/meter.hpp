@@ -1,0 +1,38 @@
+#pragma once
+
+#include "core/trace.hpp"
+#include "gradwire/sharer.hpp"
+#include "memory/records.hpp"
+#include "share/passes.hpp"
+
+namespace gradwire {
+
+/// Times phases and counts bytes in the device's own memory, so that it needs no wait and counts a graph's
+/// replays.
+class Meter {
+ public:
+  explicit Meter(Device device);
+
+  void begin_bucket(std::int64_t elements, Stream stream) {
+    end(Phase::idle, {.elements = elements}, stream);
+  }
+
+  template <class Work>
+  void time(Phase phase, Stream stream, Work work, Traffic traffic = {}) {
+    const TraceRange range(trace_name(phase));
+    work();
+    end(phase, traffic, stream);
+  }
+
+  /// The times and bytes. Waits for the stream.
+  [[nodiscard]] SharerStats read(int ranks, Stream stream) const;
+
+ private:
+  [[nodiscard]] static const char* trace_name(Phase phase);
+  void end(Phase phase, Traffic traffic, Stream stream);
+
+  Device device_;
+  Buffer readings_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,186 @@
+#include <atomic>
+#include <ios>
+
+#include "core/fail.hpp"
+#include "core/hash.hpp"
+#include "share/exchanges.hpp"
+#include "share/handshake.hpp"
+#include "share/route.hpp"
+
+namespace gradwire {
+namespace {
+
+using native::Ledger;
+
+class NativeScheme final : public Scheme {
+ public:
+  NativeScheme(Transport& transport, Meter& meter, std::span<const TensorSpec> tensors,
+               std::span<const int> nodes, const SharerOptions& options)
+      : device_(transport.device()),
+        arrangement_(tensors, nodes, transport.rank(), options),
+        ledger_(device_, tensors, arrangement_.state_starts.back(), native_options(options)),
+        verdict_(place_records(std::vector<Verdict>(1), device_)),
+        loss_scale_(options.loss_scale ? options.loss_scale->as<float>() : nullptr),
+        rolls_back_(options.rollback || options.loss_scale),
+        station_{transport,
+                 meter,
+                 tensors,
+                 arrangement_,
+                 ledger_,
+                 records_in<Verdict>(verdict_),
+                 native_options(options),
+                 options.loss_scale.has_value()},
+        arrangement_text_(concat("rank ", transport.rank(), " of ", transport.size(), ", lane ",
+                                 arrangement_.node.me, " of ", arrangement_.node.size(), " in node ",
+                                 arrangement_.across.me, ", ", name_of(route().exchange), " by ",
+                                 name_of(route().across_nodes), ", ", describe_codec(options))) {
+    if (route().exchange != Exchange::dense) ledger_.make_residuals();
+    make_room_to_roll_back();
+  }
+
+  [[nodiscard]] const Route& route() const override { return arrangement_.route; }
+
+  [[nodiscard]] Shard shard(std::size_t tensor, int rank) const override {
+    const Piece piece = piece_of(arrangement_.pieces[tensor], rank);
+    return {piece.first, piece.elements};
+  }
+
+  std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors) override {
+    BucketSpec bucket{tensors, hash_in<double>(empty_hash, {&station_.options.bits, 1})};
+    for (const std::size_t index : tensors) {
+      const TensorSpec& tensor = station_.tensors[index];
+      bucket.hash = hash_in<std::int64_t>(hash_in<char>(bucket.hash, tensor.name), {&tensor.elements, 1});
+    }
+    if (route().exchange == Exchange::dense) return make_dense(station_, bucket);
+    auto across = route().across_nodes == Exchange::gather ? make_gather(station_, bucket)
+                                                           : make_sharded(station_, bucket);
+    if (route().exchange != Exchange::two_level) return across;
+    return make_two_level(station_, bucket, std::move(across));
+  }
+
+  void open_step(Stream stream) override {
+    if (!rolls_back_) return;
+    run_pass(device_, OpenStep{{}, station_.verdict, ledger_.memory().totals, loss_scale_}, stream);
+    const auto changing = ledger_.changing();
+    for (std::size_t index = 0; index < changing.size(); ++index) {
+      if (changing[index].size > 0) copy(changing[index], before_[index].view(), stream);
+    }
+    ledger_.note_reset();
+  }
+
+  void close_bucket(Stream stream) override { run_pass(device_, CloseBucket{{}, station_.verdict}, stream); }
+
+  void close_step(Stream stream) override {
+    const auto changing = ledger_.changing();
+    for (std::size_t index = 0; rolls_back_ && index < changing.size(); ++index) {
+      copy_if_flagged(&station_.verdict->step_not_finite, before_[index].view(), changing[index], stream);
+    }
+    run_pass(device_, CloseStep{{}, station_.verdict, ledger_.memory().totals, rolls_back_}, stream);
+  }
+
+  void check() override {
+    native::Faults& faults = *ledger_.memory().faults;
+    const auto bad_header = static_cast<int>(std::atomic_ref(faults.bad_header).load());
+    if (bad_header == 0 && std::atomic_ref(faults.damaged_tile).load() == 0) return;
+    const native::HeaderVerdict verdict = faults.header;
+    faults = {};
+    if (bad_header == 0)
+      fail(ErrorCode::bad_message, "a peer's message is damaged: a tile contradicts its slot");
+    raise_disagreement(verdict, bad_header - 1);
+  }
+
+  ConstView residual(std::size_t tensor) override {
+    if (ledger_.has_residuals()) return ledger_.residual(tensor);
+    const std::int64_t longest = std::ranges::max(station_.tensors, {}, &TensorSpec::elements).elements;
+    if (zeros_.size() < longest) zeros_ = Buffer::zeros(device_, DType::float32, longest);
+    return zeros_.view().slice(0, station_.tensors[tensor].elements);
+  }
+
+  ConstView dropped(std::size_t tensor) override { return ledger_.dropped(tensor); }
+
+  void report(SharerStats& stats, Stream stream) override {
+    stats.codec = ledger_.stats(stream);
+    stats.codec.skipped_steps =
+        static_cast<std::int64_t>(fetch_records<Verdict>(verdict_, stream).front().skipped_steps);
+    if (route().exchange == Exchange::dense) stats.codec.density = 1;
+    stats.steps = stats.codec.steps;
+  }
+
+  Snapshot snapshot(Stream stream) override {
+    const std::vector<native::Word> states = ledger_.stored_states(stream);
+    Snapshot snapshot{.codec = "native", .arrangement = arrangement_text_, .lanes = arrangement_.node.size()};
+    for (std::size_t index = 0; index < station_.tensors.size(); ++index) {
+      const Piece lane = arrangement_.lane(index);
+      snapshot.tensors.push_back(
+          {.name = station_.tensors[index].name,
+           .elements = station_.tensors[index].elements,
+           .residual = ledger_.has_residuals() ? ledger_.residual(index) : View{},
+           .dropped = ledger_.tracks_dropped() ? ledger_.dropped(index) : View{},
+           .lane = {lane.first, lane.elements},
+           .history = {states.begin() + first_word(index), states.begin() + first_word(index + 1)}});
+    }
+    return snapshot;
+  }
+
+  void resume(const Snapshot& loaded, Stream stream) override {
+    std::vector<native::Word> states(first_word(station_.tensors.size()));
+    for (std::size_t index = 0; index < loaded.tensors.size(); ++index) {
+      // Under the same arrangement, a history that is not empty has this length.
+      const std::vector<native::Word>& history = loaded.tensors[index].history;
+      if (std::ssize(history) != first_word(index + 1) - first_word(index)) continue;
+      std::ranges::copy(history, states.begin() + first_word(index));
+    }
+    ledger_.restore_states(states, stream);
+  }
+
+  void make_residuals() override {
+    ledger_.make_residuals();
+    make_room_to_roll_back();
+  }
+
+ private:
+  void make_room_to_roll_back() {
+    const auto changing = ledger_.changing();
+    for (std::size_t index = 0; rolls_back_ && index < changing.size(); ++index) {
+      before_[index] = Buffer(device_, changing[index].dtype, changing[index].size);
+    }
+  }
+
+  [[nodiscard]] std::ptrdiff_t first_word(std::size_t tensor) const {
+    return arrangement_.state_starts[tensor] * std::ptrdiff_t{Ledger::stored_state_words};
+  }
+
+  [[noreturn]] void raise_disagreement(const native::HeaderVerdict& verdict, int rank) const {
+    if (verdict.fault == native::HeaderFault::step_number) {
+      fail(ErrorCode::mismatch, native::name_message(rank), " is from step ", verdict.found,
+           ", but that of rank ", arrangement_.across.ranks.front(), " is from step ", verdict.expected);
+    }
+    if (verdict.fault != native::HeaderFault::layout) native::raise_header_fault(verdict, rank);
+    if (verdict.found == 0) {
+      fail(ErrorCode::mismatch, "rank ", rank, " met a rank that is at another bucket or step");
+    }
+    fail(ErrorCode::mismatch, "rank ", rank, " is at another bucket or step than rank ",
+         station_.transport.rank(), ": its mark is ", std::hex, verdict.found, ", not ", verdict.expected);
+  }
+
+  Device device_;
+  Arrangement arrangement_;
+  Ledger ledger_;
+  Buffer verdict_;
+  const float* loss_scale_;
+  bool rolls_back_;
+  Station station_;
+  std::string arrangement_text_;
+  std::array<Buffer, 3> before_;  ///< What Ledger::changing held when the step began.
+  Buffer zeros_;                  ///< Made when a residual that is not held is first asked for.
+};
+
+}  // namespace
+
+std::unique_ptr<Scheme> make_native_scheme(Transport& transport, Meter& meter,
+                                           std::span<const TensorSpec> tensors, std::span<const int> nodes,
+                                           const SharerOptions& options) {
+  return std::make_unique<NativeScheme>(transport, meter, tensors, nodes, options);
+}
+
+}  // namespace gradwire

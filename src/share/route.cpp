@@ -1,0 +1,165 @@
+#include "share/route.hpp"
+
+#include <numeric>
+#include <unordered_map>
+
+#include "core/fail.hpp"
+#include "encode/layout.hpp"
+#include "encode/tensors.hpp"
+#include "share/shards.hpp"
+
+namespace gradwire {
+namespace {
+
+using Tensors = std::span<const TensorSpec>;
+
+std::int64_t framed_bytes(std::int64_t words) {
+  return native::framed_words(words) * std::int64_t{sizeof(native::Word)};
+}
+
+/// The most that any rank sends, if it sends each owner that owner's `out` and gives all others its own
+/// `back`.
+std::int64_t busiest(const std::vector<std::int64_t>& out, const std::vector<std::int64_t>& back) {
+  const std::int64_t all_out = std::reduce(out.begin(), out.end());
+  const auto peers = static_cast<std::int64_t>(out.size()) - 1;
+  std::int64_t most = 0;
+  for (std::size_t owner = 0; owner < out.size(); ++owner) {
+    most = std::max(most, all_out - out[owner] + (peers * back[owner]));
+  }
+  return most;
+}
+
+std::vector<std::int64_t> message_bytes_by_owner(const Deal& dealt, int owners, double bits) {
+  std::vector<std::int64_t> sizes(static_cast<std::size_t>(owners));
+  for (const std::vector<Piece>& pieces : dealt) {
+    for (const Piece& piece : pieces) sizes[piece.owner] += native::slot_words(piece.elements, bits);
+  }
+  std::ranges::transform(sizes, sizes.begin(), framed_bytes);
+  return sizes;
+}
+
+Route one_level(Exchange exchange, Tensors tensors, int ranks, double bits) {
+  Route route{.exchange = exchange, .across_nodes = exchange};
+  std::int64_t total = 0;
+  if (exchange == Exchange::dense) {
+    for (const TensorSpec& tensor : tensors) total += tensor.elements;
+    // Each rank's stamp is reduced with the gradients.
+    route.bytes_sent = ring_bytes(total + ranks, ranks);
+  } else if (exchange == Exchange::gather) {
+    for (const TensorSpec& tensor : tensors) total += native::slot_words(tensor.elements, bits);
+    route.bytes_sent = (ranks - 1) * framed_bytes(total);
+  } else {
+    const Deal dealt = deal(tensors, ranks, bits);
+    route.bytes_sent =
+        busiest(message_bytes_by_owner(dealt, ranks, bits),
+                exchange == Exchange::sharded ? message_bytes_by_owner(dealt, ranks, return_bits(bits))
+                                              : std::vector<std::int64_t>(ranks));
+  }
+  return route;
+}
+
+Route two_levels(Tensors tensors, int nodes, int lanes, double bits) {
+  const Deal dealt = deal(tensors, lanes, bits);
+  std::vector<std::int64_t> part_bytes;
+  std::int64_t gather = 0;
+  std::int64_t sharded = 0;
+  for (int lane = 0; lane < lanes; ++lane) {
+    const std::vector<TensorSpec> parts = pieces_of(tensors, dealt, lane);
+    gather = std::max(gather, one_level(Exchange::gather, parts, nodes, bits).bytes_sent);
+    sharded = std::max(sharded, one_level(Exchange::sharded, parts, nodes, bits).bytes_sent);
+    std::int64_t floats = lane_alignment;
+    for (const TensorSpec& part : parts) floats += lane_floats(part.elements);
+    part_bytes.push_back(floats * std::int64_t{sizeof(float)});
+  }
+  return {.exchange = Exchange::two_level,
+          .across_nodes = gather <= sharded ? Exchange::gather : Exchange::sharded,
+          .bytes_sent = std::min(gather, sharded),
+          .in_node_bytes = busiest(part_bytes, part_bytes)};
+}
+
+/// Of equals the first, which rounds least often.
+Route cheapest(std::initializer_list<Route> routes) {
+  return std::ranges::min(routes, {}, &Route::bytes_sent);
+}
+
+Route choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels, double bits) {
+  const std::vector<std::vector<int>> groups = ranks_by_node(nodes);
+  const auto [smallest, largest] = std::ranges::minmax_element(groups, {}, &std::vector<int>::size);
+  const bool equal = smallest->size() == largest->size();
+  const bool has_two_levels = equal && groups.size() > 1 && largest->size() > 1;
+  const auto two = [&] {
+    return two_levels(tensors, static_cast<int>(groups.size()), static_cast<int>(largest->size()), bits);
+  };
+  if (has_two_levels && wants_two_levels) return two();
+
+  const auto one = [&](Exchange exchange) {
+    return one_level(exchange, tensors, static_cast<int>(nodes.size()), bits);
+  };
+  Route route = cheapest({one(Exchange::dense), one(Exchange::gather), one(Exchange::sharded)});
+  if (has_two_levels) return cheapest({route, two()});
+  const std::string instead = concat(", so the exchange has one level: ", name_of(route.exchange));
+  if (!equal) {
+    route.notice =
+        concat("nodes are unequal, with ", smallest->size(), " to ", largest->size(), " ranks", instead);
+  } else if (wants_two_levels) {
+    route.notice = concat(groups.size() == 1 ? "there is one node" : "each node has one rank", instead);
+  }
+  return route;
+}
+
+}  // namespace
+
+std::string_view name_of(Exchange exchange) {
+  switch (exchange) {
+    case Exchange::automatic:
+      return "auto";
+    case Exchange::gather:
+      return "gather";
+    case Exchange::sharded:
+      return "sharded";
+    case Exchange::two_level:
+      return "two-level";
+    case Exchange::dense:
+      return "dense";
+    case Exchange::reduce_scatter:
+      return "reduce-scatter";
+  }
+  return "unknown";
+}
+
+std::vector<std::vector<int>> ranks_by_node(std::span<const int> nodes) {
+  std::unordered_map<int, std::size_t> places;
+  std::vector<std::vector<int>> groups;
+  for (std::size_t rank = 0; rank < nodes.size(); ++rank) {
+    const auto [place, is_new] = places.try_emplace(nodes[rank], groups.size());
+    if (is_new) groups.emplace_back();
+    groups[place->second].push_back(static_cast<int>(rank));
+  }
+  return groups;
+}
+
+CodecOptions native_options(const SharerOptions& options) {
+  return {.bits = options.bits,
+          .guard = options.guard,
+          .rounding = options.rounding,
+          .decay = options.decay,
+          .step = options.step,
+          .track_dropped = options.track_dropped,
+          .threads = options.threads};
+}
+
+Route plan_route(Tensors tensors, std::span<const int> nodes, const SharerOptions& options) {
+  check_tensors(tensors);
+  check_options(native_options(options));
+  if (nodes.empty()) fail(ErrorCode::invalid_argument, "a route needs at least 1 rank");
+  if (options.nd4j) fail(ErrorCode::invalid_argument, "the nd4j codec's traffic depends on the gradients");
+  if (name_of(options.exchange) == "unknown") {
+    fail(ErrorCode::invalid_argument, "unknown exchange ", static_cast<int>(options.exchange));
+  }
+  if (options.exchange == Exchange::automatic || options.exchange == Exchange::two_level) {
+    return choose(tensors, nodes, options.exchange == Exchange::two_level, options.bits);
+  }
+  return one_level(options.exchange, tensors, static_cast<int>(nodes.size()), options.bits);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,73 @@
+#include "share/shards.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "encode/layout.hpp"
+
+namespace gradwire {
+namespace {
+
+/// At 1 bit or more. A smaller piece would spend much of its slot on a directory and a margin.
+constexpr double min_piece_tiles = 8;
+
+}  // namespace
+
+Deal deal(std::span<const TensorSpec> tensors, int owners, double bits) {
+  std::vector<std::size_t> by_name(tensors.size());
+  std::iota(by_name.begin(), by_name.end(), 0);
+  std::ranges::sort(by_name, {},
+                    [&](std::size_t index) -> const std::string& { return tensors[index].name; });
+  const auto least_tiles = static_cast<std::int64_t>(std::ceil(min_piece_tiles / std::min(bits, 1.0)));
+
+  struct Load {
+    std::int64_t words;
+    int owner;
+    auto operator<=>(const Load&) const = default;
+  };
+  std::vector<Load> loads;
+  loads.reserve(static_cast<std::size_t>(owners));
+  for (int owner = 0; owner < owners; ++owner) loads.push_back({0, owner});
+  std::vector<std::int64_t*> words_of(loads.size());
+
+  Deal dealt(tensors.size());
+  for (const std::size_t index : by_name) {
+    const std::int64_t elements = tensors[index].elements;
+    if (elements == 0) continue;
+    const std::int64_t tiles = (elements + native::tile_elements - 1) / native::tile_elements;
+    const std::int64_t count = std::clamp<std::int64_t>(tiles / least_tiles, 1, owners);
+    // The least loaded owners get a piece, and the least loaded of those the longer ones.
+    std::ranges::partial_sort(loads, loads.begin() + count);
+    std::vector<Piece>& pieces = dealt[index];
+    for (std::int64_t place = 0; place < count; ++place) {
+      const std::int64_t length = ((tiles / count) + (place < tiles % count ? 1 : 0)) * native::tile_elements;
+      pieces.push_back({.elements = length, .owner = loads[place].owner});
+      words_of[loads[place].owner] = &loads[place].words;
+    }
+    std::ranges::sort(pieces, {}, &Piece::owner);
+    std::int64_t first = 0;
+    for (Piece& piece : pieces) {
+      piece.first = first;
+      piece.elements = std::min(piece.elements, elements - first);
+      first += piece.elements;
+      *words_of[piece.owner] += native::slot_words(piece.elements, bits);
+    }
+  }
+  return dealt;
+}
+
+Piece piece_of(std::span<const Piece> pieces, int owner) {
+  const auto found = std::ranges::find(pieces, owner, &Piece::owner);
+  return found != pieces.end() ? *found : Piece{.owner = owner};
+}
+
+std::vector<TensorSpec> pieces_of(std::span<const TensorSpec> tensors, const Deal& dealt, int owner) {
+  std::vector<TensorSpec> parts(tensors.begin(), tensors.end());
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    parts[index].elements = piece_of(dealt[index], owner).elements;
+  }
+  return parts;
+}
+
+}  // namespace gradwire
