@@ -38,6 +38,6 @@ void make_folder(const std::filesystem::path& folder);
 void rename_file(const std::filesystem::path& from, const std::filesystem::path& to);
 
 /// Returns why the file is still there, if it is. Another rank may be removing it too.
-std::error_code remove_file(const std::filesystem::path& path);
+[[nodiscard]] std::error_code remove_file(const std::filesystem::path& path);
 
 }  // namespace gradwire::checkpoint

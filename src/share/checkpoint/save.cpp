@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <exception>
 #include <random>
+#include <tuple>
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
@@ -41,7 +42,7 @@ void write_all_or_none(Transport& transport, const fs::path& path, const std::fu
   // If this collective fails the file must stay: another rank may have seen it succeed, and committed.
   const std::vector<int> failed = comm::gather_records(transport, failure ? 1 : 0);
   if (std::ranges::max(failed) == 0) return;
-  remove_file(path);  // If it stays, it is a leftover like any other.
+  std::ignore = remove_file(path);  // If it stays, it is a leftover like any other.
   comm::succeed_or_fail_together(transport, [&] {
     if (failure) std::rethrow_exception(failure);
   });

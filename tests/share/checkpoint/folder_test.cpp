@@ -9,10 +9,11 @@ namespace {
 using Peer = const std::shared_ptr<Transport>&;
 using testing::HasSubstr;
 
-/// More than one piece, and no multiple of it.
-constexpr std::int64_t many_elements = (1 << 20) + 4099;
-
-class CheckpointFolder : public FolderTest {};
+class CheckpointFolder : public FolderTest {
+ protected:
+  /// With three ranks more than one piece. That is slow, so the others have less.
+  static std::int64_t many_elements() { return (ranks() == 3 ? 1 << 20 : 0) + 4099; }
+};
 GRADWIRE_ON_ALL_TRANSPORTS(CheckpointFolder);
 
 fs::path host(const fs::path& folder, int number) { return folder / concat("host ", number); }
@@ -163,19 +164,19 @@ TEST_P(CheckpointFolder, RanksThatMovedBetweenLocalFoldersResumeExactly) {
   in_folder([](Peer transport, Stream /*stream*/, const fs::path& root) {
     const int rank = transport->rank();
     const int hosts = (ranks() + 1) / 2;
-    KnownState saved(*transport, 1, many_elements);
-    saved.attachment.resize(rank == 0 ? 5'000'000 : 0, std::byte{9});
+    KnownState saved(*transport, 1, many_elements());
+    saved.attachment.resize(rank == 0 ? 5 * many_elements() : 0, std::byte{9});
     saved.save(*transport, host(root, rank / 2));
     // The second placing leaves one rank to serve two files, and the others to see none.
     const int reversed = ranks() - 1 - rank;
     for (const int place : {reversed / 2, std::min(reversed, hosts)}) {
-      KnownState state(*transport, 2, many_elements);
+      KnownState state(*transport, 2, many_elements());
       const std::optional<Resumed> resumed = state.load(*transport, host(root, place));
       EXPECT_TRUE(resumed && resumed->exact && resumed->ranks == ranks());
       EXPECT_TRUE(state.equals(saved));
     }
     if (hosts > 1) {
-      KnownState state(*transport, 2, many_elements);
+      KnownState state(*transport, 2, many_elements());
       expect_refusal(*transport, host(root, 0), state, ErrorCode::io, concat("-rank2of", ranks(), ".gwc"));
     }
     KnownState(*transport, 3).save(*transport, host(root, reversed / 2));
@@ -190,7 +191,7 @@ TEST_P(CheckpointFolder, DealingGivesEachLaneItsMultipleOfTheMean) {
     const int rank = transport->rank();
     on_first_rank(*transport, [&] {
       on_threads(old_ranks, [&](Peer old, Stream) {
-        KnownState state(*old, 1, many_elements);
+        KnownState state(*old, 1, many_elements());
         for (TensorSnapshot& tensor : state.snapshot.tensors) {
           if (old->rank() == 1) tensor.residual = {};
           if (old->rank() == 2) tensor.dropped = {};
@@ -198,7 +199,7 @@ TEST_P(CheckpointFolder, DealingGivesEachLaneItsMultipleOfTheMean) {
         state.save(*old, host(root, (old->rank() + 1) % ranks()));
       });
     });
-    KnownState state(*transport, 2, many_elements);
+    KnownState state(*transport, 2, many_elements());
     state.snapshot.lanes = ranks();
     for (TensorSnapshot& tensor : state.snapshot.tensors) {
       const std::int64_t first = tensor.elements * rank / ranks();
@@ -211,10 +212,10 @@ TEST_P(CheckpointFolder, DealingGivesEachLaneItsMultipleOfTheMean) {
     EXPECT_EQ(resumed->attachment, bytes_of("version 1 of rank 0"));
     EXPECT_TRUE(state.snapshot.history.empty() && state.snapshot.tensors[2].history.empty());
 
-    constexpr std::int64_t half = many_elements + 7;
+    const std::int64_t half = many_elements() + 7;
     std::vector<float> expected(2 * half);
     for (int old = 0; old < old_ranks; ++old) {
-      const std::vector<float> values = KnownState(Device::cpu(), 1, old, many_elements).values();
+      const std::vector<float> values = KnownState(Device::cpu(), 1, old, many_elements()).values();
       for (std::int64_t index = old == 1 ? half : 0; index < (old == 2 ? half : 2 * half); ++index)
         expected[index] += values[index] / old_ranks;
     }
