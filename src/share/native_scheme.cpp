@@ -125,9 +125,11 @@ class NativeScheme final : public Scheme {
   void resume(const Snapshot& loaded, Stream stream) override {
     std::vector<native::Word> states(first_word(station_.tensors.size()));
     for (std::size_t index = 0; index < loaded.tensors.size(); ++index) {
-      // Under the same arrangement, a history that is not empty has this length.
       const std::vector<native::Word>& history = loaded.tensors[index].history;
-      if (std::ssize(history) != first_word(index + 1) - first_word(index)) continue;
+      if (!history.empty() && std::ssize(history) != first_word(index + 1) - first_word(index)) {
+        fail(ErrorCode::bad_message, "the checkpoint's history of \"", loaded.tensors[index].name,
+             "\" does not fit its arrangement");
+      }
       std::ranges::copy(history, states.begin() + first_word(index));
     }
     ledger_.restore_states(states, stream);

@@ -100,8 +100,15 @@ std::vector<std::uint32_t> Nd4jPolicy::history() const {
 }
 
 void Nd4jPolicy::resume(std::span<const std::uint32_t> history) {
+  if (history.empty()) {
+    *this = Nd4jPolicy(options_, elements_);
+    return;
+  }
   HistoryWords words{};
-  if (history.size() != words.size()) return;
+  if (history.size() != words.size()) {
+    fail(ErrorCode::bad_message, "the checkpoint's threshold history has ", history.size(), " words, not ",
+         words.size());
+  }
   std::ranges::copy(history, words.begin());
   const auto kept = std::bit_cast<History>(words);
   threshold_ = kept.threshold;

@@ -34,7 +34,7 @@ class Nd4jPolicy {
   /// Ends the step.
   void advance(const Message& sent);
 
-  /// What a checkpoint keeps. Resuming from an empty history changes nothing.
+  /// What a checkpoint keeps. An empty history is a fresh start.
   [[nodiscard]] std::vector<std::uint32_t> history() const;
   void resume(std::span<const std::uint32_t> history);
 
