@@ -35,3 +35,4 @@ gradwire_program_sources(
 add_subdirectory(message)
 add_subdirectory(train)
 add_subdirectory(bench)
+add_subdirectory(plan)

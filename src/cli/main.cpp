@@ -60,6 +60,8 @@ int run(int argc, const char* const* argv) {
   commands.push_back(make_decode_command());
   commands.push_back(make_inspect_command());
   commands.push_back(make_bench_codec_command());
+  commands.push_back(make_bench_exchange_command());
+  commands.push_back(make_plan_command());
   const Request request = parse_command_line(argc, argv, commands);
 
   // A lone process needs no MPI to give help.

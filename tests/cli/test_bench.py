@@ -102,18 +102,15 @@ def test_an_input_of_zeros(gradwire, tmp_path):
     assert {(row["elements"], row["density"], row["verified"]) for row in rows} == {(5000, 0, True)}
 
 
-@on_each_device
-def test_a_wrong_result_is_reported(gradwire, tmp_path, device):
-    """The native codec takes 2^127 for an overflow, and gives NaN. ND4J sends one step of it."""
-    values = np.ones(5000, np.float32)
-    values[-1] = 2.0**127
+def test_the_largest_input_is_verified_and_a_larger_one_refused(gradwire, tmp_path):
+    values = np.random.default_rng(0).uniform(-9.9e29, 9.9e29, 5000)
     np.save(tmp_path / "in.npy", values)
-    result = gradwire.run(*BENCH, "--device", device, "--input", "in.npy", "--json")
-    rows = json.loads(result.stdout)["rows"]
-    assert result.returncode == 1
-    assert not select(rows, codec="native", dtype="float32", verified=True)
-    assert select(rows, codec="nd4j-threshold", op="encode", verified=True)
-    assert f"{len(select(rows, verified=False))} of {len(rows)} rows gave a wrong result" in result.stderr
+    assert all(
+        row["verified"] for row in gradwire.json(*BENCH, "--device", "cpu", "--input", "in.npy")["rows"]
+    )
+    values[-1] = -1e38
+    np.save(tmp_path / "in.npy", values)
+    assert "holds a value of size 1e+38" in gradwire.error(*BENCH, "--input", "in.npy")
 
 
 def test_the_table_comes_once_under_mpirun(gradwire):

@@ -12,6 +12,9 @@ namespace {
 
 constexpr std::int64_t most_elements = std::int64_t{1} << 40;
 
+/// Leaves float32 room for sums over steps and ranks.
+constexpr float largest_input = 1e30F;
+
 class BenchCodec final : public Command {
  public:
   [[nodiscard]] Help help() const override {
@@ -45,7 +48,13 @@ class BenchCodec final : public Command {
         refuse(fmt::format("--elements is {}, but '{}' has only {}", elements, input_, file.size()));
       }
       check_size(job, *machine, elements);
-      sweep(job, *machine, Gradients::recorded(*machine, file, elements), elements, rows);
+      const Gradients recorded = Gradients::recorded(*machine, file, elements);
+      if (recorded.bound() >= largest_input) {
+        refuse(fmt::format(
+            "'{}' holds a value of size {}; all must be under {}, or the benchmark's sums overflow", input_,
+            recorded.bound(), largest_input));
+      }
+      sweep(job, *machine, recorded, elements, rows);
     } else {
       const Gradients gaussian = Gradients::gaussian(*machine);
       const Gradients heavy_tailed = Gradients::heavy_tailed(*machine);

@@ -59,6 +59,10 @@ class Machine {
   /// For how many elements the answer is yes. It waits.
   [[nodiscard]] virtual std::int64_t count(const Question& question, std::int64_t elements) = 0;
 
+  /// Of values of any gradient type, which are a vector's elements from `first` on, however aligned. It
+  /// waits.
+  [[nodiscard]] virtual Digest digest(ConstView values, std::int64_t first) = 0;
+
   /// The milliseconds that each call of `work` takes. It waits.
   [[nodiscard]] virtual std::vector<double> time(int calls, const Prepare& prepare, const Work& work) = 0;
 

@@ -45,6 +45,29 @@ struct Recipe {
   }
 };
 
+/// A few sums that stand for a whole vector, so that ranks can compare vectors without sending them.
+struct Digest {
+  /// The elements times weights that look random, from -1 to 1. It is linear, so a law of vectors holds for
+  /// their projections, and an error shows in it at about its L2 norm.
+  double projection = 0;
+  double squares = 0;
+  std::uint64_t hash = 0;  ///< Changes if any one element's bits do.
+
+  GRADWIRE_HD void take(std::int64_t index, float value) {
+    const std::uint64_t key = Recipe::mix(index + 1);
+    const double wide = value;
+    projection += wide * (static_cast<std::int32_t>(key >> 32) * 0x1p-31);
+    squares += wide * wide;
+    hash += (key | 1) * bits_of(value);
+  }
+
+  GRADWIRE_HD void join(const Digest& other) {
+    projection += other.projection;
+    squares += other.squares;
+    hash += other.hash;
+  }
+};
+
 /// What ND4J's formats send for a value.
 struct StepRule {
   float threshold;

@@ -144,6 +144,21 @@ class CpuMachine final : public Machine {
     return total;
   }
 
+  [[nodiscard]] Digest digest(ConstView values, std::int64_t offset) override {
+    std::vector<Digest> parts(threads_);
+    with_gradient_type(values.dtype, [&]<class T>(T) {
+      const T* data = values.as<T>();
+      split(threads_, values.size, [&](int part, auto first, auto count) {
+        Digest sums;
+        for (std::int64_t i = first; i < first + count; ++i) sums.take(offset + i, widen(data[i]));
+        parts[part] = sums;
+      });
+    });
+    Digest total;
+    for (const Digest& part : parts) total.join(part);
+    return total;
+  }
+
   [[nodiscard]] std::vector<double> time(int calls, const Prepare& prepare, const Work& work) override {
     using Clock = std::chrono::steady_clock;
     std::vector<double> times;

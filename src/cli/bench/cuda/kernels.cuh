@@ -102,4 +102,23 @@ __global__ void count_kernel(Ask ask, std::int64_t elements, unsigned long long*
   if (threadIdx.x % 32 == 0 && yes > 0) atomicAdd(total, static_cast<unsigned long long>(yes));
 }
 
+inline constexpr int digest_turns = 128;
+
+template <class T>
+__global__ void digest_kernel(const T* values, std::int64_t elements, std::int64_t first, Digest* total) {
+  Digest sums;
+  for (int turn = 0; turn < digest_turns; ++turn) {
+    const std::int64_t index = item_index(turn, digest_turns);
+    if (index < elements) sums.take(first + index, widen(values[index]));
+  }
+  for (int distance = 16; distance > 0; distance /= 2) {
+    sums.join({__shfl_xor_sync(~0U, sums.projection, distance), __shfl_xor_sync(~0U, sums.squares, distance),
+               __shfl_xor_sync(~0U, sums.hash, distance)});
+  }
+  if (threadIdx.x % 32 != 0) return;
+  atomicAdd(&total->projection, sums.projection);
+  atomicAdd(&total->squares, sums.squares);
+  atomicAdd(reinterpret_cast<unsigned long long*>(&total->hash), static_cast<unsigned long long>(sums.hash));
+}
+
 }  // namespace gradwire::cli::bench

@@ -37,7 +37,8 @@ class CudaMachine final : public Machine {
       : device_(device),
         stream_(device),
         ballast_(device, DType::uint8, 8 * l2_bytes(device)),
-        total_(device, DType::uint8, sizeof(std::int64_t)) {}
+        total_(device, DType::uint8, sizeof(std::int64_t)),
+        digest_(device, DType::uint8, sizeof(Digest)) {}
 
   [[nodiscard]] Device device() const override { return device_; }
   [[nodiscard]] Stream stream() const override { return stream_.get(); }
@@ -97,6 +98,20 @@ class CudaMachine final : public Machine {
     return total;
   }
 
+  [[nodiscard]] Digest digest(ConstView values, std::int64_t first) override {
+    zero(digest_.view(), stream());
+    auto* sums = static_cast<Digest*>(digest_.view().data);
+    with_gradient_type(values.dtype, [&](auto sample) {
+      using T = decltype(sample);
+      gpu::launch(digest_kernel<T>, grid_for(values.size, digest_turns), stream(), values.as<T>(),
+                  values.size, first, sums);
+    });
+    Digest total;
+    copy(digest_.view(), {&total, sizeof total, DType::uint8, Device::cpu()}, stream());
+    synchronize(device_, stream());
+    return total;
+  }
+
   /// Filling the ballast empties L2 before each call, and keeps the GPU busy while the host queues the call.
   [[nodiscard]] std::vector<double> time(int calls, const Prepare& prepare, const Work& work) override {
     std::vector<Event> starts(calls);
@@ -121,6 +136,7 @@ class CudaMachine final : public Machine {
   OwnedStream stream_;
   Buffer ballast_;
   Buffer total_;
+  Buffer digest_;
 };
 
 }  // namespace

@@ -1,0 +1,1 @@
+gradwire_program_sources(SOURCES command.cpp model.cpp)

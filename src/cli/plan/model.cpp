@@ -1,0 +1,155 @@
+#include "cli/plan/model.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+namespace gradwire::cli::plan {
+namespace {
+
+/// The share of a link's rate that is left after the headers of TCP/IP, and of MPI or NCCL.
+constexpr double payload_share = 0.95;
+/// PyTorch DDP's 25 MiB.
+constexpr double bucket_elements = 25 << 18;
+
+/// Nanoseconds an element, as measured by `bench codec` and `bench exchange` on heavy-tailed float32 data.
+struct Costs {
+  double encode = 0;
+  double fill = 0;             ///< A decode writes its result once,
+  double message = 0;          ///< walks each message,
+  double message_per_bit = 0;  ///< and takes longer for a fuller one.
+  double copy = 0;
+  double add = 0;
+  double call_ms = 0;  ///< An encode and a decode, beyond their data.
+
+  [[nodiscard]] double decode(double messages, double bits) const {
+    return fill + (messages * (message + (message_per_bit * bits)));
+  }
+
+  /// The local work of an exchange of one level among `ranks`.
+  [[nodiscard]] double of(Exchange exchange, double ranks, double bits) const {
+    if (exchange == Exchange::dense) return (2 * copy) + (add * (ranks - 1) / ranks);
+    if (exchange == Exchange::gather) return encode + decode(ranks, bits);
+    // The owner sums its shard, and everyone decodes a return message of about twice the budget.
+    return encode + (decode(ranks - 1, bits) / ranks) + decode(1, 2 * bits);
+  }
+};
+
+constexpr Costs h100{.encode = 0.0043,
+                     .fill = 0.001,
+                     .message = 0.00006,
+                     .message_per_bit = 0.00028,
+                     .copy = 0.0027,
+                     .add = 0,  // NCCL adds while it sends.
+                     .call_ms = 0.035};
+constexpr Costs cpu_core{.encode = 1.5,
+                         .fill = 0.4,
+                         .message = 0.05,
+                         .message_per_bit = 0.3,
+                         .copy = 0.7,
+                         .add = 0.6,
+                         .call_ms = 0.02};
+
+/// A transformer of that size, about 100 times as wide as deep, or its first layers if they already give each
+/// rank a fair share: dealing out the rest would take seconds. What whole layers leave is the embedding.
+std::vector<TensorSpec> sample_of_transformer(std::int64_t parameters, std::int64_t ranks) {
+  const std::int64_t width = 64 * std::lround(std::cbrt(static_cast<double>(parameters) * 100 / 12) / 64);
+  const std::int64_t layer = (12 * width * width) + (13 * width);
+  std::vector<TensorSpec> tensors;
+  std::int64_t taken = 0;
+  const auto take = [&](std::int64_t elements) {
+    tensors.push_back({std::to_string(tensors.size()), elements});
+    taken += elements;
+  };
+  while (width > 0 && taken + layer < parameters) {
+    if (taken > std::max(ranks << 22, std::int64_t{1} << 30)) return tensors;
+    for (const std::int64_t matrix : {3, 1, 4, 4}) take(matrix * width * width);
+    for (const std::int64_t bias_or_norm : {3, 1, 4, 1, 1, 1, 1, 1}) take(bias_or_norm * width);
+  }
+  take(parameters - taken);
+  return tensors;
+}
+
+double ms_to_send(double bytes, double bits_a_second) {
+  return 8e3 * bytes / (payload_share * bits_a_second);
+}
+
+}  // namespace
+
+Model::Model(const Setup& setup)
+    : setup_(setup),
+      sample_(sample_of_transformer(setup.parameters, setup.ranks)),
+      nodes_(static_cast<std::size_t>(setup.ranks)) {
+  setup_.ranks_per_node = std::min(setup.ranks_per_node, setup.ranks);
+  for (std::int64_t rank = 0; rank < setup.ranks; ++rank) {
+    nodes_[rank] = static_cast<int>(rank / setup_.ranks_per_node);
+  }
+}
+
+Route Model::route(Exchange exchange, double bits) const {
+  Route route = plan_route(sample_, nodes_, {.bits = bits, .exchange = exchange});
+  double sampled = 0;
+  for (const TensorSpec& tensor : sample_) sampled += static_cast<double>(tensor.elements);
+  for (std::int64_t* bytes : {&route.bytes_sent, &route.in_node_bytes}) {
+    *bytes = std::llround(static_cast<double>(*bytes) * (static_cast<double>(setup_.parameters) / sampled));
+  }
+  return route;
+}
+
+Prediction Model::predict(Exchange exchange, double bits) const {
+  Prediction prediction{.route = route(exchange, bits), .bits = exchange == Exchange::dense ? 32 : bits};
+  const Route& taken = prediction.route;
+  const double transfer = transfer_ms(taken);
+  const double latency = latency_ms(taken);
+  prediction.local_ms = local_ms(taken, bits, 1);
+  prediction.network_ms = transfer + latency;
+
+  // Local work competes with the backward pass, so only the network can hide, and not for the last bucket.
+  const double buckets = std::ceil(static_cast<double>(setup_.parameters) / bucket_elements);
+  const double network = transfer + (buckets * latency);
+  const double hidden = std::min(network, setup_.overlap * setup_.step_ms) * (buckets - 1) / buckets;
+  const double in_buckets = local_ms(taken, bits, buckets) + network - hidden;
+  prediction.step_ms = setup_.step_ms + std::min(in_buckets, prediction.exchange_ms());
+  return prediction;
+}
+
+double Model::local_ms(const Route& route, double bits, double buckets) const {
+  const Costs& costs = setup_.cuda ? h100 : cpu_core;
+  const auto time_of = [&](double each, double calls) {
+    return (each * static_cast<double>(setup_.parameters) / 1e6) + (calls * costs.call_ms);
+  };
+  const double scale = setup_.codec_ms ? *setup_.codec_ms / time_of(costs.of(Exchange::gather, 2, 1), 1) : 1;
+  const auto ranks = static_cast<double>(setup_.ranks);
+  const double calls = buckets * (route.across_nodes == Exchange::sharded ? 2 : 1);
+  if (route.exchange != Exchange::two_level)
+    return scale * time_of(costs.of(route.exchange, ranks, bits), calls);
+  const auto in_node = static_cast<double>(setup_.ranks_per_node);
+  const double across = costs.of(route.across_nodes, ranks / in_node, bits) / in_node;
+  return scale * time_of(costs.of(Exchange::dense, in_node, bits) + across, calls + buckets);
+}
+
+double Model::transfer_ms(const Route& route) const {
+  if (setup_.ranks == 1) return 0;
+  const auto ranks = static_cast<double>(setup_.ranks);
+  const auto in_node = static_cast<double>(setup_.ranks_per_node);
+  const auto bytes = static_cast<double>(route.bytes_sent);
+  if (route.exchange == Exchange::two_level) {
+    return ms_to_send(in_node * bytes, setup_.link) +
+           ms_to_send(static_cast<double>(route.in_node_bytes), setup_.node_link);
+  }
+  // A ring leaves each node once. Otherwise each rank sends straight to each peer.
+  const bool ring = setup_.cuda && route.exchange != Exchange::sharded;
+  const double to_neighbours = ring ? std::min(1.0, in_node - 1) : (in_node - 1) / (ranks - 1);
+  const double over_link = ring ? std::min(1.0, ranks - in_node) : in_node * (1 - to_neighbours);
+  return std::max(ms_to_send(over_link * bytes, setup_.link),
+                  ms_to_send(to_neighbours * bytes, setup_.node_link));
+}
+
+double Model::latency_ms(const Route& route) const {
+  const double nodes =
+      std::ceil(static_cast<double>(setup_.ranks) / static_cast<double>(setup_.ranks_per_node));
+  const int legs = route.across_nodes == Exchange::gather ? 1 : 2;
+  return legs * std::ceil(std::log2(nodes)) * setup_.latency_ms;
+}
+
+}  // namespace gradwire::cli::plan
