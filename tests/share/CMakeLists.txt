@@ -1,4 +1,17 @@
 gradwire_ranks_test(share
-  SOURCES conservation_test.cpp nd4j_policy_test.cpp nd4j_test.cpp sharer_test.cpp
+  SOURCES bucket_test.cpp conservation_test.cpp nd4j_policy_test.cpp nd4j_test.cpp sharer_test.cpp
+          traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES ../comm/stall.cu stream_test.cpp
   USES gradwire::share)
+
+if(GRADWIRE_MPI)
+  # Four ranks stand for two nodes, and run two_level.
+  foreach(setup mpi_cpu_4 nccl_cuda_4)
+    set(suites Buckets Conservation SharerStreams Traffic Transactions)
+    list(TRANSFORM suites REPLACE ".+" "On/\\0.*/${setup}")
+    list(JOIN suites : filter)
+    gradwire_mpi_test(share.${setup} 4 share_test --mpi-serialized --gtest_filter=${filter})
+  endforeach()
+  gradwire_mpi_test(share.mpi_cpu_16 16 share_test --mpi --gtest_filter=On/SmallGpt2.*/mpi_cpu_16)
+  gradwire_mpi_test(share.mpi_main_thread 3 share_test --mpi --gtest_filter=On/MainThreadOnly.*/mpi_cpu_3)
+endif()

@@ -1,7 +1,6 @@
-// The law of docs/design.md: what went in is what came out, plus what is owed, plus what was counted as
-// dropped.
+// Every exchange delivers what it was given, or owes it, or counts it as dropped.
 
-#include "share/sharer_rig.hpp"
+#include "share/ledger.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -13,10 +12,12 @@ struct Case {
   std::int64_t elements;
 };
 
-std::vector<Case> all_cases() {
-  std::vector<Case> cases{
-      {Pattern::gaussian, 1, 1, 0}, {Pattern::gaussian, 1, 1, 1}, {Pattern::gaussian, 1, 1, 1025}};
-  constexpr std::int64_t elements = (3 * 4096) + 57;
+std::vector<Case> all_cases(int ranks) {
+  std::vector<Case> cases{{Pattern::gaussian, 1, 1, 0},
+                          {Pattern::gaussian, 1, 1, 1},
+                          {Pattern::gaussian, 1, 1, 1025},
+                          {Pattern::heavy_tailed, 1, 1e-3F, (std::min(ranks, 3) * shard_elements) + 1237}};
+  constexpr std::int64_t elements = (3 * 4096) + 59;
   cases.push_back({Pattern::all_zero, 1, 1, elements});
   for (const Pattern pattern :
        {Pattern::gaussian, Pattern::heavy_tailed, Pattern::mostly_zero, Pattern::constant}) {
@@ -26,184 +27,235 @@ std::vector<Case> all_cases() {
   return cases;
 }
 
-/// One rank's sums for one tensor.
-struct Ledger {
-  explicit Ledger(const Case& of, unsigned seed)
-      : test(of), source(of.pattern, of.elements, seed), put_in(of.elements), got_out(of.elements) {}
-
-  Case test;
-  GradientSource source;
-  std::vector<double> put_in;
-  std::vector<double> got_out;
-  double recent_norm = 0;  ///< The largest of a gradient at the current scale.
-};
-
-void add_to(std::vector<double>& sums, std::span<const float> values, double sign = 1) {
-  for (std::size_t index = 0; index < sums.size(); ++index) sums[index] += sign * values[index];
-}
-
-void expect_balance(Transport& transport, Sharer& sharer, const std::string& name, const Ledger& ledger,
-                    Stream stream) {
-  std::vector<double> delivered = ledger.put_in;
-  add_to(delivered, download(sharer.residual(name), stream), -1);
-  add_to(delivered, download(sharer.dropped(name), stream), -1);
-  const double error = distance(mean_over_ranks(transport, delivered), ledger.got_out);
-  EXPECT_LE(error, 1e-5 * norm(mean_over_ranks(transport, ledger.put_in))) << name;
-  EXPECT_TRUE(same_on_all_ranks(transport, ledger.got_out)) << name;
+/// How many ranks' gradients may be summed in one residual.
+int ranks_in_a_residual(const SharerOptions& options, int ranks) {
+  return options.exchange == Exchange::sharded || options.exchange == Exchange::two_level ? ranks : 1;
 }
 
 void run_cases(Peer transport, Stream stream, const SharerOptions& options, int steps) {
+  const std::vector<Case> cases = all_cases(transport->size());
   std::vector<TensorSpec> tensors;
-  std::vector<Ledger> ledgers;
-  for (const Case& test : all_cases()) {
+  std::vector<GradientSource> sources;
+  for (const Case& test : cases) {
     tensors.push_back(
         {testing::PrintToString(std::tuple(name_of(test.pattern), test.scale, test.jump, test.elements)),
          test.elements});
-    ledgers.emplace_back(test, (100 * transport->rank()) + ledgers.size());
+    sources.emplace_back(test.pattern, test.elements, (100 * transport->rank()) + sources.size());
   }
   SharerRig rig(transport, stream, tensors, options);
-  Floats values(rig.buffer.size());
-  const auto for_each_tensor = [&](auto body) {
-    std::span<float> rest = values;
-    for (std::size_t index = 0; index < ledgers.size(); rest = rest.subspan(tensors[index++].elements)) {
-      body(tensors[index].name, ledgers[index], rest.first(tensors[index].elements));
-    }
-  };
+  Ledger ledger(*transport, rig);
+  Floats values(rig.size());
+  std::vector<double> recent_norms(cases.size());  // The largest of a gradient at the current scale.
+  const double bound = 5.0 * ranks_in_a_residual(options, transport->size());
   for (int step = 0; step < steps; ++step) {
     const bool look = step % 20 == 19;
-    for_each_tensor([&](const std::string&, Ledger& ledger, std::span<float> gradient) {
-      ledger.source.fill(gradient, ledger.test.scale * (step < steps / 2 ? 1 : ledger.test.jump));
-      add_to(ledger.put_in, gradient);
-      if (step == steps / 2) ledger.recent_norm = 0;
-      if (look) ledger.recent_norm = std::max(ledger.recent_norm, norm(gradient));
-    });
-    rig.average(values);
-    for_each_tensor([&](const std::string& name, Ledger& ledger, std::span<float> result) {
-      add_to(ledger.got_out, result);
-      // An encoder that sends nothing also obeys the law.
-      if (look) {
-        EXPECT_LE(norm(download(rig.sharer.residual(name), stream)), 5 * ledger.recent_norm)
-            << name << " at step " << step;
-      }
-    });
-  }
-  for_each_tensor([&](const std::string& name, const Ledger& ledger, std::span<float>) {
-    expect_balance(*transport, rig.sharer, name, ledger, stream);
-    if (ledger.test.jump >= 1 || !options.guard) {
-      EXPECT_EQ(norm(download(rig.sharer.dropped(name), stream)), 0) << name;
+    for (std::size_t tensor = 0; tensor < cases.size(); ++tensor) {
+      const std::span<float> gradient = rig.part(values, tensor);
+      sources[tensor].fill(gradient, cases[tensor].scale * (step < steps / 2 ? 1 : cases[tensor].jump));
+      if (step == steps / 2) recent_norms[tensor] = 0;
+      if (look) recent_norms[tensor] = std::max(recent_norms[tensor], norm(gradient));
     }
-  });
+    ledger.average(values);
+    if (!look) continue;
+    // An encoder that sends nothing also obeys the law.
+    const Floats owed = rig.residuals();
+    for (std::size_t tensor = 0; tensor < cases.size(); ++tensor) {
+      EXPECT_LE(norm(rig.part(owed, tensor)), bound * recent_norms[tensor])
+          << tensors[tensor].name << " at step " << step;
+    }
+  }
+  ledger.expect_balance();
+  const Floats dropped = rig.dropped();
+  for (std::size_t tensor = 0; tensor < cases.size(); ++tensor) {
+    if (cases[tensor].jump >= 1 || options.exchange == Exchange::dense) {
+      EXPECT_EQ(norm(rig.part(dropped, tensor)), 0) << tensors[tensor].name;
+    }
+  }
 }
 
 using Conservation = RanksTest;
 
-TEST_P(Conservation, HoldsForGather) {
+TEST_P(Conservation, HoldsForEveryKindOfGradient) {
   on_ranks([](Peer transport, Stream stream) {
-    // The transport only moves bytes, so the long run need not be repeated where steps are slow.
-    run_cases(transport, stream, {.track_dropped = true}, transport->name() == "in-process" ? 1000 : 80);
+    for (const SharerOptions& options : each_exchange(*transport, {.track_dropped = true})) {
+      SCOPED_TRACE(way_of(options));
+      const bool long_run =
+          has_quick_steps(*transport) && ranks() == 3 && options.exchange != Exchange::reduce_scatter;
+      run_cases(transport, stream, options, options.exchange == Exchange::dense ? 4 : (long_run ? 1000 : 40));
+    }
   });
 }
 
-TEST_P(Conservation, HoldsForDense) {
+TEST_P(Conservation, ResultsFollowTheMeanClosely) {
   on_ranks([](Peer transport, Stream stream) {
-    run_cases(transport, stream, {.exchange = Exchange::dense, .guard = false, .track_dropped = true}, 20);
+    for (const SharerOptions& options : each_exchange(*transport, {.track_dropped = true})) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig rig(transport, stream, model(ranks()), options);
+      Ledger ledger(*transport, rig);
+      GradientSource source(Pattern::gaussian, rig.size(), transport->rank());
+      for (int step = 0; step < 10; ++step) {
+        Floats values = source.next(rig.size());
+        ledger.average(values);
+      }
+      ledger.expect_balance();
+      EXPECT_EQ(norm(rig.dropped()), 0);
+      // By the law this is all that the sum of the results lacks. One step's mean has a norm of
+      // sqrt(elements / ranks).
+      const Floats owed = rig.residuals();
+      const std::vector<double> mean = mean_over_ranks(*transport, {owed.begin(), owed.end()});
+      const double limit = options.exchange == Exchange::dense ? 0 : 2;
+      for (const std::size_t tensor : {0, 2}) {
+        EXPECT_LE(norm(rig.part(mean, tensor)),
+                  limit * std::sqrt(1.0 * rig.tensors[tensor].elements / ranks()));
+      }
+    }
   });
-}
-
-/// Runs one heavy-tailed tensor, and gives `look` the Sharer, the number and the result of each step.
-template <class Look>
-void run_one_tensor(Peer transport, Stream stream, SharerOptions options, int steps, Look look) {
-  const Case test{Pattern::heavy_tailed, 1, 1, 10'001};
-  options.track_dropped = true;
-  SharerRig rig(transport, stream, {{"weight", test.elements}}, options);
-  Ledger ledger(test, transport->rank());
-  for (int step = 0; step < steps; ++step) {
-    Floats values = ledger.source.next(test.elements);
-    add_to(ledger.put_in, values);
-    rig.average(values);
-    add_to(ledger.got_out, values);
-    look(rig.sharer, step, values);
-  }
-  expect_balance(*transport, rig.sharer, "weight", ledger, stream);
 }
 
 float largest_size(const Floats& values) {
   return std::abs(std::ranges::max(values, {}, [](float value) { return std::abs(value); }));
 }
 
-TEST_P(Conservation, HoldsForNd4jWhoseClippingBoundsTheResidual) {
-  on_ranks([](Peer transport, Stream stream) {
-    for (const auto policy :
-         {ThresholdPolicy::fixed, ThresholdPolicy::adaptive, ThresholdPolicy::target_sparsity}) {
-      double threshold = 2;
-      run_one_tensor(transport, stream, {.nd4j = Nd4jOptions{.policy = policy, .threshold = threshold}},
-                     transport->name() == "in-process" ? 300 : 11,
-                     [&](Sharer& sharer, int step, const Floats&) {
-                       const SharerStats stats = sharer.stats(stream);
-                       if (step > 0 && step % 5 == 0) {
-                         EXPECT_LE(largest_size(download(sharer.residual("weight"), stream)),
-                                   static_cast<float>(5 * threshold));
-                         EXPECT_GT(stats.codec.dropped_norm, 0);
-                       }
-                       threshold = stats.nd4j.threshold;
-                     });
-    }
-  });
+/// Runs heavy-tailed gradients, and gives `look` the rig, the number and the result of each step.
+template <class Look>
+void run_model(Peer transport, Stream stream, const std::vector<TensorSpec>& tensors, SharerOptions options,
+               int steps, Look look) {
+  SCOPED_TRACE(way_of(options));
+  options.track_dropped = true;
+  SharerRig rig(transport, stream, tensors, options);
+  Ledger ledger(*transport, rig);
+  GradientSource source(Pattern::heavy_tailed, rig.size(), transport->rank());
+  for (int step = 0; step < steps; ++step) {
+    Floats values = source.next(rig.size());
+    ledger.average(values);
+    look(rig, step, values);
+  }
+  ledger.expect_balance();
 }
 
 TEST_P(Conservation, HoldsWithAFixedStepAndEachRounding) {
   on_ranks([](Peer transport, Stream stream) {
     for (const Rounding rounding : {Rounding::nearest, Rounding::toward_zero}) {
-      run_one_tensor(transport, stream, {.bits = max_fixed_step_bits, .rounding = rounding, .step = 4}, 5,
-                     [&](Sharer& sharer, int /*step*/, const Floats& /*result*/) {
-                       EXPECT_NEAR(largest_size(download(sharer.residual("weight"), stream)),
-                                   rounding == Rounding::nearest ? 1.9 : 3.9, 0.1001);
-                     });
+      for (const SharerOptions& options :
+           each_exchange(*transport, {.bits = max_fixed_step_bits, .rounding = rounding, .step = 4})) {
+        if (options.exchange == Exchange::dense) continue;
+        run_model(transport, stream, model(ranks()), options, 3, [&](SharerRig& rig, int, const Floats&) {
+          const float largest = largest_size(rig.residuals());
+          // The owner of a scattered shard rounds nothing.
+          if (options.exchange == Exchange::reduce_scatter && ranks() == 1) {
+            EXPECT_EQ(largest, 0);
+          } else {
+            EXPECT_NEAR(largest, rounding == Rounding::nearest ? 1.9 : 3.9, 0.1001);
+          }
+        });
+      }
     }
   });
 }
 
 TEST_P(Conservation, HoldsWithDecay) {
   on_ranks([](Peer transport, Stream stream) {
-    Floats decayed(10'001);
-    run_one_tensor(
-        transport, stream, {.guard = false, .rounding = Rounding::toward_zero, .decay = 0.75}, 10,
-        [&](Sharer& sharer, int /*step*/, const Floats& result) {
-          EXPECT_GT(norm(result), 0);
-          EXPECT_LE(distance(download(sharer.dropped("weight"), stream), decayed), 1e-5 * norm(decayed));
-          std::ranges::transform(decayed, download(sharer.residual("weight"), stream), decayed.begin(),
-                                 [](float sum, float owed) { return sum + (0.25F * owed); });
-        });
-  });
-}
-
-TEST_P(Conservation, HoldsAcrossStepsThatAreNotFinite) {
-  on_ranks([](Peer transport, Stream stream) {
-    for (SharerOptions options : all_ways_to_share) {
-      options.track_dropped = true;
-      const Case test{Pattern::gaussian, 1, 1, 20'000};
-      SharerRig rig(transport, stream, {{"weight", test.elements}, {"bias", 3}}, options);
-      Ledger ledger(test, transport->rank());
-      for (int step = 0; step < 8; ++step) {
-        Floats values = ledger.source.next(test.elements + 3);
-        const bool spoiled = step == 2 || step == 4 || step == 5;
-        const std::size_t where = step == 4 ? test.elements + 1 : 9000;
-        values[where] = 0;
-        add_to(ledger.put_in, values);
-        if (spoiled && transport->rank() == step % transport->size())
-          values[where] = step == 2 ? INFINITY : NAN;
-        rig.average(values);
-        EXPECT_EQ(std::ranges::count_if(values, [](float value) { return std::isnan(value); }),
-                  spoiled ? values.size() : 0);
-        if (!spoiled) add_to(ledger.got_out, values);
-      }
-      expect_balance(*transport, rig.sharer, "weight", ledger, stream);
-      EXPECT_EQ(rig.sharer.stats(stream).codec.skipped_steps, 3);
+    for (const SharerOptions& options :
+         each_exchange(*transport, {.guard = false, .rounding = Rounding::toward_zero, .decay = 0.75})) {
+      Floats decayed;
+      run_model(transport, stream, model(ranks()), options, 4,
+                [&](SharerRig& rig, int, const Floats& result) {
+                  decayed.resize(rig.size());
+                  EXPECT_GT(norm(result), 0);
+                  EXPECT_LE(distance(rig.dropped(), decayed), 1e-5 * norm(decayed));
+                  std::ranges::transform(decayed, rig.residuals(), decayed.begin(),
+                                         [](float sum, float owed) { return sum + (0.25F * owed); });
+                });
     }
   });
 }
 
-GRADWIRE_ON_ALL_TRANSPORTS(Conservation);
+TEST_P(Conservation, HoldsAtTheLeastAndTheLargestBudget) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const double bits : {min_bits, 0.25, max_bits}) {
+      for (const SharerOptions& options : each_exchange(*transport, {.bits = bits})) {
+        if (options.exchange == Exchange::dense || options.exchange == Exchange::gather) continue;
+        run_model(transport, stream, model(ranks()), options, 2,
+                  [](SharerRig& rig, int, const Floats& result) { EXPECT_GT(norm(rig.part(result, 0)), 0); });
+      }
+    }
+  });
+}
+
+TEST_P(Conservation, SixteenBitGradientsGiveTheFloat32ResultRoundedOnce) {
+  on_ranks([](Peer transport, Stream stream) {
+    std::vector<TensorSpec> tensors = model(ranks());
+    bool flip = false;
+    for (const SharerOptions& options : each_exchange(*transport)) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig wide(transport, stream, model(ranks()), options);
+      GradientSource source(Pattern::gaussian, wide.size(), transport->rank());
+      flip = !flip;
+      tensors[0].dtype = tensors[3].dtype = flip ? DType::float16 : DType::bfloat16;
+      tensors[2].dtype = tensors[4].dtype = flip ? DType::bfloat16 : DType::float16;
+      SharerRig mixed(transport, stream, tensors, options);
+      const auto rounded = [&](Floats values) {
+        mixed.put(values);
+        mixed.get(values);
+        return values;
+      };
+      for (int step = 0; step < 3; ++step) {
+        const Floats values = rounded(source.next(wide.size()));
+        const Floats expected = rounded(wide.result_of(values));
+        EXPECT_TRUE(same_bits(mixed.result_of(values), expected));
+      }
+      EXPECT_TRUE(same_bits(mixed.residuals(), wide.residuals()));
+    }
+  });
+}
+
+TEST_P(Conservation, LargeFloat16ValuesDoNotOverflow) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const SharerOptions& options : each_exchange(*transport, {.bits = 8})) {
+      SharerRig rig(transport, stream, {{"weight", 70'001, DType::float16}, {"bias", 3, DType::float16}},
+                    options);
+      const Floats result = rig.result_of(Floats(rig.size(), 60'000));
+      EXPECT_THAT(result, testing::Each(testing::FloatNear(60'000, 6000))) << way_of(options);
+    }
+  });
+}
+
+TEST_P(Conservation, AStepNeedsNoElements) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const SharerOptions& options : each_exchange(*transport)) {
+      for (const auto& tensors : {std::vector<TensorSpec>{}, std::vector<TensorSpec>{{"none", 0}}}) {
+        SharerRig rig(transport, stream, tensors, options);
+        rig.step();
+        EXPECT_EQ(rig.sharer.stats(stream).steps, 1) << way_of(options);
+      }
+    }
+  });
+}
+
+GRADWIRE_ON_ALL_TRANSPORTS_AND_NODES(Conservation);
+
+using Nd4jConservation = RanksTest;
+
+TEST_P(Nd4jConservation, HoldsWhileClippingBoundsTheResidual) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const auto policy :
+         {ThresholdPolicy::fixed, ThresholdPolicy::adaptive, ThresholdPolicy::target_sparsity}) {
+      double threshold = 2;
+      run_model(transport, stream, {{"weight", 10'001}},
+                {.nd4j = Nd4jOptions{.policy = policy, .threshold = threshold}},
+                has_quick_steps(*transport) ? 300 : 11, [&](SharerRig& rig, int step, const Floats&) {
+                  const SharerStats stats = rig.sharer.stats(stream);
+                  if (step > 0 && step % 5 == 0) {
+                    EXPECT_LE(largest_size(rig.residuals()), static_cast<float>(5 * threshold));
+                    EXPECT_GT(stats.codec.dropped_norm, 0);
+                  }
+                  threshold = stats.nd4j.threshold;
+                });
+    }
+  });
+}
+
+GRADWIRE_ON_ALL_TRANSPORTS(Nd4jConservation);
 
 }  // namespace
 }  // namespace gradwire::test

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "gradwire/transport.hpp"
@@ -10,12 +11,13 @@ namespace gradwire::test {
 /// Passes calls on, and counts what goes to peers.
 class CountingTransport final : public Transport {
  public:
-  explicit CountingTransport(std::shared_ptr<Transport> inner) : inner_(std::move(inner)) {}
+  explicit CountingTransport(std::shared_ptr<Transport> inner)
+      : sent_to(inner->size()), host_name(inner->host()), inner_(std::move(inner)) {}
   [[nodiscard]] std::string_view name() const override { return inner_->name(); }
   [[nodiscard]] int rank() const override { return inner_->rank(); }
   [[nodiscard]] int size() const override { return inner_->size(); }
   [[nodiscard]] Device device() const override { return inner_->device(); }
-  [[nodiscard]] std::string host() const override { return inner_->host(); }
+  [[nodiscard]] std::string host() const override { return host_name; }
   [[nodiscard]] Progress progress() const override { return inner_->progress(); }
   void reserve(std::size_t bytes) override { inner_->reserve(bytes); }
   void synchronize(Stream stream) override { inner_->synchronize(stream); }
@@ -24,7 +26,10 @@ class CountingTransport final : public Transport {
     inner_->all_gather(data, stream);
   }
   void all_to_all(std::span<const ConstView> out, std::span<const View> in, Stream stream) override {
-    for (const ConstView& view : out) sent += static_cast<double>(view.bytes());
+    for (int peer = 0; peer < size(); ++peer) {
+      sent += static_cast<double>(out[peer].bytes());
+      sent_to[peer] += static_cast<double>(out[peer].bytes());
+    }
     inner_->all_to_all(out, in, stream);
   }
   void all_reduce(View data, Stream stream) override {
@@ -40,7 +45,14 @@ class CountingTransport final : public Transport {
     if (damage_host_data) damage_host_data(data);
   }
 
+  void reset() {
+    sent = 0;
+    std::ranges::fill(sent_to, 0);
+  }
+
   double sent = 0;
+  std::vector<double> sent_to;  ///< By all_to_all.
+  std::string host_name;
   std::int64_t last_used = 0;  ///< The words that this rank last announced for an nd4j message.
   std::function<void(View)> damage_host_data;
 

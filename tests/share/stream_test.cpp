@@ -18,21 +18,78 @@ class SharerStreams : public RanksTest {
 
 TEST_P(SharerStreams, AStepFollowsItsProducerAndOnNcclDoesNotWait) {
   on_ranks([](Peer transport, Stream stream) {
-    for (const SharerOptions& options : all_ways_to_share) {
-      SharerRig patient(transport, stream, {{"weight", elements}}, options);
-      SharerRig hasty(transport, stream, {{"weight", elements}}, options);
-      Floats values = GradientSource(Pattern::gaussian, elements, transport->rank()).next(elements);
+    for (const SharerOptions& options : each_exchange_and_codec(*transport)) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig patient(transport, stream, model(ranks()), options);
+      SharerRig hasty(transport, stream, model(ranks()), options);
+      GradientSource source(Pattern::gaussian, hasty.size(), transport->rank());
+      // Loading a kernel or connecting to a peer may wait for the GPU.
+      const Floats first = source.next(hasty.size());
+      EXPECT_TRUE(same_bits(patient.result_of(first), hasty.result_of(first)));
+      Floats values = source.next(hasty.size());
       const Buffer produced = upload(values, device());
       patient.average(values);
 
-      const bool only_queues = transport->name() == "nccl" && !options.nd4j;
-      Stall stall(device(), Seconds(only_queues ? 20 : 0.02), stream);
+      const bool only_queues = transport->progress() == Progress::queued && !options.nd4j;
+      Stall stall(device(), Seconds(only_queues ? 10 : 0.02), stream);
       copy(produced.view(), hasty.buffer.view(), stream);
-      hasty.sharer.average(hasty.views, stream);
+      hasty.step();
       EXPECT_TRUE(!only_queues || !stall.has_expired()) << "average waited for the GPU";
       if (only_queues) stall.release();
       hasty.sharer.synchronize(stream);
-      EXPECT_TRUE(download(hasty.buffer.view(), stream) == values);
+      EXPECT_TRUE(same_bits(download(hasty.buffer.view(), stream), values));
+    }
+  });
+}
+
+TEST_P(SharerStreams, BucketsFollowTheirProducersAndPrecedeTheirConsumer) {
+  on_ranks([](Peer transport, Stream stream) {
+    const Floats scales{4, 1024};
+    const Buffer schedule = upload(scales, device());
+    const Buffer scale = upload(scales, device()).slice(0, 1);
+    const OwnedStream consumer(device());
+    for (const SharerOptions& options : each_exchange(*transport, {.loss_scale = scale.view()})) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig patient(transport, stream, model(ranks()), options);
+      SharerRig hasty(transport, stream, model(ranks()), options);
+      const Grouping grouping = three_buckets();
+      patient.group(grouping);
+      hasty.group(grouping);
+      GradientSource source(Pattern::gaussian, hasty.size(), transport->rank());
+      const Floats first = source.next(hasty.size());
+      EXPECT_TRUE(same_bits(patient.result_of(first), hasty.result_of(first)));
+      Floats values = source.next(hasty.size(), scales[1]);
+      const Buffer produced = upload(values, device());
+      const Buffer consumed = Buffer::zeros(device(), DType::float32, hasty.size());
+      copy(schedule.view().slice(1, 1), scale.view(), stream);
+      patient.average(values);
+      copy(schedule.view().slice(0, 1), scale.view(), stream);
+      const auto produce_and_start = [&](std::size_t bucket) {
+        for (const std::size_t tensor : grouping[bucket]) {
+          copy(produced.view().slice(hasty.start_of(tensor), hasty.views[tensor].size), hasty.views[tensor],
+               stream);
+        }
+        hasty.start(bucket);
+      };
+
+      // The scale and the first bucket come late, and the other buckets later still.
+      const bool only_queues = transport->progress() == Progress::queued;
+      const Stall first_stall(device(), Seconds(0.02), stream);
+      copy(schedule.view().slice(1, 1), scale.view(), stream);
+      produce_and_start(0);
+      Stall second_stall(device(), Seconds(only_queues ? 10 : 0.02), stream);
+      produce_and_start(1);
+      produce_and_start(2);
+      // The consumer has a stream of its own, which only wait ties to the others.
+      hasty.sharer.wait(consumer.get());
+      copy(hasty.buffer.view(), consumed.view(), consumer.get());
+      zero(hasty.buffer.view(), consumer.get());
+      EXPECT_TRUE(!only_queues || !second_stall.has_expired()) << "start or wait waited for the GPU";
+      if (only_queues) second_stall.release();
+      hasty.sharer.synchronize(consumer.get());
+      EXPECT_TRUE(same_bits(download(consumed.view(), consumer.get()), values));
+      EXPECT_TRUE(same_bits(hasty.residuals(), patient.residuals()));
+      copy(schedule.view().slice(0, 1), scale.view(), stream);
     }
   });
 }
@@ -40,27 +97,41 @@ TEST_P(SharerStreams, AStepFollowsItsProducerAndOnNcclDoesNotWait) {
 TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
   if (GetParam().transport != "nccl") GTEST_SKIP() << "only NCCL can be captured";
   on_ranks([](Peer transport, Stream stream) {
-    SharerRig eager(transport, stream, {{"weight", elements}}, {});
-    SharerRig replayed(transport, stream, {{"weight", elements}}, {});
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t executable = nullptr;
-    ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), cudaSuccess);
-    replayed.sharer.average(replayed.views, stream);
-    ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
-    ASSERT_EQ(cudaGraphInstantiate(&executable, graph), cudaSuccess);
+    const Buffer scale = upload(Floats{1}, device());
+    for (SharerOptions options : each_exchange(*transport)) {
+      for (const bool in_buckets : {false, true}) {
+        SCOPED_TRACE(testing::Message() << way_of(options) << (in_buckets ? " in buckets" : ""));
+        if (in_buckets) options.loss_scale = scale.view();
+        SharerRig eager(transport, stream, model(ranks()), options);
+        SharerRig replayed(transport, stream, model(ranks()), options);
+        for (SharerRig* rig : {&eager, &replayed})
+          rig->group(in_buckets ? Grouping{{2, 3}, {0, 1, 4}} : Grouping{});
+        cudaGraph_t graph = nullptr;
+        cudaGraphExec_t executable = nullptr;
+        ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), cudaSuccess);
+        replayed.step();
+        ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+        ASSERT_EQ(cudaGraphInstantiate(&executable, graph), cudaSuccess);
 
-    GradientSource source(Pattern::heavy_tailed, elements, transport->rank());
-    for (int step = 0; step < 4; ++step) {
-      Floats values = source.next(elements, std::pow(3.0F, static_cast<float>(step)));
-      copy(view_of(values), replayed.buffer.view(), stream);
-      EXPECT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
-      replayed.sharer.synchronize(stream);
-      eager.average(values);
-      EXPECT_TRUE(download(replayed.buffer.view(), stream) == values) << "step " << step;
+        GradientSource source(Pattern::heavy_tailed, eager.size(), transport->rank());
+        for (int step = 0; step < 4; ++step) {
+          const float factor = std::pow(3.0F, static_cast<float>(step));
+          copy(view_of(&factor, 1, Device::cpu()), scale.view(), stream);
+          Floats values = source.next(eager.size(), factor);
+          if (step == 1 && transport->rank() == 1) values[0] = NAN;
+          Floats result;
+          replayed.put(values);
+          EXPECT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
+          replayed.get(result);
+          EXPECT_TRUE(same_bits(result, eager.result_of(values))) << "step " << step;
+        }
+        const SharerStats stats = replayed.sharer.stats(stream);
+        EXPECT_EQ(stats.steps, 4);
+        EXPECT_EQ(stats.bytes_sent, eager.sharer.stats(stream).bytes_sent);
+        cudaGraphExecDestroy(executable);
+        cudaGraphDestroy(graph);
+      }
     }
-    EXPECT_EQ(replayed.sharer.stats(stream).bytes_sent, eager.sharer.stats(stream).bytes_sent);
-    cudaGraphExecDestroy(executable);
-    cudaGraphDestroy(graph);
   });
 }
 
@@ -82,7 +153,7 @@ TEST_P(SharerStreams, Nd4jRefusesAGraphAndStaysUsable) {
   });
 }
 
-GRADWIRE_ON_ALL_TRANSPORTS(SharerStreams);
+GRADWIRE_ON_ALL_TRANSPORTS_AND_NODES(SharerStreams);
 
 }  // namespace
 }  // namespace gradwire::test

@@ -1,0 +1,249 @@
+// Steps that are not finite, with and without rollback, and the loss scale.
+
+#include "share/ledger.hpp"
+
+namespace gradwire::test {
+namespace {
+
+/// One bad element of model().
+struct Accident {
+  int rank;
+  std::size_t tensor;
+  std::int64_t element;
+  float value;
+};
+
+/// One in each bucket of three_buckets(). Where steps are quick each happens on every rank, and so both to
+/// the element's owner and to the others.
+std::vector<Accident> accidents(const Transport& transport) {
+  const int ranks = transport.size();
+  std::vector<Accident> all;
+  for (int shift = 0; shift < (has_quick_steps(transport) ? ranks : 1); ++shift) {
+    all.push_back({shift, 0, (ranks * shard_elements) + 1236, INFINITY});
+    all.push_back({(shift + 1) % ranks, 2, 5000, NAN});
+    all.push_back({(shift + 2) % ranks, 4, 0, -INFINITY});
+  }
+  return all;
+}
+
+/// Expects NaN in this rank's results for exactly the tensors that share a bucket with `spoiled`.
+void expect_nan_in_bucket(const SharerRig& rig, const Floats& result, const Grouping& grouping,
+                          std::size_t spoiled) {
+  for (std::size_t tensor = 0; tensor < rig.tensors.size(); ++tensor) {
+    const bool together =
+        grouping.empty() || std::ranges::any_of(grouping, [&](const auto& bucket) {
+          return std::ranges::count(bucket, tensor) > 0 && std::ranges::count(bucket, spoiled) > 0;
+        });
+    const std::span<const float> own = rig.own_part(result, tensor);
+    EXPECT_EQ(count_nan(own), together ? own.size() : 0) << "tensor " << tensor << ", spoiled " << spoiled;
+  }
+}
+
+void expect_same_state(SharerRig& left, SharerRig& right) {
+  EXPECT_TRUE(same_bits(left.residuals(), right.residuals()));
+  EXPECT_TRUE(same_bits(left.dropped(), right.dropped()));
+}
+
+using Transactions = RanksTest;
+
+TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (SharerOptions options : each_exchange_and_codec(*transport)) {
+      SCOPED_TRACE(way_of(options));
+      options.track_dropped = true;
+      SharerRig rig(transport, stream, model(ranks()), options);
+      Ledger ledger(*transport, rig);
+      GradientSource source(Pattern::gaussian, rig.size(), transport->rank());
+      int skipped = 0;
+      for (const Grouping& grouping : {Grouping{}, three_buckets()}) {
+        if (options.nd4j && !grouping.empty()) continue;
+        rig.group(grouping);
+        for (const Accident& accident : accidents(*transport)) {
+          Floats values = source.next(rig.size());
+          // A float32 sum loses what the other ranks hold at the same place.
+          float& place = rig.part(values, accident.tensor)[accident.element];
+          place = 0;
+          ledger.offer(values);
+          if (transport->rank() == accident.rank) place = accident.value;
+          rig.average(values);
+          expect_nan_in_bucket(rig, values, grouping, accident.tensor);
+          std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, 0.0F);
+          ledger.receive(values);
+          ++skipped;
+        }
+        Floats values = source.next(rig.size());
+        ledger.average(values);
+        EXPECT_TRUE(std::isfinite(norm(values)));
+      }
+      ledger.expect_balance();
+      EXPECT_EQ(rig.sharer.stats(stream).codec.skipped_steps, skipped);
+    }
+  });
+}
+
+TEST_P(Transactions, RollbackLeavesNoTraceOfAStepThatIsNotFinite) {
+  on_ranks([](Peer transport, Stream stream) {
+    // Decay drops something in every step, and that must be taken back too.
+    for (SharerOptions options : each_exchange(*transport, {.decay = 0.875, .track_dropped = true})) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig calm(transport, stream, model(ranks()), options);
+      options.rollback = true;
+      SharerRig troubled(transport, stream, model(ranks()), options);
+      GradientSource source(Pattern::gaussian, calm.size(), transport->rank());
+      calm.group(three_buckets());
+      troubled.group(three_buckets());
+      // The very first step is spoiled, and now and then two in a row.
+      int count = 0;
+      for (const Accident& accident : accidents(*transport)) {
+        Floats spoiled = source.next(calm.size(), 1e4F);
+        if (transport->rank() == accident.rank)
+          troubled.part(spoiled, accident.tensor)[accident.element] = accident.value;
+        troubled.average(spoiled);
+        const std::span<const float> own = troubled.own_part(spoiled, accident.tensor);
+        EXPECT_EQ(count_nan(own), own.size());
+        expect_same_state(troubled, calm);
+        if (++count % 4 == 2) continue;
+
+        const Floats values = source.next(calm.size());
+        EXPECT_TRUE(same_bits(troubled.result_of(values), calm.result_of(values)))
+            << "after accident " << count;
+      }
+      expect_same_state(troubled, calm);
+    }
+  });
+}
+
+TEST_P(Transactions, RollbackSparesTensorsThatAStepLeavesOut) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (SharerOptions options : each_exchange(*transport, {.track_dropped = true})) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig calm(transport, stream, model(ranks()), options);
+      options.rollback = true;
+      SharerRig troubled(transport, stream, model(ranks()), options);
+      GradientSource source(Pattern::gaussian, calm.size(), transport->rank());
+      for (const Grouping& grouping : {Grouping{}, Grouping{{2}}, Grouping{{0, 4}}, Grouping{}}) {
+        calm.group(grouping);
+        troubled.group(grouping);
+        Floats spoiled = source.next(calm.size(), 100);
+        if (transport->rank() == ranks() - 1) spoiled[0] = troubled.part(spoiled, 2)[0] = NAN;
+        troubled.average(spoiled);
+        const Floats values = source.next(calm.size());
+        EXPECT_TRUE(same_bits(troubled.result_of(values), calm.result_of(values)));
+        expect_same_state(troubled, calm);
+      }
+    }
+  });
+}
+
+Floats times(Floats values, float factor) {
+  for (float& value : values) value *= factor;
+  return values;
+}
+
+TEST_P(Transactions, ALossScaleThatGrowsAndShrinksChangesNoBit) {
+  on_ranks([](Peer transport, Stream stream) {
+    const Floats scales{0x1p16, 0x1p15, 0x1p24, 0x1p23, 1, 0x1p-6};
+    const Buffer schedule = upload(scales, device());
+    const Buffer scale = Buffer::zeros(device(), DType::float32, 1);
+    for (const SharerOptions& base : {SharerOptions{.decay = 0.875, .track_dropped = true},
+                                      SharerOptions{.step = 3, .track_dropped = true}}) {
+      for (SharerOptions options : each_exchange(*transport, base)) {
+        SCOPED_TRACE(way_of(options));
+        if (options.step && !has_quick_steps(*transport)) continue;
+        SharerRig plain(transport, stream, model(ranks()), options);
+        options.loss_scale = scale.view();
+        SharerRig scaled(transport, stream, model(ranks()), options);
+        GradientSource source(Pattern::heavy_tailed, plain.size(), transport->rank());
+        for (std::int64_t step = 0; step < schedule.size(); ++step) {
+          if (step == 4) {
+            plain.group(three_buckets());
+            scaled.group(three_buckets());
+          }
+          copy(schedule.view().slice(step, 1), scale.view(), stream);
+          const Floats values = source.next(plain.size());
+          Floats result = times(values, scales[step]);
+          // As with a real scaler, an overflow comes before each halving.
+          const bool overflows = step == 0 || step == 2;
+          if (overflows && transport->rank() == step % ranks()) result[7] = INFINITY;
+          scaled.average(result);
+          if (!overflows) {
+            EXPECT_TRUE(same_bits(result, times(plain.result_of(values), scales[step]))) << "step " << step;
+          }
+          expect_same_state(scaled, plain);
+        }
+      }
+    }
+  });
+}
+
+TEST_P(Transactions, TheLawHoldsWithoutTheLossScaleWhateverItsValue) {
+  on_ranks([](Peer transport, Stream stream) {
+    const Floats scales{1000, 3, 0.07F};
+    const Buffer scale = Buffer::zeros(device(), DType::float32, 1);
+    for (const SharerOptions& options :
+         each_exchange(*transport, {.loss_scale = scale.view(), .track_dropped = true})) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig rig(transport, stream, model(ranks()), options);
+      Ledger ledger(*transport, rig);
+      GradientSource source(Pattern::gaussian, rig.size(), transport->rank());
+      for (const float& factor : scales) {
+        copy(view_of(&factor, 1, Device::cpu()), scale.view(), stream);
+        const Floats values = source.next(rig.size());
+        ledger.offer(values);
+        ledger.receive(times(rig.result_of(times(values, factor)), 1 / factor));
+      }
+      ledger.expect_balance();
+    }
+  });
+}
+
+GRADWIRE_ON_ALL_TRANSPORTS_AND_NODES(Transactions);
+
+/// Each rank's results, residuals and dropped values from a run that uses every feature, end to end.
+std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
+  std::vector<Floats> traces(ranks);
+  run_threads(in_process_transports(ranks, {device, test_timeout}), [&](Peer transport, Stream stream) {
+    Floats& trace = traces[transport->rank()];
+    const auto record = [&](const Floats& values) {
+      trace.insert(trace.end(), values.begin(), values.end());
+    };
+    const Buffer scale = upload(Floats{1000}, device);
+    std::vector<TensorSpec> tensors = model(ranks);
+    tensors[2].dtype = scaled ? DType::float16 : DType::bfloat16;
+    for (SharerOptions options :
+         each_exchange(*transport, {.decay = scaled ? 1 : 0.9, .track_dropped = true})) {
+      if (scaled) options.loss_scale = scale.view();
+      SharerRig rig(transport, stream, tensors, options);
+      GradientSource source(Pattern::uneven_rows, rig.size(), transport->rank());
+      for (int step = 0; step < 6; ++step) {
+        if (step == 2) rig.group(three_buckets());
+        // The fall in scale wakes the guard.
+        Floats values = source.next(rig.size(), step < 2 ? 1 : 1e-4F);
+        if (step == 3 && transport->rank() == 1) values[40'000] = INFINITY;
+        record(rig.result_of(values));
+      }
+      record(rig.residuals());
+      record(rig.dropped());
+    }
+  });
+  return traces;
+}
+
+class BackEnds : public testing::TestWithParam<int> {};
+
+TEST_P(BackEnds, GiveTheSameBits) {
+  if (cuda_info().gpus.empty()) GTEST_SKIP() << cuda_info().why_unavailable;
+  for (const bool scaled : {false, true}) {
+    const std::vector<Floats> on_cpu = trace_on(Device::cpu(), GetParam(), scaled);
+    const std::vector<Floats> on_gpu = trace_on(Device::cuda(), GetParam(), scaled);
+    for (int rank = 0; rank < GetParam(); ++rank) {
+      EXPECT_TRUE(same_bits(on_cpu[rank], on_gpu[rank])) << "rank " << rank << ", scaled " << scaled;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(With, BackEnds, testing::Values(3, 5, 6, 8),
+                         [](const auto& ranks) { return "cpu_and_cuda_" + std::to_string(ranks.param); });
+
+}  // namespace
+}  // namespace gradwire::test
