@@ -13,8 +13,8 @@ namespace gradwire {
 ///
 /// The caller initialises and finalises MPI, and may destroy the transport afterwards. Under
 /// MPI_THREAD_SERIALIZED or higher any thread may use it, otherwise only MPI's main thread. GPU data goes
-/// through pinned memory unless MPI is CUDA-aware. MPI cannot cancel a collective, so after a timeout end
-/// the job with MPI_Abort: MPI_Finalize would wait for the missing rank.
+/// through pinned memory unless MPI is CUDA-aware. After a timeout end the job with MPI_Abort, because
+/// MPI_Finalize would wait for the missing rank.
 [[nodiscard]] std::shared_ptr<Transport> mpi_transport(MPI_Comm comm, TransportOptions options = {});
 
 struct MpiInfo {

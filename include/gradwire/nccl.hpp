@@ -24,8 +24,11 @@ struct NcclId {
 /// One rank makes the id, and the caller takes it to the others. It serves one transport.
 [[nodiscard]] NcclId make_nccl_id();
 
-/// Collective. A transport on options.device, which must be a GPU that no other rank uses. Its all_gather and
-/// all_reduce can be captured in a CUDA graph; destroy such a graph before the transport.
+/// Collective. A transport on options.device, which must be a GPU that no other rank uses. Its collectives in
+/// stream order can be captured in a CUDA graph; destroy such a graph before the transport.
+///
+/// A thread of its own aborts a collective that fails or passes the timeout. The stream then drains with
+/// garbage in the buffers, and the transport's next call throws: call synchronize before you keep a result.
 [[nodiscard]] std::shared_ptr<Transport> nccl_transport(const NcclId& id, int rank, int size,
                                                         TransportOptions options);
 

@@ -24,8 +24,9 @@ enum class Progress : std::uint8_t {
   one_thread,  ///< They wait, and only MPI's main thread may call: MPI under less than MPI_THREAD_SERIALIZED.
 };
 
-/// Moves bytes between ranks. Every rank makes the same collective calls, in the same order and with the same
-/// sizes. One thread uses a transport at a time. After a timeout or a peer's failure every later call throws.
+/// Moves bytes between ranks. Every rank makes the same collective calls, in the same order and with sizes
+/// that agree. One thread uses a transport at a time. After a timeout or a peer's failure every later call
+/// throws.
 class Transport {
  public:
   Transport() = default;

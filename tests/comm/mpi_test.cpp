@@ -93,7 +93,7 @@ TEST(Mpi, ReserveCoversAnAllToAllOfAnyShape) {
 TEST(Mpi, MessagesAreSplitAtThePieceLimit) {
   const auto transport = comm::mpi_transport_in_pieces(MPI_COMM_WORLD, patient, 64);
   largest_send = 0;
-  for (const int bytes : {1, 63, 64, 65, 255, 256, 257, 512, 10'007}) {
+  for (const int bytes : {1, 63, 64, 65, 1023, 1024, 1025, 10'007}) {
     expect_all_to_all(*transport, nullptr, [&](int from, int to) { return bytes * ((from + (2 * to)) % 4); });
   }
   std::vector<float> values(3 * 1001);

@@ -1,11 +1,12 @@
 #include "comm/mpi/courier.hpp"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 #include <utility>
 
 #include "comm/checked_transport.hpp"
 #include "comm/staging.hpp"
-#include "core/deadline.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
 #include "gradwire/mpi.hpp"
@@ -13,21 +14,31 @@
 namespace gradwire::comm {
 namespace {
 
-constexpr int lanes_per_message = 4;
+/// With many peers, their messages fill the wire together.
+int lanes_per_message(int ranks) { return std::clamp(32 / std::max(ranks - 1, 1), 2, 16); }
 
-std::size_t most_lanes(int ranks) { return 2 * static_cast<std::size_t>(ranks - 1) * lanes_per_message; }
+/// A fast link has news before the first sleep. On a slow one the sockets' buffers outlast a sleep, and the
+/// core goes to the computation or to another rank. Sleeping adds about a sixteenth to a wait.
+void pause_after(Seconds quiet) {
+  constexpr Seconds eager{500e-6};
+  constexpr Seconds longest_sleep{1e-3};
+  if (quiet < eager) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::min(quiet / 16, longest_sleep));
+  }
+}
 
 }  // namespace
-
-std::int64_t default_piece_bytes(int ranks) { return std::max((2 << 20) / ranks, 32 << 10); }
 
 Courier::Courier(const MpiCommunicator& comm, Device device, std::int64_t piece_bytes, Seconds timeout)
     : comm_(comm),
       device_(device),
       piece_bytes_(piece_bytes),
+      lanes_per_message_(lanes_per_message(comm.size())),
       timeout_(timeout),
       needs_pinned_(device.is_cuda() && !mpi_info().cuda_aware),
-      requests_(most_lanes(comm.size()), MPI_REQUEST_NULL),
+      requests_(2 * static_cast<std::size_t>(comm.size() - 1) * lanes_per_message_, MPI_REQUEST_NULL),
       completed_(requests_.size()),
       statuses_(requests_.size()) {
   lanes_.reserve(requests_.size());
@@ -48,15 +59,24 @@ void Courier::exchange(const char* call, std::span<const ConstView> sent, std::s
   for (Lane& lane : lanes_) {
     if (!lane.sends()) post(lane);
   }
+  auto last_news = std::chrono::steady_clock::now();
   while (unfinished_ > 0) {
-    if (!poll_until(timeout_, [&] { return copy_pieces(stream) || collect_transfers(call); })) time_out(call);
+    // Taken first, so that a process that was held up looks once more before it blames its peers.
+    const Seconds quiet = std::chrono::steady_clock::now() - last_news;
+    if (copy_pieces(stream) || collect_transfers(call)) {
+      last_news = std::chrono::steady_clock::now();
+    } else if (quiet > timeout_) {
+      time_out(call);
+    } else {
+      pause_after(quiet);
+    }
   }
 }
 
 void Courier::open_lanes(std::span<const ConstView> sent, std::span<const View> received) {
   const int ranks = comm_.size();
   lanes_.clear();
-  for (int tag = 0; tag < lanes_per_message; ++tag) {
+  for (int tag = 0; tag < lanes_per_message_; ++tag) {
     const std::int64_t first = tag * piece_bytes_;
     // Each rank begins with another peer, so that they do not all crowd one link.
     for (int distance = 1; distance < ranks; ++distance) {
@@ -123,7 +143,7 @@ void Courier::post(Lane& lane) {
 }
 
 bool Courier::advance(Lane& lane) {
-  lane.next += lanes_per_message * piece_bytes_;
+  lane.next += lanes_per_message_ * piece_bytes_;
   if (lane.next >= lane.message_bytes()) {
     lane.state = Lane::State::finished;
     --unfinished_;

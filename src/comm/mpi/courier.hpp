@@ -21,7 +21,8 @@ class Courier {
   /// Makes room for exchanges that send and receive up to `bytes` in all.
   void reserve(std::size_t bytes);
 
-  /// Transport::all_to_all for views of bytes, complete on return. Errors name `call`.
+  /// Transport::all_to_all for views of bytes, complete on return. It ignores this rank's own entries. Errors
+  /// name `call`.
   void exchange(const char* call, std::span<const ConstView> sent, std::span<const View> received,
                 Stream stream);
 
@@ -57,6 +58,7 @@ class Courier {
   const MpiCommunicator& comm_;
   Device device_;
   std::int64_t piece_bytes_;
+  int lanes_per_message_;
   Seconds timeout_;
   bool needs_pinned_;
   Buffer room_;
@@ -67,8 +69,5 @@ class Courier {
   std::size_t unfinished_ = 0;
   bool gpu_is_copying_ = false;
 };
-
-/// Large enough to hide latency and small enough to stay in cache, until many ranks would make it tiny.
-[[nodiscard]] std::int64_t default_piece_bytes(int ranks);
 
 }  // namespace gradwire::comm

@@ -14,6 +14,9 @@ namespace gradwire {
 namespace comm {
 namespace {
 
+/// Of all_reduce, for all ranks together.
+constexpr std::int64_t pieces_per_round = 64;
+
 std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
 
 /// Every collective is made of messages between pairs of ranks, so a timeout can say who is missing.
@@ -23,7 +26,7 @@ class MpiTransport final : public CheckedTransport {
       : CheckedTransport(comm->rank(), comm->size(), options, mpi_host()),
         comm_(std::move(comm)),
         progress_(any_thread_may_call_mpi() ? Progress::any_thread : Progress::one_thread),
-        longest_term_(2 * piece_bytes),
+        longest_term_(divide_up(pieces_per_round, size()) * piece_bytes / std::int64_t{sizeof(float)}),
         courier_(*comm_, options.device, piece_bytes, options.timeout),
         host_courier_(*comm_, Device::cpu(), piece_bytes, options.timeout),
         sent_(static_cast<std::size_t>(size())),
@@ -115,12 +118,10 @@ class MpiTransport final : public CheckedTransport {
 
 }  // namespace
 
-std::shared_ptr<Transport> mpi_transport_in_pieces(MPI_Comm comm, TransportOptions options,
-                                                   std::optional<int> piece_bytes) {
+std::shared_ptr<Transport> mpi_transport_in_pieces(MPI_Comm comm, TransportOptions options, int piece_bytes) {
   check_timeout(options.timeout);
-  auto copy = std::make_unique<MpiCommunicator>(comm, options.timeout);
-  const std::int64_t piece = piece_bytes ? *piece_bytes : default_piece_bytes(copy->size());
-  auto transport = std::make_shared<MpiTransport>(std::move(copy), options, piece);
+  auto transport = std::make_shared<MpiTransport>(std::make_unique<MpiCommunicator>(comm, options.timeout),
+                                                  options, piece_bytes);
   succeed_or_fail_together(*transport, [&] { require_available(options.device); });
   return transport;
 }
@@ -128,7 +129,10 @@ std::shared_ptr<Transport> mpi_transport_in_pieces(MPI_Comm comm, TransportOptio
 }  // namespace comm
 
 std::shared_ptr<Transport> mpi_transport(MPI_Comm comm, TransportOptions options) {
-  return comm::mpi_transport_in_pieces(comm, options, std::nullopt);
+  // Open MPI sends up to 64 KiB over TCP at once. For more it waits for an answer, which queues behind the
+  // data of the other direction, so that the directions take turns and the link runs at half its rate.
+  constexpr int piece_bytes = 63 << 10;
+  return comm::mpi_transport_in_pieces(comm, options, piece_bytes);
 }
 
 }  // namespace gradwire
