@@ -19,16 +19,18 @@ from pathlib import Path
 from statistics import fmean
 
 OPTIMIZERS = ("sgd", "adamw")
-EXCHANGES = ("dense", "gather")
+EXCHANGES = ("dense", "auto")
 MIN_ACCURACY = 0.87
 MAX_GAP = 0.005
 MIN_SAVING_TIMES_RANKS = 56  # gather saves 28 times with 2 ranks, and 14 times with 4.
+MAX_SHARDED_BITS = 3
 
 
 @dataclass(frozen=True)
 class Run:
     optimizer: str
     exchange: str
+    used: str
     seed: int
     accuracy: float
     saving: float
@@ -98,6 +100,7 @@ def train(arguments: argparse.Namespace, optimizer: str, exchange: str, seed: in
     run = Run(
         optimizer,
         exchange,
+        report["exchange"],
         seed,
         accuracy=report["accuracy"],
         saving=report["dense_bytes"] / report["bytes_sent"],
@@ -121,7 +124,7 @@ def print_table(runs: list[Run]) -> None:
         group = select(runs, optimizer, exchange)
         by_seed = ", ".join(f"{run.accuracy:.4f}" for run in group)
         print(
-            f"| {optimizer} | {exchange} | {fmean(run.accuracy for run in group):.4f} | {by_seed} "
+            f"| {optimizer} | {group[0].used} | {fmean(run.accuracy for run in group):.4f} | {by_seed} "
             f"| {fmean(run.saving for run in group):.1f}x | {fmean(run.seconds for run in group):.1f} |"
         )
 
@@ -130,14 +133,15 @@ def targets(runs: list[Run], ranks: int) -> list[tuple[bool, str]]:
     """Whether each target is met, and what it is."""
     checks = []
     for optimizer in OPTIMIZERS:
-        dense, gather = (fmean(run.accuracy for run in select(runs, optimizer, name)) for name in EXCHANGES)
-        gap = gather - dense
+        dense, shared = (fmean(run.accuracy for run in select(runs, optimizer, name)) for name in EXCHANGES)
+        gap = shared - dense
         checks.append(
-            (gather >= MIN_ACCURACY, f"{optimizer}: accuracy {gather:.4f}, at least {MIN_ACCURACY}")
+            (shared >= MIN_ACCURACY, f"{optimizer}: accuracy {shared:.4f}, at least {MIN_ACCURACY}")
         )
         checks.append((abs(gap) <= MAX_GAP, f"{optimizer}: {gap:+.4f} from dense, within {MAX_GAP}"))
-    saving = min(run.saving for run in runs if run.exchange == "gather")
-    least = MIN_SAVING_TIMES_RANKS / ranks
+    saving = min(run.saving for run in runs if run.exchange == "auto")
+    dense_bits = 2 * 32 * (ranks - 1) / ranks
+    least = max(MIN_SAVING_TIMES_RANKS / ranks, dense_bits / MAX_SHARDED_BITS)
     checks.append((saving >= least, f"{saving:.1f} times fewer bytes, at least {least:.3g}"))
     checks.append((all(run.replicas_equal for run in runs), "replicas bit-equal in every run"))
     return checks

@@ -127,6 +127,17 @@ std::string summary_of(const Route& route) {
   return fmt::format("{} ({} across nodes)", name_of(route.exchange), name_of(route.across_nodes));
 }
 
+std::string in_node_remark(std::int64_t bytes) {
+  return bytes == 0 ? "" : fmt::format("; also {} inside the node", format_bytes(bytes));
+}
+
+std::string dealt_again_note(int ranks) {
+  return fmt::format(
+      "the checkpoint's {} rank{} had another layout or other settings, so the residuals were dealt out "
+      "again",
+      ranks, ranks == 1 ? "" : "s");
+}
+
 void describe(const Route& route, Json& json) {
   json["exchange"] = name_of(route.exchange);
   json["across_nodes"] = route.exchange == Exchange::two_level ? Json(name_of(route.across_nodes)) : Json();

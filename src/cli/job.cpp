@@ -23,8 +23,6 @@ constexpr std::string_view lost_peer_advice = "; a peer is dead, frozen, cut off
 
 /// How long a failed rank waits for the others before it aborts them.
 constexpr Seconds failure_grace{5};
-/// How long a rank that gave up lets the other survivors report, before it aborts them.
-constexpr Seconds report_grace{0.5};
 /// For MPI_Abort and MPI_Finalize after a failure. Both wait for the launcher, which may be cut off.
 constexpr Seconds exit_limit{3};
 

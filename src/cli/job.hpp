@@ -49,7 +49,7 @@ class Job {
   /// Collective, in place. Sums over ranks through MPI, apart from any transport and its counts.
   void sum(std::span<double> values);
 
-  /// Writes a line to stderr on rank 0.
+  /// Writes a line to stderr on rank 0, unless the text is empty.
   void note(std::string_view text) const;
 
   /// Keeps an object alive until the job has succeeded. A failing rank thus never runs a destructor that

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "gradwire/error.hpp"
+#include "gradwire/file.hpp"
 
 namespace gradwire::cli {
 namespace {
@@ -57,6 +58,16 @@ void require_separate_outputs(const Job& job, const RankPath& input, std::span<c
       }
     }
   }
+}
+
+void require_writable_directory(const fs::path& directory, std::int64_t bytes) {
+  std::error_code error;
+  fs::create_directories(directory, error);
+  if (error) {
+    throw Error(ErrorCode::io,
+                fmt::format("cannot make the directory '{}': {}", directory.string(), error.message()));
+  }
+  const StagedFile never_committed(directory / "checkpoint", bytes);
 }
 
 }  // namespace gradwire::cli

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -23,5 +24,8 @@ struct RankPath {
 /// Local. Throws if one of this rank's outputs is also some rank's input, or another output of any rank,
 /// under any name.
 void require_separate_outputs(const Job& job, const RankPath& input, std::span<const RankPath> outputs);
+
+/// Local. Makes the directory if need be, and throws unless a file of `bytes` can be written in it.
+void require_writable_directory(const std::filesystem::path& directory, std::int64_t bytes);
 
 }  // namespace gradwire::cli

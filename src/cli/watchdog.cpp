@@ -40,8 +40,9 @@ void Watchdog::watch() {
   std::unique_lock lock(mutex_);
   while (!ending_.wait_for(lock, interval, [this] { return ended_; })) {
     if (Clock::now() < alarm_.time) continue;
-    alarm(1);  // Writing blocks if the launcher that reads stderr is stuck too.
+    alarm(2);  // Writing blocks if the launcher that reads stderr is stuck too.
     write_line(alarm_.last_words);
+    if (!alarm_.last_words.empty()) std::this_thread::sleep_for(report_grace);
     std::_Exit(alarm_.exit_status);
   }
 }

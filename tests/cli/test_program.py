@@ -49,8 +49,11 @@ def test_help_comes_once_under_mpirun(gradwire):
         ((*REPLAY, "--bits", "nan"), "found 'nan'"),
         ((*REPLAY, "--bits", "1,5"), "found '1,5'"),
         ((*REPLAY, "--device", "tpu"), "--device: expected one of auto, cpu, cuda, found 'tpu'"),
+        ((*REPLAY, "--timeout", "0"), "--timeout: expected a number from 0.1 to 1000000, found '0'"),
+        ((*REPLAY, "--ranks-per-node", "0"), "--ranks-per-node: expected a whole number from 1"),
+        ((*REPLAY, "--exchange", "ring"), "expected one of auto, gather, sharded, two-level, dense"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_usage_errors_name_the_cause(gradwire, args, cause):
     result = gradwire.run(*args)
@@ -64,7 +67,9 @@ def test_an_error_of_all_ranks_comes_once(gradwire):
 
 def test_a_failed_rank_ends_ranks_that_wait_for_it_elsewhere(gradwire):
     gradwire.path = gradwire.path.parent / "tests/stalled_job"
-    assert gradwire.error(ranks=3, timeout=60) == "rank 2: the disk is gone"
+    result = gradwire.run(ranks=3, timeout=60)
+    assert result.returncode == 1
+    assert result.stderr.startswith("gradwire: rank 2: the disk is gone\n")
 
 
 @pytest.mark.parametrize(
@@ -73,9 +78,10 @@ def test_a_failed_rank_ends_ranks_that_wait_for_it_elsewhere(gradwire):
         (("info",), ["subcommand", "replay on ranks 0-1; info on rank 2"]),
         ((*REPLAY, "--device", "cpu"), ["--device", "auto on ranks 0-1; cpu on rank 2"]),
         ((*REPLAY, "--bits", "0.25"), ["bits", "0.25", "rank 2"]),
+        ((*REPLAY, "--save", "saved"), ["--save", "nothing on ranks 0-1; a directory on rank 2"]),
         ((*REPLAY, "--bits", "many"), ["rank 2: --bits"]),
     ],
-    ids=["subcommand", "device", "bits", "usage"],
+    ids=["subcommand", "device", "bits", "save", "usage"],
 )
 def test_ranks_with_different_arguments(gradwire, second, causes):
     result = gradwire.run(*REPLAY, ":", "-np", 1, gradwire.path, *second, ranks=2, env=NO_GPU)

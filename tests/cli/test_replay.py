@@ -1,15 +1,12 @@
 """`gradwire replay`: the exchange and the report, with NumPy as the reference."""
 
+import json
+
 import numpy as np
 import pytest
+from conftest import CPU, CUDA_NCCL, PLACES
 
 REPLAY = ("replay", "in{rank}.npy", "--out", "out{rank}.npy", "--residual", "left{rank}.npy")
-CPU = ("--device", "cpu")
-PLACES = [
-    pytest.param(CPU, id="cpu"),
-    pytest.param(("--device", "cuda", "--transport", "mpi"), id="cuda-mpi"),
-    pytest.param(("--device", "cuda", "--transport", "nccl"), id="cuda-nccl"),
-]
 
 
 def gaussian(ranks, steps, elements):
@@ -63,7 +60,7 @@ def step_errors(report, key="error"):
 def test_gradients_are_conserved_and_the_report_is_true(gradwire, ranks, place):
     steps, elements = 20, 100_003
     gradients = gaussian(ranks, steps, elements)
-    report, results, residuals = replay(gradwire, gradients, *place)
+    report, results, residuals = replay(gradwire, gradients, "--exchange", "gather", *place)
 
     assert conservation_error(gradients, results, residuals) < 1e-5
     assert np.linalg.norm(residuals) < 3 * np.linalg.norm(gradients[:, 0])
@@ -94,6 +91,80 @@ def test_a_step_that_is_not_finite_is_skipped(gradwire, place):
     assert report["skipped_steps"] == 2
     assert report["error"] == pytest.approx(relative_error(results[finite], true_mean(gradients[:, finite])))
     assert report["sum_error"] < report["error"] < 0.2
+
+
+@pytest.mark.parametrize("place", [CPU, CUDA_NCCL], ids=["cpu", "cuda-nccl"])
+@pytest.mark.parametrize(
+    ("ranks", "asked", "per_node", "used"),
+    [
+        (3, "sharded", 1, "sharded"),
+        (4, "sharded", 2, "sharded"),
+        (4, "gather", 1, "gather"),
+        (4, "two-level", 2, "two-level"),
+        (3, "two-level", 2, "gather"),
+        (4, "dense", 1, "dense"),
+    ],
+)
+def test_every_exchange_conserves_gradients(gradwire, place, ranks, asked, per_node, used):
+    steps, elements = 12, 100_003
+    gradients = gaussian(ranks, steps, elements)
+    flags = ("--exchange", asked, "--ranks-per-node", per_node)
+    report, results, residuals = replay(gradwire, gradients, *flags, *place)
+
+    assert conservation_error(gradients, results, residuals) < 1e-5
+    assert np.linalg.norm(residuals.mean(axis=0)) < 4 * np.linalg.norm(true_mean(gradients)[0])
+    assert report["exchange"] in ((used,) if asked == used else ("gather", "sharded"))
+    assert (report["notice"] is None) == (asked == used)
+    assert report["across_nodes"] == ("gather" if used == "two-level" else None)
+    bits, in_node_bits = (8 * report[key] / steps / elements for key in ("bytes_sent", "in_node_bytes"))
+    assert bits <= {"gather": 3.05, "sharded": 3, "two-level": 0.55, "dense": 48.01}[used]
+    assert in_node_bits == pytest.approx(32 if used == "two-level" else 0, rel=0.05)
+
+
+def test_auto_takes_the_exchange_that_sends_least(gradwire):
+    for ranks, exchange in ((1, "dense"), (2, "gather"), (5, "sharded")):
+        assert replay(gradwire, gaussian(ranks, 1, 100_003), *CPU)[0]["exchange"] == exchange
+
+
+def test_unequal_nodes_are_announced_once(gradwire):
+    save(gradwire, gaussian(3, 1, 100_003))
+    result = gradwire.run(*REPLAY, *CPU, "--ranks-per-node", 2, "--json", ranks=3)
+    assert result.stderr.count(f"gradwire: {json.loads(result.stdout)['notice']}\n") == 1
+
+
+@pytest.mark.parametrize("place", [CPU, CUDA_NCCL], ids=["cpu", "cuda-nccl"])
+def test_save_and_load_split_a_run(gradwire, place):
+    gradients = gaussian(4, 8, 100_003)
+    flags = (*place, "--exchange", "sharded")
+    _, results, residuals = replay(gradwire, gradients, *flags)
+    first, early, _ = replay(gradwire, gradients[:, :5], *flags, "--save", "saved")
+    second, late, left = replay(gradwire, gradients[:, 5:], *flags, "--load", "saved")
+    assert (first["resumed"], second["resumed"]) == (None, {"ranks": 4, "exact": True})
+    np.testing.assert_array_equal(np.concatenate([early, late]), results)
+    np.testing.assert_array_equal(left, residuals)
+
+    fewer, late, left = replay(gradwire, gradients[:3, 5:], *place, "--load", "saved", "--save", "saved")
+    assert fewer["resumed"] == {"ranks": 4, "exact": False}
+    given = true_mean(gradients[:, :5]).sum(axis=0) + true_mean(gradients[:3, 5:]).sum(axis=0)
+    assert relative_error(early.sum(axis=0) + late.sum(axis=0) + left.mean(axis=0), given) < 1e-5
+
+
+def test_checkpoints_that_cannot_be_used(gradwire):
+    save(gradwire, gaussian(2, 1, 10))
+    assert gradwire.error(*REPLAY, "--load", "absent", ranks=2) == "--load 'absent' holds no checkpoint"
+    assert "cannot make the directory 'in0.npy'" in gradwire.error(*REPLAY, "--save", "in0.npy")
+    assert sorted(path.name for path in gradwire.folder.iterdir()) == ["in0.npy", "in1.npy"]
+
+
+@pytest.mark.parametrize("place", [CPU, CUDA_NCCL], ids=["cpu", "cuda-nccl"])
+def test_rollback_leaves_no_trace_of_a_step(gradwire, place):
+    gradients = gaussian(3, 4, 50_000)
+    gradients[2, 3, 11] = np.inf
+    flags = (*place, "--exchange", "sharded", "--rollback")
+    report, results, residuals = replay(gradwire, gradients, *flags)
+    assert (report["rollback"], report["skipped_steps"]) == (True, 1)
+    assert np.isnan(results[3]).all()
+    np.testing.assert_array_equal(residuals, replay(gradwire, gradients[:, :3], *flags)[2])
 
 
 def test_only_skipped_steps_give_no_error_figure(gradwire):

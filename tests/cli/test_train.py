@@ -4,18 +4,16 @@ import gzip
 import itertools
 import os
 import re
-import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import CPU, PLACES
+from images import BATCH, TEST_IMAGES, TEST_LABELS, TRAIN_IMAGES, TRAIN_LABELS, idx, make_arrays, write
 
 PACKAGED = Path("/usr/share/datasets/fashion-mnist")
-TRAIN_IMAGES, TRAIN_LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
-TEST_IMAGES, TEST_LABELS = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
 WIDTHS = (784, 512, 256, 10)
 PARAMETERS = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(WIDTHS))
-BATCH = 512
 # The peak learning rate, momentum and weight decay, by optimizer and by whether updates are shared.
 RECIPES = {
     ("sgd", False): (0.1, 0.9, 0.002),
@@ -24,34 +22,7 @@ RECIPES = {
     ("adamw", True): (0.004, 0, 0.1),
 }
 
-CPU = ("--device", "cpu")
-placements = pytest.mark.parametrize(
-    "placement",
-    [CPU, ("--device", "cuda", "--transport", "mpi"), ("--device", "cuda", "--transport", "nccl")],
-    ids=["cpu", "cuda-mpi", "cuda-nccl"],
-)
-
-
-def idx(array):
-    return struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape) + array.astype("u1").tobytes()
-
-
-def make_arrays(training=2 * BATCH + 7, test=601):
-    """Ten faint patterns under noise, so that a few steps learn some of them and not all."""
-    random = np.random.default_rng(5)
-    patterns = random.integers(0, 40, (10, 28, 28))
-    arrays = {}
-    for images, labels, count in ((TRAIN_IMAGES, TRAIN_LABELS, training), (TEST_IMAGES, TEST_LABELS, test)):
-        arrays[labels] = random.integers(0, 10, count)
-        arrays[images] = patterns[arrays[labels]] + random.integers(0, 120, (count, 28, 28))
-    return arrays
-
-
-def write(folder, arrays):
-    folder.mkdir()
-    for name, array in arrays.items():
-        (folder / name).write_bytes(idx(array))
-    return folder
+placements = pytest.mark.parametrize("placement", PLACES)
 
 
 @pytest.fixture
@@ -181,13 +152,15 @@ def test_one_bit_learns_fashion_mnist(gradwire, fashion_mnist, placement):
 
 
 @placements
-def test_three_ranks_at_four_bits_stay_near_dense(gradwire, data, placement):
-    found = gradwire.json(
-        "train", *placement, "--bits", 4, "--optimizer", "sgd", "--epochs", 2, "--data", data, ranks=3
-    )
+@pytest.mark.parametrize(("exchange", "ranks"), [("gather", 3), ("sharded", 3), ("two-level", 4)])
+def test_four_bits_stay_near_dense(gradwire, data, placement, exchange, ranks):
+    flags = ("--exchange", exchange, "--ranks-per-node", 2, "--bits", 4, "--optimizer", "sgd", "--epochs", 2)
+    found = gradwire.json("train", *placement, *flags, "--data", data, ranks=ranks)
     assert found["loss"] == pytest.approx(train_in_numpy(make_arrays(), "sgd", epochs=2, seed=1)[0], rel=0.01)
-    assert found["replicas_equal"] is True
-    assert found["bytes_sent"] == pytest.approx(4 * 2 * PARAMETERS * 4 / 8, rel=0.03)
+    assert (found["exchange"], found["replicas_equal"]) == (exchange, True)
+    assert (found["in_node_bytes"] > 0) == (exchange == "two-level")
+    if exchange == "gather":
+        assert found["bytes_sent"] == pytest.approx(4 * 2 * PARAMETERS * 4 / 8, rel=0.03)
 
 
 @placements
@@ -230,6 +203,7 @@ def test_nd4j_learns_fashion_mnist(gradwire, fashion_mnist, device):
     [
         ("--codec nd4j --bits 1", "--bits does not go with --codec nd4j"),
         ("--codec nd4j --exchange dense", "--exchange dense does not go with --codec nd4j"),
+        ("--codec nd4j --exchange sharded", "--exchange sharded does not go with --codec nd4j"),
         ("--codec nd4j --no-guard", "--no-guard does not go with --codec nd4j"),
         ("--codec nd4j --policy fixed --sparsity 0.01", "--sparsity does not go with --policy fixed"),
         ("--codec nd4j --threshold 0", "--threshold"),

@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "gradwire/file.hpp"
 #include "support/devices.hpp"
 #include "support/heap_counter.hpp"
 
@@ -10,7 +11,10 @@ namespace {
 
 namespace train = cli::train;
 using Trainers = DeviceTest;
+using testing::_;
 using testing::Each;
+using testing::ElementsAre;
+using testing::FieldsAre;
 
 train::Dataset noise(std::int64_t batches) {
   train::Random random(3);
@@ -44,9 +48,13 @@ TEST_P(Trainers, EveryRankNoticesOneDifferentReplica) {
 TEST_P(Trainers, MoreStepsAllocateNoMore) {
   const auto allocations_of_a_warm_epoch = [&](std::int64_t batches) {
     train::Trainer trainer(in_process_transports(1, {device()})[0], noise(batches), {.epochs = 2});
-    trainer.train_epoch();
+    const auto train_epoch = [&] {
+      for (std::int64_t step = 0; step < batches; ++step) trainer.step();
+      static_cast<void>(trainer.take_score());
+    };
+    train_epoch();
     const std::int64_t before = buffer_allocations() + heap_allocations();
-    trainer.train_epoch();
+    train_epoch();
     return buffer_allocations() + heap_allocations() - before;
   };
   const std::int64_t with_one_step = allocations_of_a_warm_epoch(1);
@@ -54,6 +62,50 @@ TEST_P(Trainers, MoreStepsAllocateNoMore) {
 }
 
 GRADWIRE_ON_ALL_DEVICES(Trainers);
+
+/// Checkpoints like this one exist, so it must stay readable. Python's struct module packed it.
+std::vector<std::byte> stored_state() {
+  const InputFile file(GRADWIRE_SAMPLE_STATE);
+  std::vector<std::byte> bytes(file.bytes());
+  file.read(0, bytes);
+  return bytes;
+}
+
+TEST(TrainingState, Version1IsReadAndWritten) {
+  const train::State state = train::parse_state(stored_state());
+  EXPECT_THAT(state.settings, ElementsAre(FieldsAre("--optimizer", "sgd"), FieldsAre("--seed", "7")));
+  EXPECT_THAT(state, FieldsAre(_, 10, 123, 0xFEDCBA9876543210U, ElementsAre(2, 0, 1),
+                               ElementsAre(0.5F, -1.25F), ElementsAre(3.0F, 4.0F), 1.5, _));
+  const SharerStats& totals = state.totals;
+  EXPECT_THAT((std::array{totals.steps, totals.bytes_sent, totals.in_node_bytes, totals.dense_bytes,
+                          totals.codec.deferred_tiles, totals.codec.guard_clips, totals.nd4j.bitmap_steps}),
+              ElementsAre(123, 11, 12, 13, 14, 15, 16));
+  EXPECT_THAT((std::array{totals.encode_seconds, totals.exchange_seconds, totals.decode_seconds,
+                          totals.codec.density, totals.codec.dropped_norm}),
+              ElementsAre(0.1, 0.2, 0.3, 0.4, 0.5));
+  EXPECT_EQ(train::serialize(state), stored_state());
+}
+
+TEST(TrainingState, DamageIsRefused) {
+  const auto expect_refusal = [](const std::vector<std::byte>& bytes, const std::string& cause) {
+    EXPECT_THAT([&] { return train::parse_state(bytes); }, fails_with(ErrorCode::bad_message, cause));
+  };
+  const auto with_byte = [](std::size_t index, int value) {
+    std::vector<std::byte> bytes = stored_state();
+    bytes.resize(std::max(bytes.size(), index + 1));
+    bytes[index] = static_cast<std::byte>(value);
+    return bytes;
+  };
+  for (std::vector<std::byte> bytes = stored_state(); !bytes.empty();) {
+    bytes.pop_back();
+    expect_refusal(bytes, bytes.size() < 4 ? "did not write it" : "ends too early");
+  }
+  expect_refusal(with_byte(4, 2), "has version 2");
+  expect_refusal(with_byte(15, 0x7F), "ends too early");
+  expect_refusal(with_byte(stored_state().size(), 0), "damaged");
+  expect_refusal(train::serialize({.order = {0, 2}}), "damaged");
+  expect_refusal(train::serialize({.order = {1, 1}}), "damaged");
+}
 
 }  // namespace
 }  // namespace gradwire::test

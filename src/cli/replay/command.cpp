@@ -58,8 +58,7 @@ class Replayer {
     for (double& value : true_mean_) value /= job_.size();
 
     if (device_.is_cuda()) copy(host_.view(), gradient_.view(), stream_.get());
-    sharer_.average(std::array{gradient_.view()}, stream_.get());
-    sharer_.synchronize(stream_.get());
+    exchange();
     if (device_.is_cuda()) download(gradient_.view());
     output.append(host_.view());
 
@@ -70,6 +69,20 @@ class Replayer {
     return step;
   }
 
+  /// Collective.
+  Resumed load(const std::filesystem::path& directory) {
+    std::optional<Resumed> resumed = sharer_.load(directory, stream_.get());
+    if (!resumed)
+      throw Error(ErrorCode::io, fmt::format("--load '{}' holds no checkpoint", directory.string()));
+    if (!resumed->exact) job_.note(dealt_again_note(resumed->ranks));
+    return *std::move(resumed);
+  }
+
+  /// Collective.
+  void save(const std::filesystem::path& directory) { sharer_.save(directory, {}, stream_.get()); }
+
+  [[nodiscard]] const Route& route() const { return sharer_.route(); }
+
   void write_residual(NpyWriter& output) {
     download(sharer_.residual(tensor_name));
     output.append(host_.view());
@@ -77,11 +90,13 @@ class Replayer {
 
   /// Collective.
   void add_totals(Outcome& outcome) {
+    stats_ = sharer_.stats(stream_.get());
     const CodecStats& codec = stats_.codec;
     std::array sums{static_cast<double>(codec.guard_clips), codec.dropped_norm * codec.dropped_norm,
                     codec.residual_norm * codec.residual_norm};
     job_.sum(sums);
     outcome.bytes_sent = stats_.bytes_sent;
+    outcome.in_node_bytes = stats_.in_node_bytes;
     outcome.dense_bytes = stats_.dense_bytes;
     outcome.guard_clips = static_cast<std::int64_t>(sums[0]);
     outcome.dropped_norm = std::sqrt(sums[1]);
@@ -89,6 +104,12 @@ class Replayer {
   }
 
  private:
+  void exchange() {
+    const auto guard = job_.guard_step();
+    sharer_.average(std::array{gradient_.view()}, stream_.get());
+    sharer_.synchronize(stream_.get());
+  }
+
   /// Compares the result in host_ with the true mean.
   Step measure() {
     const float* result = host_.view().as<float>();
@@ -125,7 +146,8 @@ class Replay final : public Command {
  public:
   [[nodiscard]] Help help() const override {
     return {"replay", "Feed recorded gradients through the real exchange, and report error and bytes",
-            "mpirun -np 2 gradwire replay 'grads{rank}.npy' --out 'mean{rank}.npy' --bits 0.5"};
+            "mpirun -np 2 gradwire replay 'grads{rank}.npy' --out 'mean{rank}.npy' --bits 0.5\n"
+            "mpirun -np 2 gradwire replay 'more{rank}.npy' --out 'mean{rank}.npy' --load state --save state"};
   }
 
   void declare(Flags& flags) override {
@@ -134,7 +156,11 @@ class Replay final : public Command {
     flags.required_text(out_.flag, "FILE", out_.pattern, "Each step's result: float32, (steps, n)");
     flags.text(residual_.flag, "FILE", residual_.pattern,
                "What the rank still owes at the end: float32, (n,)");
+    flags.text("--load", "DIR", load_, "Begin with the residuals of this checkpoint");
+    flags.text("--save", "DIR", save_, "Write a checkpoint at the end");
     flags.sharer_options(options_);
+    flags.toggle("--rollback", options_.rollback,
+                 "A step that is not finite leaves the residuals as they were");
     placement_.declare(flags);
   }
 
@@ -150,21 +176,29 @@ class Replay final : public Command {
     NpyWriter out(out_.of(job.rank()), input.shape(), DType::float32);
     std::optional<NpyWriter> residual;
     if (keep_residual) residual.emplace(residual_.of(job.rank()), std::array{elements}, DType::float32);
+    if (!save_.empty()) require_writable_directory(save_, elements * std::int64_t{sizeof(float)});
+    job.require_same("--load", load_.empty() ? "" : "a directory");
+    job.require_same("--save", save_.empty() ? "" : "a directory");
 
     const Connection connection = connect(job, placement_);
     if (job.size() > 1 && !input_.varies())
       job.note("the input has no {rank} in it, so all ranks read one file");
-    options_.threads = job.threads();
-    Replayer replayer(job, connection, elements, options_);
-    Outcome outcome{.elements = elements};
+    const auto replayer = std::make_shared<Replayer>(job, connection, elements, connection.place(options_));
+    job.keep(replayer);
+    Outcome outcome{.elements = elements, .route = replayer->route()};
+    job.note(outcome.route.notice);
+    if (!load_.empty()) outcome.resumed = replayer->load(load_);
     for (std::int64_t step = 0; step < steps; ++step)
-      outcome.steps.push_back(replayer.step(input, step, out));
-    if (residual) replayer.write_residual(*residual);
-    replayer.add_totals(outcome);
+      outcome.steps.push_back(replayer->step(input, step, out));
+    if (residual) replayer->write_residual(*residual);
+    replayer->add_totals(outcome);
 
     // add_totals has shown that every rank wrote all its data.
     out.commit();
     if (residual) residual->commit();
+    // The checkpoint comes last, so that a run that failed can be repeated from the old one.
+    job.meet();
+    if (!save_.empty()) replayer->save(save_);
     if (job.rank() == 0) fill_report(outcome, connection, options_, report);
   }
 
@@ -172,6 +206,8 @@ class Replay final : public Command {
   RankPath input_{"INPUT"};
   RankPath out_{"--out"};
   RankPath residual_{"--residual"};
+  std::string load_;
+  std::string save_;
   SharerOptions options_;
   Placement placement_;
 };

@@ -11,9 +11,9 @@ std::string format_error(const Deviation& deviation) {
   return deviation.finite() ? fmt::format("{:#.4g}", deviation.relative()) : "not finite";
 }
 
-std::string format_exchange(const SharerOptions& options) {
-  if (options.exchange == Exchange::dense) return "dense";
-  return fmt::format("{}, {} bit{} an element", name_of(options.exchange), options.bits,
+std::string format_exchange(const Route& route, const SharerOptions& options) {
+  if (route.exchange == Exchange::dense) return "dense";
+  return fmt::format("{}, {} bit{} an element", summary_of(route), options.bits,
                      options.bits == 1 ? "" : "s");
 }
 
@@ -24,7 +24,7 @@ std::string format_traffic(const Outcome& outcome) {
         fmt::format("; float32 all-reduce sends {}, {:.3g} times as much", format_bytes(outcome.dense_bytes),
                     static_cast<double>(outcome.dense_bytes) / static_cast<double>(outcome.bytes_sent));
   }
-  return text;
+  return text + in_node_remark(outcome.in_node_bytes);
 }
 
 std::string format_guard(const Outcome& outcome, const SharerOptions& options) {
@@ -64,15 +64,20 @@ void fill_report(const Outcome& outcome, const Connection& connection, const Sha
 
   Json& json = report.json();
   connection.describe(json);
-  json["exchange"] = name_of(options.exchange);
-  json["bits"] = options.exchange == Exchange::dense ? 32.0 : options.bits;
+  describe(outcome.route, json);
+  json["bits"] = outcome.route.exchange == Exchange::dense ? 32.0 : options.bits;
   json["guard"] = options.guard;
+  json["rollback"] = options.rollback;
+  json["resumed"] = nullptr;
+  if (const auto& resumed = outcome.resumed)
+    json["resumed"] = {{"ranks", resumed->ranks}, {"exact", resumed->exact}};
   json["steps"] = outcome.steps.size();
   json["elements"] = outcome.elements;
   json["error"] = results.relative();
   json["sum_error"] = sum.relative();
   json["skipped_steps"] = skipped_steps;
   json["bytes_sent"] = outcome.bytes_sent;
+  json["in_node_bytes"] = outcome.in_node_bytes;
   json["dense_bytes"] = outcome.dense_bytes;
   json["residual_norm"] = outcome.residual_norm;
   json["guard_clips"] = outcome.guard_clips;
@@ -81,7 +86,7 @@ void fill_report(const Outcome& outcome, const Connection& connection, const Sha
 
   report.add_table({"step", "error of the step", "error of the sum", "bytes sent"}, std::move(rows));
   report.add_facts({{"ran with", connection.summary()},
-                    {"exchange", format_exchange(options)},
+                    {"exchange", format_exchange(outcome.route, options)},
                     {"steps", fmt::format("{} of {} elements, {} skipped as not finite", outcome.steps.size(),
                                           outcome.elements, skipped_steps)},
                     {"relative error", fmt::format("{} in a step, {} in the sum of the steps",

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "cli/connection.hpp"
@@ -34,8 +35,11 @@ struct Step {
 
 struct Outcome {
   std::int64_t elements = 0;
+  Route route;
+  std::optional<Resumed> resumed;
   std::vector<Step> steps;
-  std::int64_t bytes_sent = 0;  ///< By this rank, as is dense_bytes.
+  std::int64_t bytes_sent = 0;  ///< By this rank, as are the next two.
+  std::int64_t in_node_bytes = 0;
   std::int64_t dense_bytes = 0;
   std::int64_t guard_clips = 0;  ///< Over all ranks, as are the norms.
   double dropped_norm = 0;

@@ -2,7 +2,7 @@ find_package(ZLIB REQUIRED)
 
 # Apart from the command, so that tests can run it in one process.
 gradwire_module(trainer
-  SOURCES dataset.cpp mlp.cpp optimizer.cpp trainer.cpp cpu/kernels.cpp
+  SOURCES dataset.cpp mlp.cpp optimizer.cpp state.cpp trainer.cpp trainer_checkpoint.cpp cpu/kernels.cpp
   CUDA_SOURCES cuda/kernels.cu
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::linalg gradwire::share fmt::fmt ZLIB::ZLIB)
@@ -10,4 +10,4 @@ gradwire_module(trainer
 # Without these the compiler cannot vectorise the optimizers' square roots and selects. Results are the same.
 set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
 
-gradwire_program_sources(SOURCES command.cpp sharing_flags.cpp USES gradwire::trainer)
+gradwire_program_sources(SOURCES command.cpp epochs.cpp sharing_flags.cpp USES gradwire::trainer)

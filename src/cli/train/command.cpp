@@ -3,48 +3,37 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <chrono>
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/connection.hpp"
+#include "cli/train/epochs.hpp"
 #include "cli/train/sharing_flags.hpp"
 #include "cli/train/trainer.hpp"
-#include "gradwire/error.hpp"
 
 namespace gradwire::cli {
 namespace train {
 namespace {
 
 struct Outcome {
-  std::int64_t parameters = 0;
-  double seconds = 0;  ///< Of the epochs alone, without start-up and the test.
-  Score last_epoch;
+  std::optional<Origin> origin;
   Score test;
   bool replicas_equal = false;
+  std::string weights_digest;
   SharerStats stats;
+  Route route;
+  std::int64_t parameters = 0;
+  double seconds = 0;  ///< Of the epochs alone, without start-up, checkpoints and the test.
 };
 
-Outcome train_and_test(Trainer& trainer, const Settings& settings, const Job& job) {
-  const std::int64_t epochs = settings.epochs;
-  Outcome outcome{.parameters = trainer.parameters()};
-  const auto start = std::chrono::steady_clock::now();
-  for (std::int64_t epoch = 1; epoch <= epochs; ++epoch) {
-    outcome.last_epoch = trainer.train_epoch();
-    outcome.seconds = Seconds(std::chrono::steady_clock::now() - start).count();
-    if (!std::isfinite(outcome.last_epoch.loss)) {
-      throw Error(ErrorCode::invalid_argument,
-                  fmt::format("training diverged in epoch {}; {} may help", epoch,
-                              settings.sharing.nd4j ? "a lower threshold" : "more --bits"));
-    }
-    job.note(fmt::format("epoch {:>{}}/{}  loss {:.4f}  training accuracy {:.4f}  {:.1f} s", epoch,
-                         fmt::formatted_size("{}", epochs), epochs, outcome.last_epoch.loss,
-                         outcome.last_epoch.accuracy, outcome.seconds));
-  }
-  outcome.test = trainer.test();
-  outcome.replicas_equal = trainer.replicas_equal();
-  outcome.stats = trainer.sharer_stats();
-  return outcome;
+Outcome train_and_test(Trainer& trainer, Job& job, const std::filesystem::path& checkpoint) {
+  return {.origin = run_epochs(trainer, job, checkpoint),
+          .test = trainer.test(),
+          .replicas_equal = trainer.replicas_equal(),
+          .weights_digest = trainer.weights_digest(),
+          .stats = trainer.sharer_stats(),
+          .route = trainer.route(),
+          .parameters = trainer.parameters(),
+          .seconds = trainer.seconds()};
 }
 
 std::string traffic_of(const SharerStats& stats) {
@@ -60,6 +49,7 @@ class TrainCommand final : public Command {
     return {"train", "Train an MLP on Fashion-MNIST, with each batch split over the ranks",
             "mpirun -np 2 gradwire train\n"
             "mpirun -np 2 gradwire train --exchange dense --optimizer sgd --json\n"
+            "mpirun -np 8 gradwire train --checkpoint run1 --timeout 60\n"
             "mpirun -np 2 gradwire train --codec nd4j"};
   }
 
@@ -70,55 +60,63 @@ class TrainCommand final : public Command {
     flags.integer("--epochs", settings_.epochs, 1, 1'000'000, "Passes over the training set");
     flags.integer("--seed", settings_.seed, 0, INT64_MAX, "Decides the first weights and the batches");
     flags.text("--data", "DIR", data_, "The four idx files, with or without .gz");
+    flags.text("--checkpoint", "DIR", checkpoint_,
+               "Save here each epoch and on SIGTERM, and resume from here");
   }
 
   void check_flags() const override { static_cast<void>(sharing_.options()); }
 
   void run(Job& job, Report& report) override {
-    job.require_same("--optimizer", optimizer_);
-    job.require_same("--epochs", std::to_string(settings_.epochs));
-    job.require_same("--seed", std::to_string(settings_.seed));
     const Dataset data = load_dataset(data_);
-    job.require_same("the checksum of --data", fmt::format("{:08x}", data.checksum()));
+    settings_.named = {{"--optimizer", optimizer_},
+                       {"--seed", std::to_string(settings_.seed)},
+                       {"the checksum of --data", fmt::format("{:08x}", data.checksum())}};
+    for (const NamedSetting& setting : settings_.named) job.require_same(setting.name, setting.value);
+    job.require_same("--epochs", std::to_string(settings_.epochs));
+    job.require_same("--checkpoint", checkpoint_.empty() ? "" : "a directory");
 
     const Connection connection = connect(job, placement_);
     settings_.optimizer = optimizer_ == "sgd" ? Optimizer::Kind::sgd : Optimizer::Kind::adamw;
-    settings_.sharing = sharing_.options();
-    settings_.sharing.threads = connection.threads;
+    settings_.sharing = connection.place(sharing_.options());
     linalg::set_cpu_threads(connection.threads);
     const auto trainer = std::make_shared<Trainer>(connection.transport, data, settings_);
     job.keep(trainer);
 
-    job.note(fmt::format("training with {}: {}", exchange_summary(), connection.summary()));
-    const Outcome outcome = train_and_test(*trainer, settings_, job);
+    job.note(fmt::format("training with {}: {}", exchange_summary(trainer->route()), connection.summary()));
+    job.note(trainer->route().notice);
+    const Outcome outcome = train_and_test(*trainer, job, checkpoint_);
     write_json(outcome, connection, report.json());
     write_facts(outcome, connection, report);
   }
 
  private:
-  [[nodiscard]] bool is_dense() const { return settings_.sharing.exchange == Exchange::dense; }
-
-  [[nodiscard]] std::string exchange_summary() const {
+  [[nodiscard]] std::string exchange_summary(const Route& route) const {
     const double bits = settings_.sharing.bits;
-    if (is_dense()) return "dense";
+    if (route.exchange == Exchange::dense) return "dense";
     if (const auto& nd4j = settings_.sharing.nd4j) {
       return fmt::format("nd4j updates under the {} policy", name_of(nd4j->policy));
     }
-    return fmt::format("{} at {} bit{}", name_of(settings_.sharing.exchange), bits, bits == 1 ? "" : "s");
+    return fmt::format("{} at {} bit{}", summary_of(route), bits, bits == 1 ? "" : "s");
   }
 
   void write_json(const Outcome& outcome, const Connection& connection, Json& json) const {
     const SharerStats& stats = outcome.stats;
     json["accuracy"] = outcome.test.accuracy;
     json["bytes_sent"] = stats.bytes_sent;
+    json["in_node_bytes"] = stats.in_node_bytes;
     json["dense_bytes"] = stats.dense_bytes;
     json["seconds"] = outcome.seconds;
     json["replicas_equal"] = outcome.replicas_equal;
+    json["weights_digest"] = outcome.weights_digest;
     json["loss"] = outcome.test.loss;
     json["parameters"] = outcome.parameters;
     json["steps"] = stats.steps;
-    json["exchange"] = name_of(settings_.sharing.exchange);
-    json["bits"] = is_dense() ? 32.0 : settings_.sharing.bits;
+    json["resumed"] = nullptr;
+    if (const auto& origin = outcome.origin) {
+      json["resumed"] = {{"ranks", origin->ranks}, {"exact", origin->exact}, {"steps", origin->steps}};
+    }
+    describe(outcome.route, json);
+    json["bits"] = outcome.route.exchange == Exchange::dense ? 32.0 : settings_.sharing.bits;
     json["codec"] = settings_.sharing.nd4j ? "nd4j" : "native";
     if (const auto& nd4j = settings_.sharing.nd4j) {
       json["bits"] = nullptr;
@@ -140,17 +138,20 @@ class TrainCommand final : public Command {
 
   void write_facts(const Outcome& outcome, const Connection& connection, Report& report) const {
     const SharerStats& stats = outcome.stats;
+    const bool dense = outcome.route.exchange == Exchange::dense;
     report.add_facts({
         {"model", fmt::format("MLP {}, {} parameters", fmt::join(Mlp::widths, "-"), outcome.parameters)},
         {"training", fmt::format("{}, {} steps of {} images", optimizer_, stats.steps, global_batch)},
         {"ranks", connection.summary()},
-        {"exchange",
-         fmt::format("{}, {:.3g}% of elements sent", exchange_summary(), 100 * stats.codec.density)},
+        {"exchange", fmt::format("{}, {:.3g}% of elements sent", exchange_summary(outcome.route),
+                                 100 * stats.codec.density)},
         {"test accuracy", fmt::format("{:.4f} (loss {:.4f})", outcome.test.accuracy, outcome.test.loss)},
-        {"sent per rank", is_dense() ? format_bytes(stats.bytes_sent) : traffic_of(stats)},
+        {"sent per rank",
+         (dense ? format_bytes(stats.bytes_sent) : traffic_of(stats)) + in_node_remark(stats.in_node_bytes)},
         {"time", fmt::format("{:.1f} s (encode {:.2f}, exchange {:.2f}, decode {:.2f})", outcome.seconds,
                              stats.encode_seconds, stats.exchange_seconds, stats.decode_seconds)},
         {"replicas equal", outcome.replicas_equal ? "yes" : "NO"},
+        {"weights digest", outcome.weights_digest},
     });
   }
 
@@ -159,6 +160,7 @@ class TrainCommand final : public Command {
   Settings settings_;
   std::string optimizer_ = "adamw";
   std::string data_ = packaged_data;
+  std::string checkpoint_;
 };
 
 }  // namespace

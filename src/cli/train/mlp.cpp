@@ -83,12 +83,14 @@ Mlp::Activations Mlp::forward(linalg::Context& context, Workspace::Scope& scope,
   return activations;
 }
 
-void Mlp::backward(linalg::Context& context, Workspace::Scope& scope, const Activations& activations) {
+void Mlp::backward(linalg::Context& context, Workspace::Scope& scope, const Activations& activations,
+                   const std::function<void(std::size_t)>& ready) {
   Matrix by_outputs = activations.back();
   for (std::size_t layer = layers; layer-- > 0;) {
     const Matrix inputs = activations[layer];
     linalg::gemm(context, 1, inputs.transposed(), by_outputs, 0, weight_of(gradient_tensors_, layer));
     linalg::sum_columns(context, by_outputs, bias_of(gradient_tensors_, layer));
+    ready(layer);
     if (layer == 0) break;
     const Matrix by_inputs = scratch_matrix(scope, inputs.rows, inputs.columns);
     linalg::gemm(context, 1, by_outputs, weight_of(parameter_tensors_, layer).transposed(), 0, by_inputs);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -27,18 +28,28 @@ class Mlp {
   /// Each layer's weight (inputs x outputs, row-major) and bias.
   [[nodiscard]] static std::vector<TensorSpec> tensors();
 
+  /// A layer's indices in tensors().
+  [[nodiscard]] static std::array<std::size_t, 2> tensors_of(std::size_t layer) {
+    return {2 * layer, (2 * layer) + 1};
+  }
+
   /// What forward and backward together take from a scope, for up to `rows` examples.
   [[nodiscard]] static std::vector<ScratchSpec> scratch_plan(std::int64_t rows);
 
   [[nodiscard]] View parameters() const { return parameters_.view(); }
   [[nodiscard]] View gradients() const { return gradients_.view(); }
   [[nodiscard]] std::span<const View> gradient_tensors() const { return gradient_tensors_; }
+  [[nodiscard]] std::span<const View> gradients_of(std::size_t layer) const {
+    return gradient_tensors().subspan(2 * layer, 2);
+  }
 
   [[nodiscard]] Activations forward(linalg::Context& context, Workspace::Scope& scope,
                                     linalg::Matrix inputs) const;
 
-  /// Sets the gradients. The logits must have been replaced by the loss's gradient with respect to them.
-  void backward(linalg::Context& context, Workspace::Scope& scope, const Activations& activations);
+  /// Sets the gradients, last layer first, and calls `ready` with each layer whose gradients it has finished.
+  /// The logits must have been replaced by the loss's gradient with respect to them.
+  void backward(linalg::Context& context, Workspace::Scope& scope, const Activations& activations,
+                const std::function<void(std::size_t)>& ready);
 
  private:
   Buffer parameters_;

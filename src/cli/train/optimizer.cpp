@@ -30,9 +30,8 @@ Optimizer::Optimizer(Kind kind, bool shares_updates, View parameters, std::int64
     : kind_(kind),
       recipe_(recipe_for(kind, shares_updates)),
       parameters_(parameters),
-      first_moment_(Buffer::zeros(parameters.device, DType::float32, parameters.size)),
-      second_moment_(
-          Buffer::zeros(parameters.device, DType::float32, kind == Kind::adamw ? parameters.size : 0)),
+      moments_(
+          Buffer::zeros(parameters.device, DType::float32, (kind == Kind::adamw ? 2 : 1) * parameters.size)),
       total_steps_(total_steps) {}
 
 void Optimizer::make_updates(View gradients, Stream stream) {
@@ -41,7 +40,7 @@ void Optimizer::make_updates(View gradients, Stream stream) {
     run_kernel(SgdStep{.rate = static_cast<float>(rate()),
                        .momentum = recipe_.momentum,
                        .gradients = gradients.as<float>(),
-                       .velocity = first_moment_.view().as<float>()},
+                       .velocity = moments().as<float>()},
                parameters_.size, parameters_.device, stream);
   } else {
     run_kernel(
@@ -49,8 +48,8 @@ void Optimizer::make_updates(View gradients, Stream stream) {
                   .beta1 = recipe_.momentum,
                   .second_correction = static_cast<float>(1 / (1 - std::pow(AdamwStep::beta2, steps_))),
                   .gradients = gradients.as<float>(),
-                  .first_moment = first_moment_.view().as<float>(),
-                  .second_moment = second_moment_.view().as<float>()},
+                  .first_moment = moments().as<float>(),
+                  .second_moment = moments().as<float>() + parameters_.size},
         parameters_.size, parameters_.device, stream);
   }
 }

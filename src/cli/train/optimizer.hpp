@@ -26,14 +26,18 @@ class Optimizer {
   /// Ends it: decays the parameters, and subtracts the updates.
   void apply(ConstView updates, Stream stream);
 
+  /// With steps(), all that it remembers.
+  [[nodiscard]] View moments() const { return moments_.view(); }
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+  void set_steps(std::int64_t steps) { steps_ = steps; }
+
  private:
   [[nodiscard]] double rate() const;
 
   Kind kind_;
   Recipe recipe_;
   View parameters_;
-  Buffer first_moment_;
-  Buffer second_moment_;
+  Buffer moments_;  ///< The first, and for AdamW then the second.
   std::int64_t total_steps_;
   std::int64_t steps_ = 0;
 };

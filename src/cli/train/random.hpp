@@ -20,6 +20,9 @@ class Random {
   /// In [-1, 1).
   float symmetric() { return (static_cast<float>(next() >> 40) * 0x1p-23F) - 1; }
 
+  /// Random(state()) goes on with the same numbers.
+  [[nodiscard]] std::uint64_t state() const { return state_; }
+
  private:
   std::uint64_t state_;
 };

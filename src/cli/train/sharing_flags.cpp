@@ -44,7 +44,8 @@ void SharingFlags::declare(Flags& flags) {
 
 SharerOptions SharingFlags::options() const {
   if (codec_ == "nd4j") {
-    refuse_if(native_.exchange == Exchange::dense, "--exchange dense", "--codec nd4j");
+    refuse_if(native_.exchange != Exchange::automatic && native_.exchange != Exchange::gather,
+              fmt::format("--exchange {}", name_of(native_.exchange)), "--codec nd4j");
     refuse_if(native_.bits != bits_not_given, "--bits", "--codec nd4j");
     refuse_if(!native_.guard, "--no-guard", "--codec nd4j");
     return {.nd4j = nd4j_options()};

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "gradwire/error.hpp"
 
@@ -72,7 +73,8 @@ Batch Trainer::DeviceExamples::batch(std::int64_t first, std::int64_t rows) cons
 }
 
 Trainer::Trainer(const std::shared_ptr<Transport>& transport, const Dataset& data, const Settings& settings)
-    : transport_(transport),
+    : settings_(settings),
+      transport_(transport),
       device_(transport->device()),
       steps_per_epoch_(checked_steps_per_epoch(*transport, data.training)),
       shares_updates_(settings.sharing.nd4j.has_value()),
@@ -84,18 +86,37 @@ Trainer::Trainer(const std::shared_ptr<Transport>& transport, const Dataset& dat
       tally_(Buffer::zeros(device_, DType::float32, global_batch * tally_columns)),
       random_(static_cast<std::uint64_t>(settings.seed)),
       model_(device_, random_),
-      optimizer_(settings.optimizer, shares_updates_, model_.parameters(),
-                 settings.epochs * steps_per_epoch_),
-      sharer_(transport, Mlp::tensors(), settings.sharing) {}
+      optimizer_(settings.optimizer, shares_updates_, model_.parameters(), total_steps()),
+      sharer_(transport, Mlp::tensors(), settings.sharing) {
+  if (shares_updates_) return;
+  for (std::size_t layer = 0; layer < Mlp::layers; ++layer)
+    buckets_.push_back(sharer_.bucket(Mlp::tensors_of(layer)));
+}
 
-Score Trainer::train_epoch() {
-  shuffle();
+void Trainer::step() {
+  if (unscored_steps_++ == 0) first_unscored_ = std::chrono::steady_clock::now();
+  if (between_epochs()) shuffle();
   const Range mine = share_of(global_batch, *transport_);
-  for (std::int64_t index = 0; index < steps_per_epoch_; ++index) {
-    step(training_.batch((index * global_batch) + mine.first, mine.count));
-    if ((index + 1) % steps_in_flight == 0) sharer_.synchronize(stream_.get());
+  const std::int64_t first = ((steps() % steps_per_epoch_) * global_batch) + mine.first;
+
+  Workspace::Scope scope(workspace_);
+  const Mlp::Activations activations = forward_and_loss(scope, training_.batch(first, mine.count));
+  if (shares_updates_) {
+    model_.backward(context_, scope, activations, [](std::size_t) {});
+    optimizer_.make_updates(model_.gradients(), stream_.get());
+    sharer_.average(model_.gradient_tensors(), stream_.get());
+  } else {
+    backward_while_sharing(scope, activations);
+    optimizer_.make_updates(model_.gradients(), stream_.get());
   }
-  return collect_score(steps_per_epoch_ * global_batch);
+  optimizer_.apply(model_.gradients(), stream_.get());
+  if (unscored_steps_ % steps_in_flight == 0) synchronize();
+}
+
+Score Trainer::take_score() {
+  const Score score = collect_score(std::exchange(unscored_steps_, 0) * global_batch);
+  seconds_ += Seconds(std::chrono::steady_clock::now() - first_unscored_).count();
+  return score;
 }
 
 Score Trainer::test() {
@@ -130,13 +151,20 @@ void Trainer::shuffle() {
   copy(view_of(order), training_.order.view(), stream_.get());
 }
 
-void Trainer::step(const Batch& batch) {
-  Workspace::Scope scope(workspace_);
-  model_.backward(context_, scope, forward_and_loss(scope, batch));
-  if (!shares_updates_) sharer_.average(model_.gradient_tensors(), stream_.get());
-  optimizer_.make_updates(model_.gradients(), stream_.get());
-  if (shares_updates_) sharer_.average(model_.gradient_tensors(), stream_.get());
-  optimizer_.apply(model_.gradients(), stream_.get());
+void Trainer::backward_while_sharing(Workspace::Scope& scope, const Mlp::Activations& activations) {
+  try {
+    model_.backward(context_, scope, activations, [this](std::size_t layer) {
+      sharer_.start(buckets_[layer], model_.gradients_of(layer), stream_.get());
+    });
+  } catch (...) {
+    // Reporting the error takes MPI, which the Sharer's thread must have left by then.
+    try {
+      sharer_.wait(stream_.get());
+    } catch (const Error&) {  // The first error is the cause.
+    }
+    throw;
+  }
+  sharer_.wait(stream_.get());
 }
 
 Mlp::Activations Trainer::forward_and_loss(Workspace::Scope& scope, const Batch& batch) {

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <chrono>
+#include <filesystem>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "cli/train/kernels.hpp"
 #include "cli/train/mlp.hpp"
 #include "cli/train/optimizer.hpp"
+#include "cli/train/state.hpp"
 #include "gradwire/sharer.hpp"
 
 namespace gradwire::cli::train {
@@ -18,7 +23,8 @@ struct Settings {
   Optimizer::Kind optimizer = Optimizer::Kind::adamw;
   std::int64_t epochs = 10;
   std::int64_t seed = 1;
-  SharerOptions sharing;  ///< With nd4j, each rank runs its own optimizer, and ranks share updates.
+  SharerOptions sharing;            ///< With nd4j, each rank runs its own optimizer, and ranks share updates.
+  std::vector<NamedSetting> named;  ///< Saved in a checkpoint, which is refused under other values.
 };
 
 /// Means over examples.
@@ -27,23 +33,63 @@ struct Score {
   double accuracy = 0;
 };
 
-/// One rank of data-parallel training. Every call but the two accessors is collective. With the dense
-/// exchange, the number of ranks changes the result only through rounding.
+/// The checkpoint that a run resumed from.
+struct Origin {
+  int ranks = 0;
+  bool exact = false;  ///< See Resumed.
+  std::int64_t steps = 0;
+  std::int64_t epochs = 0;  ///< That were planned.
+};
+
+/// One rank of data-parallel training. Calls are collective unless they are const or say otherwise. With the
+/// dense exchange, the number of ranks changes the result only through rounding.
 class Trainer {
  public:
   Trainer(const std::shared_ptr<Transport>& transport, const Dataset& data, const Settings& settings);
 
-  /// Shuffles, and takes every full batch. The score is of each batch before its step. Call it
-  /// settings.epochs times.
-  Score train_epoch();
+  /// Takes the next full batch, after a shuffle if it begins an epoch. Call it until finished().
+  void step();
 
-  /// Scores the test set, which is split over the ranks.
+  /// Local. Waits for the device to finish the steps so far.
+  void synchronize() { sharer_.synchronize(stream_.get()); }
+
+  /// The score of the batches since the last call, each before its step. There must have been one.
+  [[nodiscard]] Score take_score();
+
+  /// Scores the test set, which is split over the ranks. Call take_score first if there was a step.
   [[nodiscard]] Score test();
 
   /// Whether all ranks hold the same bits in every parameter.
   [[nodiscard]] bool replicas_equal();
 
-  [[nodiscard]] SharerStats sharer_stats() { return sharer_.stats(stream_.get()); }
+  /// Between any two steps.
+  void save(const std::filesystem::path& directory);
+
+  /// Before the first step. Returns nothing if the directory has no checkpoint.
+  [[nodiscard]] std::optional<Origin> load(const std::filesystem::path& directory);
+
+  /// About the size of a rank's file.
+  [[nodiscard]] std::int64_t checkpoint_bytes() const;
+
+  /// Local. The CRC-32 of this rank's weights, in hexadecimal.
+  [[nodiscard]] std::string weights_digest();
+
+  /// Local. Like seconds(), it includes what came before a checkpoint that was loaded.
+  [[nodiscard]] SharerStats sharer_stats() { return continued(earlier_, sharer_.stats(stream_.get())); }
+
+  /// Spent in steps and their scores.
+  [[nodiscard]] double seconds() const { return seconds_; }
+
+  [[nodiscard]] std::int64_t steps() const { return optimizer_.steps(); }
+  [[nodiscard]] std::int64_t total_steps() const { return settings_.epochs * steps_per_epoch_; }
+  [[nodiscard]] bool finished() const { return steps() == total_steps(); }
+  [[nodiscard]] bool between_epochs() const { return steps() % steps_per_epoch_ == 0; }
+
+  /// Of the last step, from 1.
+  [[nodiscard]] std::int64_t epoch() const { return (steps() + steps_per_epoch_ - 1) / steps_per_epoch_; }
+
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] const Route& route() const { return sharer_.route(); }
   [[nodiscard]] std::int64_t parameters() const { return model_.parameters().size; }
 
  private:
@@ -58,10 +104,13 @@ class Trainer {
   };
 
   void shuffle();
-  void step(const Batch& batch);
+  void backward_while_sharing(Workspace::Scope& scope, const Mlp::Activations& activations);
   Mlp::Activations forward_and_loss(Workspace::Scope& scope, const Batch& batch);
   Score collect_score(std::int64_t examples);
+  std::vector<float> download(ConstView source);
+  void restore(const State& state);
 
+  Settings settings_;
   std::shared_ptr<Transport> transport_;
   Device device_;
   std::int64_t steps_per_epoch_;
@@ -76,6 +125,11 @@ class Trainer {
   Mlp model_;
   Optimizer optimizer_;
   Sharer sharer_;
+  std::vector<Bucket> buckets_;  ///< One for each layer, unless updates are shared.
+  std::int64_t unscored_steps_ = 0;
+  std::chrono::steady_clock::time_point first_unscored_;
+  double seconds_ = 0;
+  SharerStats earlier_;
 };
 
 }  // namespace gradwire::cli::train
