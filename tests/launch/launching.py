@@ -12,7 +12,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 LAUNCH = HERE.parents[1] / "launch"
 PROGRAM = Path(os.environ.get("GRADWIRE_PROGRAM", HERE.parents[1] / "build/bin/gradwire")).resolve()
-DEADLINE = 120
+DEADLINE = 180
 
 
 def wait_until(condition, what):
@@ -25,6 +25,11 @@ def wait_until(condition, what):
 def cluster(hosts, *command, rate="1gbit", ranks_per_host=1):
     options = ["--hosts", hosts, "--rate", rate, "--ranks-per-host", ranks_per_host]
     return [LAUNCH / "cluster", *options, "--", *command]
+
+
+def cut_off(host):
+    """A shell command for any rank. The switch forgets the host's port, so frames vanish without an error."""
+    return f"PATH=$PATH:/usr/sbin:/sbin nsenter -t 1 -n ip link set host{host} nomaster"
 
 
 class Job:

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from launching import AWKWARD, DESCRIBE, LAUNCH, cluster, descriptions, variables
+from launching import AWKWARD, DESCRIBE, LAUNCH, cluster, cut_off, descriptions, variables
 
 MPIRUN = LAUNCH / "mpirun"
 # The first host is not the one on which mpirun starts.
@@ -126,7 +126,7 @@ def test_a_cut_off_host_does_not_keep_mpirun_over_real_ssh(sshd, start, tmp_path
     (tmp_path / "hosts").write_text(HOSTFILE)
     rank = (
         "touch rank$RANK; [ $RANK = 2 ] || exec sleep 1000; until [ -e rank0 ]; do sleep 0.1; done; "
-        "PATH=$PATH:/usr/sbin:/sbin nsenter -t 1 -n ip link set host2 nomaster; exit 3"
+        f"{cut_off(2)}; exit 3"
     )
     line = shlex.join([str(MPIRUN), "--hostfile", "hosts", "--interface", "eth0", "sh", "-c", rank])
     job = start(on_host0(f"{line} || echo failed", others=sshd))

@@ -1,11 +1,12 @@
 """launch/slurm. The cases with real_slurm in their name start a Slurm on the hosts of launch/cluster."""
 
+import json
 import os
 import shlex
 import shutil
 
 import pytest
-from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables
+from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, PROGRAM, cluster, descriptions, variables
 
 SCRIPT = LAUNCH / "slurm"
 FUNCTIONS = """
@@ -64,3 +65,26 @@ def test_real_slurm_warns_ahead_of_the_limit_and_requeues(slurm, tmp_path):
         await "ended $job"; scontrol show job $job""")
     assert "JobState=COMPLETED" in report and "Restarts=1" in report
     assert (tmp_path / "out1").read_text().splitlines().count("resumed") == 4
+
+
+def test_real_slurm_resumes_training_to_the_same_weights(slurm, tmp_path):
+    """The first job is warned, requeued, and then cancelled. The second finishes its work."""
+    data = os.environ.get("GRADWIRE_DATA", "/usr/share/datasets/fashion-mnist")
+    train = [PROGRAM, "train", "--device", "cpu", "--data", data, "--epochs", 4, "--json", "--checkpoint"]
+    report = slurm(f"""
+        saves() {{ find run -type f -printf '%p %T@\\n' 2>/dev/null | sort; }}
+        {submit(*train, "run", ranks_per_node=1)}
+        await '[[ -n $(saves) ]]'; scancel --batch --signal=USR1 $job
+        await 'grep -q requeueing out1'; before=$(saves)
+        await '[[ $(saves) != "$before" ]]'; scancel $job; await "ended $job"
+        {submit(*train, "run", ranks_per_node=1)}
+        {submit(*train, "straight", ranks_per_node=1)}
+        await "ended 2 && ended 3"; scontrol show job 1""")
+    assert "JobState=CANCELLED" in report and "Restarts=1" in report
+    assert (tmp_path / "out1").read_text().count("rank 0: got SIGTERM") == 2
+    resumed, straight = (
+        json.loads("{" + (tmp_path / name).read_text().partition("{")[2]) for name in ("out2", "out3")
+    )
+    assert (resumed["ranks"], resumed["resumed"]["exact"], straight["resumed"]) == (2, True, None)
+    assert 0 < resumed["resumed"]["steps"] < straight["steps"]
+    assert resumed["weights_digest"] == straight["weights_digest"]
