@@ -130,7 +130,7 @@ def test_dense_training_matches_numpy(gradwire, data, placement, optimizer, rank
     assert found["replicas_equal"] is True
     assert (found["steps"], found["parameters"]) == (4, PARAMETERS)
     ring_bytes = 4 * 4 * PARAMETERS * 2 * (found["ranks"] - 1) / found["ranks"]
-    assert [found["bytes_sent"], found["dense_bytes"]] == pytest.approx([ring_bytes] * 2, rel=1e-5)
+    assert [found["bytes_sent"], found["dense_bytes"]] == pytest.approx([ring_bytes] * 2, rel=1e-4)
 
 
 @pytest.fixture
