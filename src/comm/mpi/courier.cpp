@@ -182,9 +182,9 @@ void Courier::time_out(const char* call) const {
   for (const Lane& lane : lanes_) {
     if (lane.state == Lane::State::on_wire) silent.push_back(lane.peer);
   }
+  const std::string awaited = gpu_is_copying_ ? "work on " + name_of(device_) : list_ranks(silent);
   fail(ErrorCode::timeout, "rank ", comm_.rank(), " of ", comm_.size(), " waited ", timeout_.count(),
-       " s for ", gpu_is_copying_ ? "work on " + name_of(device_) : list_ranks(std::move(silent)), " in ",
-       call);
+       " s for ", awaited, " in ", call);
 }
 
 }  // namespace gradwire::comm
