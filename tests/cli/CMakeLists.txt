@@ -1,4 +1,6 @@
 gradwire_test(trainer SOURCES trainer_test.cpp USES gradwire::trainer)
+target_compile_definitions(trainer_test
+  PRIVATE GRADWIRE_SAMPLE_STATE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.state")
 gradwire_test(message_file SOURCES message_file_test.cpp USES gradwire::message_file)
 target_compile_definitions(message_file_test
   PRIVATE GRADWIRE_SAMPLE_FILE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.gw")
@@ -11,6 +13,12 @@ set_target_properties(stalled_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT
 target_include_directories(stalled_job PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(stalled_job PRIVATE gradwire::job)
 gradwire_compile_options(stalled_job)
+
+add_library(faults MODULE faults.cpp)
+set_target_properties(faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")
+target_include_directories(faults PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(faults PRIVATE gradwire::mpi)
+gradwire_compile_options(faults)
 
 set(pytest "${Python3_EXECUTABLE}" -B -m pytest -q -rs -p no:cacheprovider "${CMAKE_CURRENT_SOURCE_DIR}")
 add_test(NAME cli COMMAND ${pytest} -k "not cuda")
