@@ -30,7 +30,7 @@ TEST_P(Buckets, AnyGroupingAtAnyTimeGivesTheResultsOfAverage) {
       SharerRig whole(transport, stream, tensors, options);
       SharerRig grouped(transport, stream, tensors, options);
       Ledger ledger(*transport, grouped);
-      GradientSource source(Pattern::heavy_tailed, whole.size(), transport->rank());
+      Gradients source(Pattern::heavy_tailed, *transport);
       for (const Grouping& grouping :
            {Grouping{{0, 1, 2, 3, 4, 5}}, Grouping{{0, 1, 5, 3, 4, 2}}, Grouping{},
             Grouping{{5}, {4}, {3}, {2}, {1}, {0}}, Grouping{{2, 0, 4}, {1, 3, 5}}}) {
@@ -56,7 +56,7 @@ TEST_P(Buckets, ATensorThatIsLeftOutKeepsItsGradientAndItsResidual) {
       const Grouping overlapping{{0, 1, 2, 3, 4}, {2, 3}, {0, 4}};
       rig.group(overlapping);
       Ledger ledger(*transport, rig);
-      GradientSource source(Pattern::gaussian, rig.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       for (const std::size_t bucket : {1, 0, 2, 1, 0}) {
         const Floats values = source.next(rig.size());
         const Floats owed_before = rig.residuals();
@@ -93,9 +93,10 @@ TEST_P(Buckets, MisuseIsRefusedAndLosesNothing) {
       const auto make = [&](const std::vector<std::size_t>& indices) { return sharer.bucket(indices); };
       const Bucket overlapping = make({2, 4});
       EXPECT_THAT([&] { return make({0, 5}); }, fails_with(invalid, "5"));
+      EXPECT_THAT([&] { return make({}); }, fails_with(invalid, "at least 1 tensor"));
       EXPECT_THAT([&] { return make({2, 0, 2}); }, fails_with(invalid, "twice"));
 
-      GradientSource source(Pattern::gaussian, careful.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       Floats values = source.next(careful.size());
       const Floats expected = careful.result_of(values);
       careless.put(values);
@@ -120,7 +121,8 @@ TEST_P(Buckets, MisuseIsRefusedAndLosesNothing) {
         EXPECT_THAT([&] { return sharer.load("/dev/null/unused", stream); }, fails_with(invalid, "wait"));
       }
       careless.start(1);
-      careless.start(2);
+      // Making a bucket in mid-step is no misuse.
+      sharer.start(make({2}), std::array{careless.views[2]}, stream);
       sharer.wait(stream);
       careless.get(values);
       EXPECT_TRUE(same_bits(values, expected));
@@ -143,8 +145,7 @@ TEST_P(Buckets, ThoseThatDifferBetweenRanksAreRefusedOnEveryRank) {
       EXPECT_THAT([&] { return make(odd); }, fails_with(ErrorCode::mismatch, last));
     }
     EXPECT_THAT([&] { return make({99}); }, fails_with(invalid, last));
-    const Floats values =
-        GradientSource(Pattern::gaussian, careful.size(), transport->rank()).next(careful.size());
+    const Floats values = Gradients(Pattern::gaussian, *transport).next(careful.size());
     EXPECT_TRUE(same_bits(careless.result_of(values), careful.result_of(values)));
   });
 }

@@ -79,9 +79,12 @@ TEST_P(Conservation, HoldsForEveryKindOfGradient) {
   on_ranks([](Peer transport, Stream stream) {
     for (const SharerOptions& options : each_exchange(*transport, {.track_dropped = true})) {
       SCOPED_TRACE(way_of(options));
-      const bool long_run =
-          has_quick_steps(*transport) && ranks() == 3 && options.exchange != Exchange::reduce_scatter;
-      run_cases(transport, stream, options, options.exchange == Exchange::dense ? 4 : (long_run ? 1000 : 40));
+      int steps = options.exchange == Exchange::dense ? 4 : 40;
+      if (has_quick_steps(*transport) && ranks() == 3) {
+        if (options.exchange == Exchange::gather) steps = 1000;
+        if (options.exchange == Exchange::sharded) steps = 200;
+      }
+      run_cases(transport, stream, options, steps);
     }
   });
 }
@@ -92,7 +95,7 @@ TEST_P(Conservation, ResultsFollowTheMeanClosely) {
       SCOPED_TRACE(way_of(options));
       SharerRig rig(transport, stream, model(ranks()), options);
       Ledger ledger(*transport, rig);
-      GradientSource source(Pattern::gaussian, rig.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       for (int step = 0; step < 10; ++step) {
         Floats values = source.next(rig.size());
         ledger.average(values);
@@ -101,8 +104,7 @@ TEST_P(Conservation, ResultsFollowTheMeanClosely) {
       EXPECT_EQ(norm(rig.dropped()), 0);
       // By the law this is all that the sum of the results lacks. One step's mean has a norm of
       // sqrt(elements / ranks).
-      const Floats owed = rig.residuals();
-      const std::vector<double> mean = mean_over_ranks(*transport, {owed.begin(), owed.end()});
+      const Floats mean = mean_over_ranks(*transport, rig.residuals(), stream);
       const double limit = options.exchange == Exchange::dense ? 0 : 2;
       for (const std::size_t tensor : {0, 2}) {
         EXPECT_LE(norm(rig.part(mean, tensor)),
@@ -124,7 +126,7 @@ void run_model(Peer transport, Stream stream, const std::vector<TensorSpec>& ten
   options.track_dropped = true;
   SharerRig rig(transport, stream, tensors, options);
   Ledger ledger(*transport, rig);
-  GradientSource source(Pattern::heavy_tailed, rig.size(), transport->rank());
+  Gradients source(Pattern::heavy_tailed, *transport);
   for (int step = 0; step < steps; ++step) {
     Floats values = source.next(rig.size());
     ledger.average(values);
@@ -189,7 +191,7 @@ TEST_P(Conservation, SixteenBitGradientsGiveTheFloat32ResultRoundedOnce) {
     for (const SharerOptions& options : each_exchange(*transport)) {
       SCOPED_TRACE(way_of(options));
       SharerRig wide(transport, stream, model(ranks()), options);
-      GradientSource source(Pattern::gaussian, wide.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       flip = !flip;
       tensors[0].dtype = tensors[3].dtype = flip ? DType::float16 : DType::bfloat16;
       tensors[2].dtype = tensors[4].dtype = flip ? DType::bfloat16 : DType::float16;

@@ -44,14 +44,14 @@ class Ledger {
     // Only one rank gets a scattered result, so it weighs more in the mean.
     const double weight = scattered ? transport_.size() : 1;
     for (std::size_t index = 0; index < missing.size(); ++index) missing[index] -= weight * got_out_[index];
-    missing = mean_over_ranks(transport_, missing);
-
-    std::vector<double> norms(rig_.tensors.size());
-    for (std::size_t tensor = 0; tensor < norms.size(); ++tensor)
-      norms[tensor] = norm(rig_.part(put_in_, tensor));
-    norms = mean_over_ranks(transport_, norms);
-    for (std::size_t tensor = 0; tensor < norms.size(); ++tensor) {
-      EXPECT_LE(norm(rig_.part(missing, tensor)), 4e-6 * norms[tensor]) << rig_.tensors[tensor].name;
+    // The norms of what went in ride along.
+    const std::size_t tensors = rig_.tensors.size();
+    for (std::size_t tensor = 0; tensor < tensors; ++tensor)
+      missing.push_back(norm(rig_.part(put_in_, tensor)));
+    const Floats mean = mean_over_ranks(transport_, missing, rig_.stream());
+    for (std::size_t tensor = 0; tensor < tensors; ++tensor) {
+      EXPECT_LE(norm(rig_.part(mean, tensor)), 4e-6 * mean[rig_.size() + tensor])
+          << rig_.tensors[tensor].name;
     }
   }
 

@@ -240,6 +240,22 @@ TEST_P(Nd4jSharers, AnImpossibleAnnouncementIsRefusedAndChangesNothing) {
   });
 }
 
+TEST_P(Nd4jSharers, ABucketMustHoldAllTensorsAndThenEqualsAverage) {
+  on_ranks([](Peer transport, Stream stream) {
+    SharerRig whole(transport, stream, {{"weight", 3000}, {"bias", 3}}, nd4j_way);
+    SharerRig grouped(transport, stream, whole.tensors, nd4j_way);
+    for (const Grouping& grouping : {Grouping{{0}}, Grouping{{1, 0}}}) {
+      EXPECT_THAT([&] { grouped.group(grouping); }, fails_with(ErrorCode::invalid_argument, "all tensors"));
+    }
+    grouped.group({{0, 1}});
+    Gradients source(Pattern::gaussian, *transport);
+    for (int step = 0; step < 3; ++step) {
+      const Floats values = source.next(whole.size());
+      EXPECT_TRUE(same_bits(grouped.result_of(values), whole.result_of(values)));
+    }
+  });
+}
+
 TEST_P(Nd4jSharers, NativeSettingsAndLongVectorsAreRefused) {
   on_ranks([](Peer transport, Stream /*stream*/) {
     const auto expect_refusal = [&](SharerOptions options, std::int64_t elements, const std::string& cause) {

@@ -87,6 +87,24 @@ inline std::vector<TensorSpec> model(int ranks) {
 /// The tensors of model() in three buckets, out of order.
 inline Grouping three_buckets() { return {{4, 1}, {3, 0}, {2}}; }
 
+/// A rank's gradients of any length, in stretches from a small pool, which is quick to draw.
+class Gradients {
+ public:
+  Gradients(Pattern pattern, const Transport& transport) : source_(pattern, stretch, transport.rank()) {}
+
+  Floats next(std::size_t elements, float scale = 1) {
+    Floats values(elements);
+    for (std::size_t first = 0; first < elements; first += stretch) {
+      source_.fill(std::span(values).subspan(first, std::min(stretch, elements - first)), scale);
+    }
+    return values;
+  }
+
+ private:
+  static constexpr std::size_t stretch = 5003;
+  GradientSource source_;
+};
+
 /// A Sharer whose gradients lie end to end in one float32 buffer. One of 16 bits fills half of its place.
 class SharerRig {
  public:
@@ -101,6 +119,7 @@ class SharerRig {
     }
   }
 
+  [[nodiscard]] Stream stream() const { return stream_; }
   [[nodiscard]] std::int64_t size() const { return starts_.back(); }
   [[nodiscard]] std::int64_t start_of(std::size_t tensor) const { return starts_[tensor]; }
 
@@ -223,14 +242,16 @@ inline std::size_t count_nan(std::span<const float> values) {
   return std::ranges::count_if(values, [](float value) { return std::isnan(value); });
 }
 
-/// Collective.
-inline std::vector<double> mean_over_ranks(Transport& transport, const std::vector<double>& mine) {
-  const std::vector<double> all = comm::gather_records(transport, mine);
-  std::vector<double> mean(mine.size());
-  for (auto theirs = all.begin(); theirs != all.end();) {
-    for (double& value : mean) value += *theirs++ / transport.size();
-  }
-  return mean;
+/// Collective. Summed in float32.
+template <class T>
+Floats mean_over_ranks(Transport& transport, const std::vector<T>& mine, Stream stream) {
+  Floats shares(mine.size());
+  std::ranges::transform(mine, shares.begin(),
+                         [&](T value) { return static_cast<float>(value / transport.size()); });
+  const Buffer sums = upload(shares, transport.device());
+  transport.all_reduce(sums.view(), stream);
+  transport.synchronize(stream);
+  return download(sums.view(), stream);
 }
 
 /// Collective. Whether all ranks hold the same bits.

@@ -79,7 +79,7 @@ TEST_P(Sharers, ResultsDependNeitherOnTheOrderOfTensorsNorOnThreads) {
         }
         return all;
       };
-      GradientSource source(Pattern::gaussian, forward.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       for (int step = 0; step < 2; ++step) {
         const Floats values = source.next(forward.size());
         const Floats expected = reversed(forward.result_of(values));
@@ -94,7 +94,7 @@ TEST_P(Sharers, ShardsCoverEachTensorOnceAndTheRestIsLeftAlone) {
     for (const SharerOptions& options : each_exchange(*transport)) {
       SharerRig rig(transport, stream, model(ranks()), options);
       const bool scattered = options.exchange == Exchange::reduce_scatter;
-      const Floats values = GradientSource(Pattern::gaussian, rig.size(), transport->rank()).next(rig.size());
+      const Floats values = Gradients(Pattern::gaussian, *transport).next(rig.size());
       Floats result = rig.result_of(values);
       for (std::size_t tensor = 0; tensor < rig.tensors.size(); ++tensor) {
         std::vector<int> owners(rig.tensors[tensor].elements);

@@ -22,7 +22,7 @@ TEST_P(SharerStreams, AStepFollowsItsProducerAndOnNcclDoesNotWait) {
       SCOPED_TRACE(way_of(options));
       SharerRig patient(transport, stream, model(ranks()), options);
       SharerRig hasty(transport, stream, model(ranks()), options);
-      GradientSource source(Pattern::gaussian, hasty.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       // Loading a kernel or connecting to a peer may wait for the GPU.
       const Floats first = source.next(hasty.size());
       EXPECT_TRUE(same_bits(patient.result_of(first), hasty.result_of(first)));
@@ -55,7 +55,7 @@ TEST_P(SharerStreams, BucketsFollowTheirProducersAndPrecedeTheirConsumer) {
       const Grouping grouping = three_buckets();
       patient.group(grouping);
       hasty.group(grouping);
-      GradientSource source(Pattern::gaussian, hasty.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       const Floats first = source.next(hasty.size());
       EXPECT_TRUE(same_bits(patient.result_of(first), hasty.result_of(first)));
       Floats values = source.next(hasty.size(), scales[1]);
@@ -113,7 +113,7 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
         ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
         ASSERT_EQ(cudaGraphInstantiate(&executable, graph), cudaSuccess);
 
-        GradientSource source(Pattern::heavy_tailed, eager.size(), transport->rank());
+        Gradients source(Pattern::heavy_tailed, *transport);
         for (int step = 0; step < 4; ++step) {
           const float factor = std::pow(3.0F, static_cast<float>(step));
           copy(view_of(&factor, 1, Device::cpu()), scale.view(), stream);

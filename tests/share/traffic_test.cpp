@@ -127,7 +127,7 @@ TEST_P(Traffic, IsWhatThePlanAndTheStatisticsSay) {
     for (const SharerOptions& options : each_exchange_and_codec(*transport)) {
       SCOPED_TRACE(way_of(options));
       SharerRig rig(counter, stream, model(ranks()), options);
-      rig.put(GradientSource(Pattern::gaussian, rig.size(), transport->rank()).next(rig.size()));
+      rig.put(Gradients(Pattern::gaussian, *transport).next(rig.size()));
       if (options.nd4j) {
         count_step(*counter, rig, nodes, stream);
         continue;
@@ -180,7 +180,7 @@ TEST_P(Traffic, UnequalNodesUseOneLevelAndSaySo) {
       EXPECT_THAT(rig.sharer.route().exchange, testing::AnyOf(Exchange::gather, Exchange::sharded));
       EXPECT_THAT(rig.sharer.route().notice, testing::HasSubstr("node"));
       Ledger ledger(*transport, rig);
-      Floats values = GradientSource(Pattern::gaussian, rig.size(), transport->rank()).next(rig.size());
+      Floats values = Gradients(Pattern::gaussian, *transport).next(rig.size());
       ledger.average(values);
       ledger.expect_balance();
       EXPECT_EQ(rig.sharer.stats(stream).in_node_bytes, 0);

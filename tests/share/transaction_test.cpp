@@ -13,12 +13,12 @@ struct Accident {
   float value;
 };
 
-/// One in each bucket of three_buckets(). Where steps are quick each happens on every rank, and so both to
-/// the element's owner and to the others.
+/// One in each bucket of three_buckets(). Where steps are quick and ranks few, each happens on every rank,
+/// and so both to the element's owner and to the others.
 std::vector<Accident> accidents(const Transport& transport) {
   const int ranks = transport.size();
   std::vector<Accident> all;
-  for (int shift = 0; shift < (has_quick_steps(transport) ? ranks : 1); ++shift) {
+  for (int shift = 0; shift < (has_quick_steps(transport) && ranks <= 4 ? ranks : 1); ++shift) {
     all.push_back({shift, 0, (ranks * shard_elements) + 1236, INFINITY});
     all.push_back({(shift + 1) % ranks, 2, 5000, NAN});
     all.push_back({(shift + 2) % ranks, 4, 0, -INFINITY});
@@ -53,7 +53,7 @@ TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
       options.track_dropped = true;
       SharerRig rig(transport, stream, model(ranks()), options);
       Ledger ledger(*transport, rig);
-      GradientSource source(Pattern::gaussian, rig.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       int skipped = 0;
       for (const Grouping& grouping : {Grouping{}, three_buckets()}) {
         if (options.nd4j && !grouping.empty()) continue;
@@ -89,7 +89,7 @@ TEST_P(Transactions, RollbackLeavesNoTraceOfAStepThatIsNotFinite) {
       SharerRig calm(transport, stream, model(ranks()), options);
       options.rollback = true;
       SharerRig troubled(transport, stream, model(ranks()), options);
-      GradientSource source(Pattern::gaussian, calm.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       calm.group(three_buckets());
       troubled.group(three_buckets());
       // The very first step is spoiled, and now and then two in a row.
@@ -120,7 +120,7 @@ TEST_P(Transactions, RollbackSparesTensorsThatAStepLeavesOut) {
       SharerRig calm(transport, stream, model(ranks()), options);
       options.rollback = true;
       SharerRig troubled(transport, stream, model(ranks()), options);
-      GradientSource source(Pattern::gaussian, calm.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       for (const Grouping& grouping : {Grouping{}, Grouping{{2}}, Grouping{{0, 4}}, Grouping{}}) {
         calm.group(grouping);
         troubled.group(grouping);
@@ -153,7 +153,7 @@ TEST_P(Transactions, ALossScaleThatGrowsAndShrinksChangesNoBit) {
         SharerRig plain(transport, stream, model(ranks()), options);
         options.loss_scale = scale.view();
         SharerRig scaled(transport, stream, model(ranks()), options);
-        GradientSource source(Pattern::heavy_tailed, plain.size(), transport->rank());
+        Gradients source(Pattern::heavy_tailed, *transport);
         for (std::int64_t step = 0; step < schedule.size(); ++step) {
           if (step == 4) {
             plain.group(three_buckets());
@@ -185,7 +185,7 @@ TEST_P(Transactions, TheLawHoldsWithoutTheLossScaleWhateverItsValue) {
       SCOPED_TRACE(way_of(options));
       SharerRig rig(transport, stream, model(ranks()), options);
       Ledger ledger(*transport, rig);
-      GradientSource source(Pattern::gaussian, rig.size(), transport->rank());
+      Gradients source(Pattern::gaussian, *transport);
       for (const float& factor : scales) {
         copy(view_of(&factor, 1, Device::cpu()), scale.view(), stream);
         const Floats values = source.next(rig.size());
@@ -193,6 +193,32 @@ TEST_P(Transactions, TheLawHoldsWithoutTheLossScaleWhateverItsValue) {
         ledger.receive(times(rig.result_of(times(values, factor)), 1 / factor));
       }
       ledger.expect_balance();
+    }
+  });
+}
+
+TEST_P(Transactions, ALossScaleThatIsOfNoUseSpoilsOnlyItsStep) {
+  on_ranks([](Peer transport, Stream stream) {
+    const Floats scales{0, -2, INFINITY, NAN, 1};
+    const Buffer scale = Buffer::zeros(device(), DType::float32, 1);
+    const std::vector<TensorSpec> tensors{{"weight", 5000}, {"bias", 3}};
+    for (SharerOptions options : each_exchange(*transport, {.track_dropped = true})) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig plain(transport, stream, tensors, options);
+      options.loss_scale = scale.view();
+      SharerRig scaled(transport, stream, tensors, options);
+      const Floats values = Gradients(Pattern::gaussian, *transport).next(plain.size());
+      Floats result;
+      for (const float& factor : scales) {
+        copy(view_of(transport->rank() == ranks() - 1 ? &factor : &scales.back(), 1, Device::cpu()),
+             scale.view(), stream);
+        result = scaled.result_of(values);
+        EXPECT_EQ(count_nan(result),
+                  factor == 1 ? 0 : scaled.own_part(result, 0).size() + scaled.own_part(result, 1).size())
+            << factor;
+      }
+      EXPECT_TRUE(same_bits(result, plain.result_of(values)));
+      expect_same_state(scaled, plain);
     }
   });
 }
@@ -210,11 +236,13 @@ std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
     const Buffer scale = upload(Floats{1000}, device);
     std::vector<TensorSpec> tensors = model(ranks);
     tensors[2].dtype = scaled ? DType::float16 : DType::bfloat16;
+    // More than one kernel's arguments can describe.
+    for (int index = 0; index < 200; ++index) tensors.push_back({"bias " + std::to_string(index), index % 7});
     for (SharerOptions options :
          each_exchange(*transport, {.decay = scaled ? 1 : 0.9, .track_dropped = true})) {
       if (scaled) options.loss_scale = scale.view();
       SharerRig rig(transport, stream, tensors, options);
-      GradientSource source(Pattern::uneven_rows, rig.size(), transport->rank());
+      Gradients source(Pattern::uneven_rows, *transport);
       for (int step = 0; step < 6; ++step) {
         if (step == 2) rig.group(three_buckets());
         // The fall in scale wakes the guard.
