@@ -43,8 +43,7 @@ Device choose_device(Job& job, const Placement& placement) {
 
 /// Collective. Claims this rank's GPU, and tells whether any GPU of the job serves several ranks.
 bool claim_and_check_sharing(Job& job, Device gpu) {
-  const std::string place = fmt::format("{} {}", job.host_ranks().front(), claim_gpu(gpu));
-  return group_ranks(job.gather(place)).size() < static_cast<std::size_t>(job.size());
+  return group_ranks(job.gather(claim_gpu(gpu))).size() < static_cast<std::size_t>(job.size());
 }
 
 /// NCCL refuses two ranks on one GPU of one host, so each process poses as a host, and they talk over

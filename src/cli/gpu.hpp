@@ -6,8 +6,8 @@
 
 namespace gradwire::cli {
 
-/// Makes the GPU current, so that this process opens no other, and returns its PCI address. Unlike an index,
-/// that means the same in processes that see different GPUs.
+/// Makes the GPU current, so that this process opens no other, and returns its UUID. Unlike an index,
+/// that means the same in processes that see different GPUs, or that take themselves for different hosts.
 [[nodiscard]] std::string claim_gpu(Device gpu);
 
 }  // namespace gradwire::cli

@@ -1,23 +1,23 @@
 #include "cli/gpu.hpp"
 
 #include <cuda_runtime_api.h>
-
-#include <array>
+#include <fmt/core.h>
 
 #include "gradwire/error.hpp"
 
 namespace gradwire::cli {
 
 std::string claim_gpu(Device gpu) {
-  std::array<char, 32> address{};
+  cudaDeviceProp properties{};
   cudaError_t status = cudaSetDevice(gpu.index);
-  if (status == cudaSuccess) {
-    status = cudaDeviceGetPCIBusId(address.data(), static_cast<int>(address.size()), gpu.index);
-  }
+  if (status == cudaSuccess) status = cudaGetDeviceProperties(&properties, gpu.index);
   if (status != cudaSuccess) {
     throw Error(ErrorCode::device, "cannot open " + name_of(gpu) + ": " + cudaGetErrorString(status));
   }
-  return address.data();
+  std::string uuid;
+  for (const char byte : properties.uuid.bytes)
+    uuid += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return uuid;
 }
 
 }  // namespace gradwire::cli
