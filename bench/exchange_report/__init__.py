@@ -1,0 +1,1 @@
+"""The parts of bench/exchange_targets.py."""
