@@ -74,33 +74,11 @@ class Bench:
     ) -> Run:
         """On the CPU each rank has one core; a GPU's rank also needs some for NCCL's sockets."""
         start = time.monotonic()
-        document, stderr = output_of(
-            *(
-                CLUSTER,
-                "--hosts",
-                hosts,
-                "--rate",
-                rate,
-                "--ranks-per-host",
-                ranks_per_host,
-                "--",
-                "sh",
-                "-c",
-                COUNTING,
-                "rank",
-            ),
-            *(self.program, "bench", "exchange", "--json", "--elements", elements // self.shrink),
-            *(
-                "--device",
-                device,
-                "--transport",
-                "mpi" if device == "cpu" else "nccl",
-                "--timeout",
-                60,
-                *flags,
-            ),
-            cores=self.cores[: hosts * ranks_per_host] if device == "cpu" else None,
-        )
+        cluster = (CLUSTER, "--hosts", hosts, "--rate", rate, "--ranks-per-host", ranks_per_host, "--")
+        bench = (self.program, "bench", "exchange", "--json", "--elements", elements // self.shrink, *flags)
+        placement = ("--device", device, "--transport", "mpi" if device == "cpu" else "nccl", "--timeout", 60)
+        cores = self.cores[: hosts * ranks_per_host] if device == "cpu" else None
+        document, stderr = output_of(*cluster, "sh", "-c", COUNTING, "rank", *bench, *placement, cores=cores)
         document["rate"] = rate
         document["tx_bytes"] = [int(count) for count in re.findall(r"tx_bytes (\d+)", stderr)]
         self.documents.append(document)

@@ -93,9 +93,10 @@ def gpu_part(bench: Bench) -> Iterator[Result]:
     headline = bench.measure("cuda", 2, "10gbit", 2**27)
     yield from speedups(headline, {"ncclAllReduce": 20, "ncclAllReduce-bf16": 10})
     yield from predictions(bench, headline, headline)
-    slow = bench.measure("cuda", 4, "1gbit", 2**27, "--exchange", "sharded", "--no-baseline")
-    yield traffic(slow)
-    yield from predictions(bench, slow, headline)
+    for hosts, exchange in ((3, "gather"), (4, "sharded")):
+        slow = bench.measure("cuda", hosts, "1gbit", 2**27, "--exchange", exchange, "--no-baseline")
+        yield traffic(slow)
+        yield from predictions(bench, slow, headline)
 
 
 PARTS: dict[str, Callable[[Bench], Iterator[Result]]] = {"cpu": cpu_part, "gpu": gpu_part}

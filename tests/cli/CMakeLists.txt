@@ -1,6 +1,7 @@
 gradwire_test(trainer SOURCES trainer_test.cpp USES gradwire::trainer)
 target_compile_definitions(trainer_test
   PRIVATE GRADWIRE_SAMPLE_STATE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.state")
+gradwire_test(bench SOURCES bench_test.cpp USES gradwire::bench gradwire::share)
 gradwire_test(message_file SOURCES message_file_test.cpp USES gradwire::message_file)
 target_compile_definitions(message_file_test
   PRIVATE GRADWIRE_SAMPLE_FILE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.gw")

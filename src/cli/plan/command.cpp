@@ -60,7 +60,7 @@ class Plan final : public Tool {
     flags.number("--step-ms", step_ms_, 0, 1e9, "A step without any exchange (required)");
     flags.integer("--ranks-per-node", ranks_per_node_, 1, most_ranks, "Ranks that share a link");
     flags.text("--node-link", "RATE", node_link_,
-               "Each rank's link inside its node [default: 2000gbit, and 20gbit for cpu]");
+               "Each rank's link inside its node [default: 2000gbit, and 15gbit for cpu]");
     flags.number("--latency-us", latency_us_, 0, 1e7, "One way between nodes");
     flags.number("--overlap", overlap_, 0, 1, "The share of a step during which gradients can travel");
     flags.choice("--device", device_, {"cuda", "cpu"}, "An H100 over NCCL, or one core over MPI");
@@ -94,7 +94,7 @@ class Plan final : public Tool {
       refuse("--parameters, --ranks, --link and --step-ms are all required");
     }
     const bool cuda = device_ == "cuda";
-    const double usual_node_link = cuda ? 2000e9 : 20e9;
+    const double usual_node_link = cuda ? 2000e9 : 15e9;
     return {.parameters = *parameters_,
             .ranks = *ranks_,
             .ranks_per_node = ranks_per_node_,
@@ -154,9 +154,8 @@ class Plan final : public Tool {
     const bool dense_wins = rival == nullptr || dense.step_ms < least_gain * rival->step_ms;
     std::string verdict = "dense wins: one rank sends nothing";
     if (rival != nullptr && dense_wins) {
-      verdict =
-          fmt::format("dense wins: its step takes {:.2f} ms and is exact, and that of {} takes {:.2f} ms",
-                      dense.step_ms, label_of(*rival), rival->step_ms);
+      verdict = fmt::format("dense wins: it is exact, and its step takes {:.2f} ms where {} takes {:.2f}",
+                            dense.step_ms, label_of(*rival), rival->step_ms);
     } else if (rival != nullptr) {
       verdict = fmt::format("{} wins: a step is {:.2f} times as fast as with dense", label_of(*rival),
                             dense.step_ms / rival->step_ms);

@@ -9,6 +9,8 @@ namespace {
 
 /// The share of a link's rate that is left after the headers of TCP/IP, and of MPI or NCCL.
 constexpr double payload_share = 0.95;
+/// Bits a second that one core can send over TCP while it receives as many.
+constexpr double tcp_rate_of_a_core = 6e9;
 /// PyTorch DDP's 25 MiB.
 constexpr double bucket_elements = 25 << 18;
 
@@ -18,6 +20,7 @@ struct Costs {
   double fill = 0;             ///< A decode writes its result once,
   double message = 0;          ///< walks each message,
   double message_per_bit = 0;  ///< and takes longer for a fuller one.
+  double return_per_bit = 0;   ///< To decode what sharded returns, for each bit of the budget.
   double copy = 0;
   double add = 0;
   double call_ms = 0;  ///< An encode and a decode, beyond their data.
@@ -30,8 +33,8 @@ struct Costs {
   [[nodiscard]] double of(Exchange exchange, double ranks, double bits) const {
     if (exchange == Exchange::dense) return (2 * copy) + (add * (ranks - 1) / ranks);
     if (exchange == Exchange::gather) return encode + decode(ranks, bits);
-    // The owner sums its shard, and everyone decodes a return message of about twice the budget.
-    return encode + (decode(ranks - 1, bits) / ranks) + decode(1, 2 * bits);
+    // The owner sums its shard's messages and adds its own gradient.
+    return encode + ((decode(ranks - 1, bits) + copy) / ranks) + fill + (return_per_bit * bits);
   }
 };
 
@@ -39,14 +42,16 @@ constexpr Costs h100{.encode = 0.0043,
                      .fill = 0.001,
                      .message = 0.00006,
                      .message_per_bit = 0.00028,
+                     .return_per_bit = 0.00062,
                      .copy = 0.0027,
                      .add = 0,  // NCCL adds while it sends.
                      .call_ms = 0.035};
-constexpr Costs cpu_core{.encode = 1.5,
+constexpr Costs cpu_core{.encode = 1.6,
                          .fill = 0.4,
-                         .message = 0.05,
-                         .message_per_bit = 0.3,
-                         .copy = 0.7,
+                         .message = 0.03,
+                         .message_per_bit = 0.28,
+                         .return_per_bit = 1.1,
+                         .copy = 0.9,
                          .add = 0.6,
                          .call_ms = 0.02};
 
@@ -133,16 +138,16 @@ double Model::transfer_ms(const Route& route) const {
   const auto ranks = static_cast<double>(setup_.ranks);
   const auto in_node = static_cast<double>(setup_.ranks_per_node);
   const auto bytes = static_cast<double>(route.bytes_sent);
+  const double link = setup_.cuda ? setup_.link : std::min(setup_.link, in_node * tcp_rate_of_a_core);
   if (route.exchange == Exchange::two_level) {
-    return ms_to_send(in_node * bytes, setup_.link) +
+    return ms_to_send(in_node * bytes, link) +
            ms_to_send(static_cast<double>(route.in_node_bytes), setup_.node_link);
   }
   // A ring leaves each node once. Otherwise each rank sends straight to each peer.
   const bool ring = setup_.cuda && route.exchange != Exchange::sharded;
   const double to_neighbours = ring ? std::min(1.0, in_node - 1) : (in_node - 1) / (ranks - 1);
   const double over_link = ring ? std::min(1.0, ranks - in_node) : in_node * (1 - to_neighbours);
-  return std::max(ms_to_send(over_link * bytes, setup_.link),
-                  ms_to_send(to_neighbours * bytes, setup_.node_link));
+  return std::max(ms_to_send(over_link * bytes, link), ms_to_send(to_neighbours * bytes, setup_.node_link));
 }
 
 double Model::latency_ms(const Route& route) const {
