@@ -258,9 +258,14 @@ int soak_steps(const Transport& transport, Exchange exchange) {
   return transport.size() == 3 && exchange == Exchange::sharded ? 10'000 : 100;
 }
 
+/// A sanitizer replaces malloc, and glibc's must then be left alone.
 std::int64_t heap_bytes() {
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+  return 0;
+#else
   const struct mallinfo2 heap = mallinfo2();
   return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
+#endif
 }
 
 TEST_P(Buckets, ALongRunWithRandomDelaysStaysInStepAndInItsMemory) {
