@@ -15,3 +15,12 @@ if(GRADWIRE_MPI)
   gradwire_mpi_test(share.mpi_cpu_16 16 share_test --mpi --gtest_filter=On/SmallGpt2.*/mpi_cpu_16)
   gradwire_mpi_test(share.mpi_main_thread 3 share_test --mpi --gtest_filter=On/MainThreadOnly.*/mpi_cpu_3)
 endif()
+
+if(GRADWIRE_SANITIZE MATCHES thread)
+  # The cases in which threads meet. The others would take many minutes here.
+  set(cases On/AbsentPeer.*/cpu On/Buckets.*/in_process_cpu_3 On/Buckets.*/in_process_cpu_4
+    On/Disagreements.*/in_process_cpu_3 On/Nd4jSharers.*/in_process_cpu_3 On/Transactions.Rollback*/in_process_cpu_3)
+  list(JOIN cases : filter)
+  add_test(NAME share.threads COMMAND share_test --gtest_filter=${filter})
+  set_tests_properties(share.threads PROPERTIES ENVIRONMENT GRADWIRE_SOAK_STEPS=100 TIMEOUT 600)
+endif()

@@ -20,7 +20,7 @@ using Grouping = std::vector<std::vector<std::size_t>>;
 /// The threshold suits gradients of size 1.
 inline constexpr SharerOptions nd4j_way{.nd4j = Nd4jOptions{.threshold = 3}};
 
-/// The least that a shard holds at 1 bit or more.
+/// Enough for a shard of any model at 1 bit or more.
 inline constexpr std::int64_t shard_elements = 8 * 4096;
 
 /// The node of a rank where the number of ranks stands for a layout: 4 are two nodes of neighbours, 6 are two
@@ -196,9 +196,9 @@ class SharerRig {
     std::vector<View> views;
   };
 
+  Buffer buffer;  ///< Outlives the Sharer, whose destructor finishes the buckets that were started.
   Sharer sharer;
   std::vector<TensorSpec> tensors;
-  Buffer buffer;
   std::vector<View> views;
   std::vector<BucketAndViews> buckets;
 
