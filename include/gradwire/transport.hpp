@@ -64,6 +64,10 @@ class Transport {
   /// handshakes, sizes and reports; it may allocate if `data` is larger than any before.
   virtual void all_gather_host(View data) = 0;
 
+  /// Local, without a wait. Throws what a collective from this thread on `stream` would throw before it sent
+  /// anything: a failure so far, or that it cannot serve them.
+  virtual void check(Stream stream) = 0;
+
   /// Local. Waits for `stream` while watching for failed peers, until the deadline.
   virtual void synchronize(Stream stream) = 0;
 };

@@ -67,7 +67,9 @@ void require_writable_directory(const fs::path& directory, std::int64_t bytes) {
     throw Error(ErrorCode::io,
                 fmt::format("cannot make the directory '{}': {}", directory.string(), error.message()));
   }
-  const StagedFile never_committed(directory / "checkpoint", bytes);
+  // A save first removes what killed ones have left, so only an empty directory tells how much room it will
+  // have.
+  const StagedFile never_committed(directory / "checkpoint", fs::is_empty(directory, error) ? bytes : 0);
 }
 
 }  // namespace gradwire::cli

@@ -125,6 +125,12 @@ void CheckedTransport::all_gather_host(View data) {
   if (size_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather_host(bytes); });
 }
 
+void CheckedTransport::check(Stream stream) {
+  check_usable();
+  check_caller(stream);
+  attempt([&] { do_check(); });
+}
+
 void CheckedTransport::synchronize(Stream stream) {
   check_usable();
   attempt([&] { do_synchronize(stream); });

@@ -32,6 +32,7 @@ class CheckedTransport : public Transport {
   void all_to_all(std::span<const ConstView> sent, std::span<const View> received, Stream stream) final;
   void all_reduce(View data, Stream stream) final;
   void all_gather_host(View data) final;
+  void check(Stream stream) final;
   void synchronize(Stream stream) final;
 
  protected:
@@ -57,6 +58,8 @@ class CheckedTransport : public Transport {
                              Stream stream) = 0;
   virtual void do_all_reduce(View data, Stream stream) = 0;
   virtual void do_all_gather_host(View data) = 0;
+  /// Throws a failure of queued work.
+  virtual void do_check() {}
   virtual void do_synchronize(Stream stream);
 
   /// Called once, at the first final error, before it reaches the caller.

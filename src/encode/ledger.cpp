@@ -70,11 +70,8 @@ View Ledger::part_of(const Buffer& all, std::size_t tensor) const {
 }
 
 std::vector<Word> Ledger::stored_states(Stream stream) const {
-  const auto skipped = static_cast<Word>(fetch_records<Totals>(totals_, stream).front().skipped_steps);
   std::vector<Word> words;
   for (SegmentState state : fetch_records<SegmentState>(states_, stream)) {
-    // Totals start again after a resume, so only whether a step has since been skipped is kept.
-    state.skipped_steps = state.skipped_steps != skipped ? 1 : 0;
     for_each_stored_field(state, [&]<class T>(const T& field) {
       if constexpr (std::is_same_v<T, float>) {
         words.push_back(bits_of(field));
@@ -87,7 +84,6 @@ std::vector<Word> Ledger::stored_states(Stream stream) const {
 }
 
 void Ledger::restore_states(std::span<const Word> words, Stream stream) {
-  const auto skipped = static_cast<Word>(fetch_records<Totals>(totals_, stream).front().skipped_steps);
   std::vector<SegmentState> states(words.size() / stored_state_words);
   auto word = words.begin();
   for (SegmentState& state : states) {
@@ -99,7 +95,6 @@ void Ledger::restore_states(std::span<const Word> words, Stream stream) {
       }
     });
     if (state.steps == 0) state = {};
-    state.skipped_steps = skipped - state.skipped_steps;
   }
   store_records(states, states_, stream);
   note_reset();

@@ -68,13 +68,22 @@ struct OpenStep : SingleStep {
   }
 };
 
-struct CloseBucket : SingleStep {
+/// If the bucket was not finite, tells the segment states that `marked` lists that a blow-up may lie in their
+/// residuals. A Sharer's totals count no skipped steps, so any other count says that.
+struct CloseBucket {
+  static constexpr int rounds = 2;
+  int count;  ///< One more than are marked.
+  const int* marked;
+  native::SegmentState* states;
   Verdict* verdict;
 
-  GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
-    verdict->step_not_finite |= verdict->not_finite;
-    verdict->not_finite = 0;
-    verdict->disagreed = 0;
+  GRADWIRE_HD void operator()(int round, int index) const {
+    if (round == 0 && index > 0 && verdict->not_finite != 0) states[marked[index - 1]].skipped_steps = 1;
+    if (round == 1 && index == 0) {
+      verdict->step_not_finite |= verdict->not_finite;
+      verdict->not_finite = 0;
+      verdict->disagreed = 0;
+    }
   }
 };
 
@@ -88,12 +97,7 @@ struct CloseStep : SingleStep {
     if (verdict->step_not_finite == 0) return;
     verdict->step_not_finite = 0;
     ++verdict->skipped_steps;
-    if (rolls_back) {
-      totals->dropped_squares = verdict->dropped_squares_before;
-    } else {
-      // From this count the segments learn that a blow-up may lie in their residuals.
-      ++totals->skipped_steps;
-    }
+    if (rolls_back) totals->dropped_squares = verdict->dropped_squares_before;
   }
 };
 

@@ -12,6 +12,44 @@ namespace {
 
 using native::Ledger;
 
+/// An exchange, and then the bucket's verdict passed on to its segments and its step.
+class WithVerdict final : public Exchanger {
+ public:
+  WithVerdict(const Station& station, const BucketSpec& bucket, std::unique_ptr<Exchanger> exchange)
+      : station_(station), exchange_(std::move(exchange)) {
+    const std::vector<int>& starts = station.arrangement.state_starts;
+    std::vector<int> states;
+    for (const std::size_t tensor : bucket.tensors) {
+      for (int state = starts[tensor]; state < starts[tensor + 1]; ++state) states.push_back(state);
+    }
+    count_ = static_cast<int>(states.size());
+    states_ = place_records(states, station.device());
+  }
+
+  void run(std::span<const View> gradients, Stream stream) override {
+    exchange_->run(gradients, stream);
+    run_pass(
+        station_.device(),
+        CloseBucket{count_ + 1, records_in<int>(states_), station_.ledger.memory().states, station_.verdict},
+        stream);
+  }
+
+ private:
+  const Station& station_;
+  std::unique_ptr<Exchanger> exchange_;
+  int count_ = 0;
+  Buffer states_;
+};
+
+std::unique_ptr<Exchanger> make_exchange(const Station& station, const BucketSpec& bucket) {
+  const Route& route = station.arrangement.route;
+  if (route.exchange == Exchange::dense) return make_dense(station, bucket);
+  auto across =
+      route.across_nodes == Exchange::gather ? make_gather(station, bucket) : make_sharded(station, bucket);
+  if (route.exchange != Exchange::two_level) return across;
+  return make_two_level(station, bucket, std::move(across));
+}
+
 class NativeScheme final : public Scheme {
  public:
   NativeScheme(Transport& transport, Meter& meter, std::span<const TensorSpec> tensors,
@@ -51,11 +89,7 @@ class NativeScheme final : public Scheme {
       const TensorSpec& tensor = station_.tensors[index];
       bucket.hash = hash_in<std::int64_t>(hash_in<char>(bucket.hash, tensor.name), {&tensor.elements, 1});
     }
-    if (route().exchange == Exchange::dense) return make_dense(station_, bucket);
-    auto across = route().across_nodes == Exchange::gather ? make_gather(station_, bucket)
-                                                           : make_sharded(station_, bucket);
-    if (route().exchange != Exchange::two_level) return across;
-    return make_two_level(station_, bucket, std::move(across));
+    return std::make_unique<WithVerdict>(station_, bucket, make_exchange(station_, bucket));
   }
 
   void open_step(Stream stream) override {
@@ -67,8 +101,6 @@ class NativeScheme final : public Scheme {
     }
     ledger_.note_reset();
   }
-
-  void close_bucket(Stream stream) override { run_pass(device_, CloseBucket{{}, station_.verdict}, stream); }
 
   void close_step(Stream stream) override {
     const auto changing = ledger_.changing();

@@ -35,9 +35,9 @@ class Scheme {
   /// Local. The exchanger may outlive the scheme, but not run then.
   [[nodiscard]] virtual std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors) = 0;
 
-  // In stream order, before a step's first bucket, after each, and after its last.
+  // In stream order, before a step's first bucket and after its last.
   virtual void open_step(Stream /*stream*/) {}
-  virtual void close_bucket(Stream /*stream*/) {}
+
   virtual void close_step(Stream /*stream*/) {}
 
   /// Throws what a finished step found wrong, without waiting.

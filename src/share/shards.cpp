@@ -9,8 +9,17 @@
 namespace gradwire {
 namespace {
 
-/// At 1 bit or more. A smaller piece would spend much of its slot on a directory and a margin.
-constexpr double min_piece_tiles = 8;
+/// A piece of few tiles spends much of its slot on a margin, so pieces are that small only where owners would
+/// otherwise be loaded unevenly. The bounds hold at 1 bit or more.
+std::int64_t least_piece_tiles(std::span<const TensorSpec> tensors, int owners, double bits) {
+  constexpr double pieces_per_owner = 8;
+  std::int64_t elements = 0;
+  for (const TensorSpec& tensor : tensors) elements += tensor.elements;
+  const double tiles = static_cast<double>(elements) / native::tile_elements;
+  const double scale = 1 / std::min(bits, 1.0);
+  return static_cast<std::int64_t>(
+      std::ceil(std::clamp(tiles / (pieces_per_owner * owners), 2 * scale, 8 * scale)));
+}
 
 }  // namespace
 
@@ -19,7 +28,7 @@ Deal deal(std::span<const TensorSpec> tensors, int owners, double bits) {
   std::iota(by_name.begin(), by_name.end(), 0);
   std::ranges::sort(by_name, {},
                     [&](std::size_t index) -> const std::string& { return tensors[index].name; });
-  const auto least_tiles = static_cast<std::int64_t>(std::ceil(min_piece_tiles / std::min(bits, 1.0)));
+  const std::int64_t least_tiles = least_piece_tiles(tensors, owners, bits);
 
   struct Load {
     std::int64_t words;

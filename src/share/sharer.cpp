@@ -94,6 +94,12 @@ struct Sharer::Impl {
     if (steps.in_progress()) fail(invalid, call, " cannot come between start and wait");
   }
 
+  /// Before a step changes anything. A lost peer goes first, since it also leaves stale headers behind.
+  void check_before_step(Stream stream) const {
+    transport->check(stream);
+    scheme->check();
+  }
+
   /// The CPU has finished a step when its call returns, so that call can throw what it found.
   void check_finished_step() const {
     if (!transport->device().is_cuda()) scheme->check();
@@ -142,7 +148,7 @@ void Sharer::average(std::span<const View> gradients, Stream stream) {
   impl_->require_between_steps("average");
   if (!impl_->whole) impl_->make_whole();
   impl_->check_gradients(*impl_->whole, gradients);
-  impl_->scheme->check();
+  impl_->check_before_step(stream);
   impl_->steps.run_whole(*impl_->whole, gradients, stream);
   impl_->check_finished_step();
 }
@@ -163,7 +169,8 @@ void Sharer::start(const Bucket& bucket, std::span<const View> gradients, Stream
     fail(invalid, "the bucket belongs to another Sharer, or was moved from");
   }
   impl_->check_gradients(*bucket.plan_, gradients);
-  if (!impl_->steps.in_progress()) impl_->scheme->check();
+  // The collectives will go to a stream of our own.
+  if (!impl_->steps.in_progress()) impl_->check_before_step(nullptr);
   impl_->steps.start(bucket.plan_, gradients, stream);
 }
 

@@ -80,7 +80,6 @@ void Steps::exchange(Plan& bucket, std::span<const View> gradients, Stream strea
   const TraceRange range("gradwire bucket");
   meter_.begin_bucket(bucket.elements, stream);
   bucket.exchanger->run(gradients, stream);
-  scheme_.close_bucket(stream);
 }
 
 void Steps::run_started(std::size_t number) {

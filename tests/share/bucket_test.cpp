@@ -368,6 +368,21 @@ TEST_P(MainThreadOnly, StartIsRefusedAndAverageWorks) {
   if (!applies) GTEST_SKIP() << "any thread may use this transport";
 }
 
+TEST_P(MainThreadOnly, AverageFromAnotherThreadIsRefusedBeforeItChangesAResidual) {
+  std::atomic<bool> applies = true;
+  on_ranks([&](Peer transport, Stream stream) {
+    applies = transport->progress() == Progress::one_thread;
+    if (!applies) return;
+    SharerRig rig(transport, stream, {{"weight", 10'007}}, {.exchange = Exchange::gather});
+    rig.put(Gradients(Pattern::gaussian, *transport).next(rig.size()));
+    std::thread([&] {
+      EXPECT_THAT([&] { rig.step(); }, fails_with(invalid, "MPI_THREAD_SERIALIZED"));
+    }).join();
+    EXPECT_THAT(rig.residuals(), testing::Each(0.0F));
+  });
+  if (!applies) GTEST_SKIP() << "any thread may use this transport";
+}
+
 GRADWIRE_ON_ALL_TRANSPORTS(MainThreadOnly);
 
 }  // namespace

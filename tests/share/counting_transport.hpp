@@ -20,6 +20,7 @@ class CountingTransport final : public Transport {
   [[nodiscard]] std::string host() const override { return host_name; }
   [[nodiscard]] Progress progress() const override { return inner_->progress(); }
   void reserve(std::size_t bytes) override { inner_->reserve(bytes); }
+  void check(Stream stream) override { inner_->check(stream); }
   void synchronize(Stream stream) override { inner_->synchronize(stream); }
   void all_gather(View data, Stream stream) override {
     sent += static_cast<double>(data.bytes()) * (size() - 1) / size();

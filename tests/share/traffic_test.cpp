@@ -51,6 +51,14 @@ TEST(Routes, ShardedSendsAtMostThreeBitsAnElementOfGpt2) {
   }
 }
 
+TEST(Routes, ShardedSpreadsASmallModelOverAllRanks) {
+  for (const auto& [elements, ranks] : {std::pair{1 << 17, 8}, {1 << 20, 64}, {1'600'000, 16}}) {
+    const std::vector<TensorSpec> tensors{{"weight", elements}};
+    const Route route = plan_route(tensors, nodes_of(ranks, 1), {.exchange = Exchange::sharded});
+    EXPECT_LE(8.0 * static_cast<double>(route.bytes_sent) / elements, 3) << elements << " on " << ranks;
+  }
+}
+
 TEST(Routes, AutomaticFollowsRanksNodesAndBudget) {
   const std::vector<TensorSpec> tensors = gpt2(768, 12, 50'257, 1024);
   const auto route = [&](int ranks, int per_node) {

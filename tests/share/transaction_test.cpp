@@ -81,6 +81,26 @@ TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
   });
 }
 
+TEST_P(Transactions, WithoutRollbackTheOtherBucketsAreUnharmed) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const SharerOptions& options : each_exchange(*transport)) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig spoiled(transport, stream, model(ranks()), options);
+      SharerRig sound(transport, stream, model(ranks()), options);
+      spoiled.group(three_buckets());
+      Gradients source(Pattern::gaussian, *transport);
+      // A first residual is far above the one before it, as after a blow-up.
+      for (int step = 0; step < 2; ++step) {
+        Floats values = source.next(sound.size());
+        const Floats expected = sound.result_of(values);
+        if (step == 0) spoiled.part(values, 4)[0] = NAN;
+        spoiled.average(values);
+        EXPECT_TRUE(same_bits(spoiled.own_part(values, 0), sound.own_part(expected, 0))) << "step " << step;
+      }
+    }
+  });
+}
+
 TEST_P(Transactions, RollbackLeavesNoTraceOfAStepThatIsNotFinite) {
   on_ranks([](Peer transport, Stream stream) {
     // Decay drops something in every step, and that must be taken back too.

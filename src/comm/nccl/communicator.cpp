@@ -185,6 +185,8 @@ void NcclCommunicator::synchronize(Stream stream) {
   if (!finished) time_out("its peers or for work on " + name_of(options_.device));
 }
 
+void NcclCommunicator::raise_failure() { is_ready(earlier_call); }
+
 bool NcclCommunicator::is_ready(const char* call) {
   ncclResult_t state = ncclSuccess;
   check(inside_nccl([&] { return ncclCommGetAsyncError(comm_, &state); }), call);

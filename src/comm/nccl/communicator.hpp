@@ -30,6 +30,9 @@ class NcclCommunicator {
   void all_to_all(std::span<const ConstView> sent, std::span<const View> received, Stream stream);
   void all_reduce(View data, Stream stream);
 
+  /// Throws what has gone wrong so far.
+  void raise_failure();
+
   /// Waits for `stream`, or for a peer to fail.
   void synchronize(Stream stream);
 

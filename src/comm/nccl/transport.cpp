@@ -86,6 +86,7 @@ class NcclTransport final : public CheckedTransport {
     });
   }
 
+  void do_check() override { comm_.raise_failure(); }
   void do_synchronize(Stream stream) override { comm_.synchronize(stream); }
 
   void give_up(const Error& cause) override { comm_.abort(cause); }

@@ -14,18 +14,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Collective. Makes the folder, and names a save that is newer than any that a rank can see.
+/// Collective. Makes the folder, and names a save that is newer than any that a rank can see. What killed
+/// saves have left since the last whole one is removed first, or it could take the room that this one needs.
 SaveId begin_save(Transport& transport, const fs::path& directory) {
   SaveId mine{.generation = 1, .ranks = transport.size()};
+  std::uint64_t committed = 0;
+  std::vector<Entry> entries;
   comm::succeed_or_fail_together(transport, [&] {
-    for (const Entry& entry : list_folder(directory)) {
+    entries = list_folder(directory);
+    for (const Entry& entry : entries) {
       if (entry.save.generation == max_generation) {
         fail(ErrorCode::io, "no generation can follow that of '", entry.path.string(), "'");
       }
       mine.generation = std::max(mine.generation, entry.save.generation + 1);
+      if (entry.stage == Stage::committed) committed = std::max(committed, entry.save.generation);
     }
     make_folder(directory);
   });
+  committed = std::ranges::max(comm::gather_records(transport, committed));
+  for (const Entry& entry : entries) {
+    // One that stays is named when the older files are removed.
+    if (entry.save.generation > committed) std::ignore = remove_file(entry.path);
+  }
   std::random_device random;
   mine.random = std::uniform_int_distribution<std::uint64_t>()(random);
   return std::ranges::max(comm::gather_records(transport, mine));

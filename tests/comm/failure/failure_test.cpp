@@ -111,6 +111,7 @@ INSTANTIATE_TEST_SUITE_P(cuda, NcclJob,
                                          Scene{"killed", "start", {"none", "none"}},
                                          Scene{"stopped", "all_to_all", {"stream", "queue"}},
                                          Scene{"stopped", "all_gather", {"graph", "free"}},
+                                         Scene{"stopped", "average", {"stream", "stream"}},
                                          Scene{"killed", "all_reduce", {"synchronize", "destroy"}},
                                          Scene{"killed", "all_gather_host", {"none", "none"}}),
                          testing::PrintToStringParamName());

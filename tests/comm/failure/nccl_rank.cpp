@@ -6,8 +6,9 @@
 #include "core/cuda/runtime.hpp"
 #include "gradwire/buffer.hpp"
 #include "gradwire/nccl.hpp"
+#include "gradwire/sharer.hpp"
 
-// Usage: nccl_rank_test FOLDER stopped|killed SECONDS RANK start|COLLECTIVE HABIT
+// Usage: nccl_rank_test FOLDER stopped|killed SECONDS RANK start|average|COLLECTIVE HABIT
 // The habit is how a survivor waits for the collective that the victim never joins.
 namespace gradwire::test {
 namespace {
@@ -78,9 +79,19 @@ void run(const Folder& folder, const Role& role) {
     return;
   }
   std::shared_ptr transport = start();
+  std::optional<Sharer> sharer;
+  if (role.call == "average") sharer.emplace(transport, std::vector<TensorSpec>{{"weight", data.size()}});
+  const auto step = [&] {
+    sharer->average(std::array{data.view()}, stream.get());
+    gpu::check(cudaStreamSynchronize(stream.get()), "cudaStreamSynchronize");
+  };
+  if (sharer) step();
   folder.meet("started", role.rank, job_ranks);
   if (role.rank == victim) meet_fate(role.fate);
-  report(folder, role.call, role.rank, [&] { survive(role, transport, data.view(), stream.get()); });
+  report(folder, role.call, role.rank, [&] {
+    if (!sharer) survive(role, transport, data.view(), stream.get());
+    while (sharer) step();
+  });
   // Otherwise the exit of one survivor could free the other.
   folder.meet("end", role.rank, victim);
 }

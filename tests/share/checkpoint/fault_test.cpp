@@ -10,10 +10,12 @@
 
 #include <atomic>
 #include <csignal>
+#include <fstream>
 #include <random>
 
 #include "core/deadline.hpp"
 #include "core/fail.hpp"
+#include "share/checkpoint/folder.hpp"
 #include "share/checkpoint/rig.hpp"
 #include "support/exit_status.hpp"
 
@@ -78,6 +80,7 @@ class FailingTransport final : public Transport {
   [[nodiscard]] std::string host() const override { return inner_.host(); }
   [[nodiscard]] Progress progress() const override { return inner_.progress(); }
   void reserve(std::size_t bytes) override { inner_.reserve(bytes); }
+  void check(Stream stream) override { inner_.check(stream); }
   void synchronize(Stream stream) override { inner_.synchronize(stream); }
   void all_gather(View data, Stream stream) override { inner_.all_gather(data, stream); }
   void all_reduce(View data, Stream stream) override { inner_.all_reduce(data, stream); }
@@ -175,6 +178,10 @@ TEST(CheckpointFaults, AFullOrReadOnlyDiskKeepsTheOld) {
     }
     save_version(folder.path, 1);
     expect_failed_save(folder.path, 2, "No space left on device");
+    // What a killed save has left fills the disk.
+    const std::string leftover =
+        checkpoint::file_name({.generation = 9, .ranks = 1}, 0, checkpoint::Stage::pending);
+    std::ofstream(folder.path / leftover) << std::string(256 << 10, 'x');
     save_version(folder.path, 2);
     ASSERT_EQ(mount(nullptr, folder.path.c_str(), nullptr, MS_REMOUNT | MS_RDONLY, nullptr), 0);
     expect_failed_save(folder.path, 3, "Read-only file system");
