@@ -80,7 +80,9 @@ def cpu_part(bench: Bench) -> Iterator[Result]:
     yield from speedups(headline, {"MPI_Allreduce": 6})
     yield against_the_link(headline, 1e9, 6)
     yield from speedups(bench.measure("cpu", 2, "100gbit", 2**24, "--exchange", "gather"), {})
-    yield from speedups(bench.measure("cpu", 1, "1gbit", 2**24, "--exchange", "gather", ranks_per_host=2), {})
+    for elements in (2**18, 2**24):
+        one_host = bench.measure("cpu", 1, "1gbit", elements, "--exchange", "gather", ranks_per_host=2)
+        yield from speedups(one_host, {})
     for exchange in ("gather", "sharded"):
         yield traffic(bench.measure("cpu", 3, "1gbit", 2**23, "--exchange", exchange, "--no-baseline"))
     yield from predictions(bench, headline, headline)

@@ -104,8 +104,9 @@ struct SizeModel {
     const float entries = reaching(1);
     const float larger = reaching(2);
     constexpr float padding = 16;
-    // Many larger levels mean heavy tails, whose entries cluster and so cost less than if they were spread.
-    const float clustering = 1 - std::fmin(0.1F, 2 * larger / (entries + 1e-9F));
+    // In a sparse message, many larger levels mean heavy tails. Their entries cluster, and so cost less.
+    const float sparseness = std::fmax(1 - (entries / bitmap_entries), 0.0F);
+    const float clustering = 1 - std::fmin(0.115F * sparseness, 2 * larger / (entries + 1e-9F));
     float bits = (clustering * average_list_bits(entries - larger)) + average_list_bits(larger) +
                  (padding * std::fmin(entries, 1.0F));
     // One entry that needs another level bit costs that bit for all larger entries of its tile.

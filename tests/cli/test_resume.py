@@ -15,7 +15,7 @@ RANKS = 3
 SAVED = ("--checkpoint", "a {0} %s/run")
 SIGTERM_STATUS = 143
 KILLS = int(os.environ.get("GRADWIRE_KILLS", "3"))
-REPEATABLE = ("weights_digest", "accuracy", "loss", "steps", "bytes_sent", "dense_bytes", "residual_norm")
+REPEATABLE = ("weights_digest", "accuracy", "loss", "steps", "bytes_sent", "dense_bytes")
 
 places = pytest.mark.parametrize("place", [CPU, CUDA_NCCL], ids=["cpu", "cuda-nccl"])
 
@@ -24,8 +24,10 @@ def training(gradwire, *flags, batches=2):
     return ("train", "--data", write(gradwire.folder / "data", make_arrays(batches * BATCH + 7)), *flags)
 
 
-def repeatable(report):
-    return {key: report[key] for key in REPEATABLE}
+def assert_same_end(left, right):
+    assert {key: left[key] for key in REPEATABLE} == {key: right[key] for key in REPEATABLE}
+    # A GPU adds the squares in any order.
+    assert left["residual_norm"] == pytest.approx(right["residual_norm"], rel=1e-12)
 
 
 def refusal(gradwire, *args, **options):
@@ -60,7 +62,7 @@ def test_a_job_killed_at_random_moments_ends_with_the_same_weights(gradwire, pla
 
     resumed = gradwire.json(*train, *SAVED, ranks=RANKS)
     assert (resumed["resumed"]["ranks"], resumed["resumed"]["exact"]) == (RANKS, True)
-    assert repeatable(resumed) == repeatable(undisturbed)
+    assert_same_end(resumed, undisturbed)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_sigterm_on_one_rank_stops_all_inside_an_epoch(gradwire, flags):
 
     resumed = gradwire.json(*train, *SAVED, ranks=RANKS)
     assert resumed["resumed"] == {"ranks": RANKS, "exact": True, "steps": batches + 1}
-    assert repeatable(resumed) == repeatable(gradwire.json(*train, ranks=RANKS))
+    assert_same_end(resumed, gradwire.json(*train, ranks=RANKS))
 
 
 def test_sigterm_to_mpirun_saves(gradwire):

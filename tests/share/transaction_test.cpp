@@ -88,6 +88,7 @@ TEST_P(Transactions, WithoutRollbackTheOtherBucketsAreUnharmed) {
       SharerRig spoiled(transport, stream, model(ranks()), options);
       SharerRig sound(transport, stream, model(ranks()), options);
       spoiled.group(three_buckets());
+      sound.group(three_buckets());
       Gradients source(Pattern::gaussian, *transport);
       // A first residual is far above the one before it, as after a blow-up.
       for (int step = 0; step < 2; ++step) {
