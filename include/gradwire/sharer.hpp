@@ -177,6 +177,22 @@ class Sharer {
   /// Waits for `stream` until the transport's deadline, and throws what went wrong in the steps on it.
   void synchronize(Stream stream = nullptr);
 
+  /// In stream order, on all ranks alike. Undoes the last step, whose results the caller discards. It needs
+  /// rollback.
+  void roll_back(Stream stream = nullptr);
+
+  /// In stream order, on all ranks with the same values. Takes back a result of the last step that the caller
+  /// could not use, so that later steps deliver it again. Elements that are not finite are left out. Not with
+  /// reduce_scatter or ND4J's codec.
+  void give_back(std::string_view name, ConstView result, Stream stream = nullptr);
+
+  /// Local. Waits for `stream`, and gives the bytes that save would write for this rank.
+  [[nodiscard]] std::vector<std::byte> state(Stream stream = nullptr);
+
+  /// Collective. Like load, from what state gave after one step. Each rank passes any of those; together they
+  /// must have that of every rank.
+  Resumed restore(std::span<const std::span<const std::byte>> states, Stream stream = nullptr);
+
   /// Collective. Waits for `stream`, and writes this rank's state and `attachment` to one file in
   /// `directory`, which it makes if need be. Only once all ranks' files are safe are older checkpoints there
   /// removed.
