@@ -87,6 +87,16 @@ struct CloseBucket {
   }
 };
 
+struct NoteUndone : SingleStep {
+  Verdict* verdict;
+  native::Totals* totals;
+
+  GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
+    verdict->undone = 1;
+    totals->dropped_squares = verdict->dropped_squares_before;
+  }
+};
+
 struct CloseStep : SingleStep {
   Verdict* verdict;
   native::Totals* totals;
@@ -94,10 +104,11 @@ struct CloseStep : SingleStep {
 
   GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
     ++totals->steps;
+    verdict->undone = 0;
     if (verdict->step_not_finite == 0) return;
     verdict->step_not_finite = 0;
     ++verdict->skipped_steps;
-    if (rolls_back) totals->dropped_squares = verdict->dropped_squares_before;
+    if (rolls_back) NoteUndone{{}, verdict, totals}(0, 0);
   }
 };
 
@@ -206,7 +217,7 @@ struct CheckStamps {
   }
 };
 
-using ControlStep = std::variant<EndPhase, OpenStep, CloseBucket, CloseStep, SpreadHeader, MergeHeaders,
-                                 PostStamps, CheckStamps>;
+using ControlStep = std::variant<EndPhase, OpenStep, CloseBucket, NoteUndone, CloseStep, SpreadHeader,
+                                 MergeHeaders, PostStamps, CheckStamps>;
 
 }  // namespace gradwire

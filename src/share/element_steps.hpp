@@ -106,6 +106,22 @@ struct SumParts {
   }
 };
 
-using ElementStep = std::variant<Pack, Unpack, Scan, AddOwn, SettleShard, SumParts>;
+/// Returns a result to the residual, unless a rollback already has.
+struct GiveBack {
+  static constexpr bool reads = true;
+  static constexpr bool writes = false;
+  static constexpr native::Word limit_bits = native::overflow_bits;
+  Verdict* verdict;  ///< One that no step reads.
+  const Verdict* last_step;
+  float weight;
+  float* residuals;
+
+  GRADWIRE_HD float operator()(float value, std::int64_t /*at*/, std::int64_t owed) const {
+    if (last_step->undone == 0) residuals[owed] += weight * value * last_step->loss_scale.inverse;
+    return value;
+  }
+};
+
+using ElementStep = std::variant<GiveBack, Pack, Unpack, Scan, AddOwn, SettleShard, SumParts>;
 
 }  // namespace gradwire

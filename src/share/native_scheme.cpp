@@ -57,7 +57,7 @@ class NativeScheme final : public Scheme {
       : device_(transport.device()),
         arrangement_(tensors, nodes, transport.rank(), options),
         ledger_(device_, tensors, arrangement_.state_starts.back(), native_options(options)),
-        verdict_(place_records(std::vector<Verdict>(1), device_)),
+        verdict_(place_records(std::vector<Verdict>(2), device_)),
         loss_scale_(options.loss_scale ? options.loss_scale->as<float>() : nullptr),
         rolls_back_(options.rollback || options.loss_scale),
         station_{transport,
@@ -100,6 +100,7 @@ class NativeScheme final : public Scheme {
       if (changing[index].size > 0) copy(changing[index], before_[index].view(), stream);
     }
     ledger_.note_reset();
+    has_step_to_undo_ = true;
   }
 
   void close_step(Stream stream) override {
@@ -108,6 +109,31 @@ class NativeScheme final : public Scheme {
       copy_if_flagged(&station_.verdict->step_not_finite, before_[index].view(), changing[index], stream);
     }
     run_pass(device_, CloseStep{{}, station_.verdict, ledger_.memory().totals, rolls_back_}, stream);
+  }
+
+  void roll_back(Stream stream) override {
+    if (!rolls_back_) fail(ErrorCode::invalid_argument, "roll_back needs the option rollback");
+    if (!has_step_to_undo_) fail(ErrorCode::invalid_argument, "there is no step to roll back");
+    const auto changing = ledger_.changing();
+    for (std::size_t index = 0; index < changing.size(); ++index) {
+      if (changing[index].size > 0) copy(before_[index].view(), changing[index], stream);
+    }
+    run_pass(device_, NoteUndone{{}, station_.verdict, ledger_.memory().totals}, stream);
+  }
+
+  void give_back(std::size_t tensor, ConstView result, Stream stream) override {
+    if (route().exchange == Exchange::reduce_scatter) {
+      fail(ErrorCode::invalid_argument, "reduce-scatter cannot take a result back");
+    }
+    if (!ledger_.has_residuals()) make_residuals();
+    const Piece lane = arrangement_.lane(tensor);
+    const Stretch stretch{0, lane.first, lane.elements, 0, ledger_.residual_start(tensor) + lane.first};
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): this pass only reads.
+    const View values{const_cast<void*>(result.data), result.size, result.dtype, result.device};
+    run_pass(device_,
+             GiveBack{station_.verdict + 1, station_.verdict, static_cast<float>(arrangement_.node.size()),
+                      ledger_.memory().residuals},
+             {&stretch, 1}, {&values, 1}, stream);
   }
 
   void check() override {
@@ -165,6 +191,7 @@ class NativeScheme final : public Scheme {
       std::ranges::copy(history, states.begin() + first_word(index));
     }
     ledger_.restore_states(states, stream);
+    has_step_to_undo_ = false;
   }
 
   void make_residuals() override {
@@ -176,7 +203,8 @@ class NativeScheme final : public Scheme {
   void make_room_to_roll_back() {
     const auto changing = ledger_.changing();
     for (std::size_t index = 0; rolls_back_ && index < changing.size(); ++index) {
-      before_[index] = Buffer(device_, changing[index].dtype, changing[index].size);
+      if (before_[index].size() == changing[index].size) continue;
+      before_[index] = Buffer::zeros(device_, changing[index].dtype, changing[index].size);
     }
   }
 
@@ -200,9 +228,10 @@ class NativeScheme final : public Scheme {
   Device device_;
   Arrangement arrangement_;
   Ledger ledger_;
-  Buffer verdict_;
+  Buffer verdict_;  ///< The steps', and a spare.
   const float* loss_scale_;
   bool rolls_back_;
+  bool has_step_to_undo_ = false;
   Station station_;
   std::string arrangement_text_;
   std::array<Buffer, 3> before_;  ///< What Ledger::changing held when the step began.

@@ -40,6 +40,10 @@ class Scheme {
 
   virtual void close_step(Stream /*stream*/) {}
 
+  // In stream order, between steps. They throw where they do not apply.
+  virtual void roll_back(Stream stream) = 0;
+  virtual void give_back(std::size_t tensor, ConstView result, Stream stream) = 0;
+
   /// Throws what a finished step found wrong, without waiting.
   virtual void check() = 0;
   [[nodiscard]] virtual ConstView residual(std::size_t tensor) = 0;

@@ -122,6 +122,15 @@ struct Sharer::Impl {
     return taken;
   }
 
+  /// Gives the scheme residuals, and `loaded` their views.
+  void make_residuals(Snapshot& loaded, Stream stream) const {
+    scheme->make_residuals();
+    const Snapshot fuller = scheme->snapshot(stream);
+    for (std::size_t index = 0; index < fuller.tensors.size(); ++index) {
+      loaded.tensors[index].residual = fuller.tensors[index].residual;
+    }
+  }
+
   std::shared_ptr<Transport> transport;
   std::vector<TensorSpec> tensors;
   Meter meter;
@@ -194,17 +203,38 @@ void Sharer::save(const std::filesystem::path& directory, std::span<const std::b
 
 std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stream stream) {
   impl_->require_between_steps("load");
-  Scheme& scheme = *impl_->scheme;
   Snapshot snapshot = impl_->snapshot(stream);
-  std::optional<Resumed> resumed = checkpoint::load(*impl_->transport, directory, snapshot, [&] {
-    scheme.make_residuals();
-    const Snapshot fuller = scheme.snapshot(stream);
-    for (std::size_t index = 0; index < fuller.tensors.size(); ++index) {
-      snapshot.tensors[index].residual = fuller.tensors[index].residual;
-    }
-  });
-  if (resumed) scheme.resume(snapshot, stream);
+  std::optional<Resumed> resumed = checkpoint::load(*impl_->transport, directory, snapshot,
+                                                    [&] { impl_->make_residuals(snapshot, stream); });
+  if (resumed) impl_->scheme->resume(snapshot, stream);
   return resumed;
+}
+
+std::vector<std::byte> Sharer::state(Stream stream) {
+  impl_->require_between_steps("state");
+  const std::int64_t steps = stats(stream).steps;
+  return checkpoint::state(*impl_->transport, steps, impl_->scheme->snapshot(stream));
+}
+
+Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stream stream) {
+  impl_->require_between_steps("restore");
+  Snapshot snapshot = impl_->snapshot(stream);
+  Resumed resumed = checkpoint::restore(*impl_->transport, states, snapshot,
+                                        [&] { impl_->make_residuals(snapshot, stream); });
+  impl_->scheme->resume(snapshot, stream);
+  return resumed;
+}
+
+void Sharer::roll_back(Stream stream) {
+  impl_->require_between_steps("roll_back");
+  impl_->scheme->roll_back(stream);
+}
+
+void Sharer::give_back(std::string_view name, ConstView result, Stream stream) {
+  impl_->require_between_steps("give_back");
+  const std::size_t index = impl_->index_of(name);
+  check_tensor_view(impl_->tensors[index], result, impl_->transport->device(), "result");
+  impl_->scheme->give_back(index, result, stream);
 }
 
 const Route& Sharer::route() const { return impl_->scheme->route(); }

@@ -181,6 +181,7 @@ void CpuEncoder::place(const Rounded& rounded, TileWork& work) const {
   Word* slot = message_ + segment.slot;
   if (segment.raw()) {
     std::memcpy(slot, work.sums.data(), segment.elements * sizeof(float));
+    std::fill_n(rounded.source.residual, segment.elements, 0.0F);
   } else if (rounded.offset < 0) {
     kernels_.take_back(rounded.source, memory_.states[segment.state].plan, work);
   } else {

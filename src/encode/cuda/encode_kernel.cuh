@@ -47,6 +47,7 @@ __device__ bool stream_tile(const TileMemory& at, const Plan& plan, const LossSc
 #pragma unroll
     for (int group = 0; group < loaded_groups; ++group) {
       store_group(sums[group], reinterpret_cast<float*>(raw_slot), first_of(first + group), at.elements);
+      at.store({}, at.residual, first + group);
     }
   }
   return finite;

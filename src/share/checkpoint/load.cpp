@@ -47,12 +47,8 @@ Sink filling(const FlatState& state, decltype(&FlatState::write) write) {
   };
 }
 
-}  // namespace
-
-std::optional<Resumed> load(Transport& transport, const std::filesystem::path& directory, Snapshot& snapshot,
-                            const std::function<void()>& make_residuals) {
-  const std::vector<SavedFile> files = find_and_verify(transport, directory, snapshot);
-  if (files.empty()) return std::nullopt;
+Resumed resume(Transport& transport, Files files, Snapshot& snapshot,
+               const std::function<void()>& make_residuals) {
   const std::optional<Snapshot> saved = exact_index(transport, files, snapshot);
   Resumed resumed{static_cast<int>(files.size()), saved.has_value(),
                   fetch_whole(transport, files, &Outline::attachment)};
@@ -89,6 +85,20 @@ std::optional<Resumed> load(Transport& transport, const std::filesystem::path& d
     fail(error.code(), "the checkpoint was verified, but is only partly loaded: ", error.what());
   }
   return resumed;
+}
+
+}  // namespace
+
+std::optional<Resumed> load(Transport& transport, const std::filesystem::path& directory, Snapshot& snapshot,
+                            const std::function<void()>& make_residuals) {
+  const std::vector<SavedFile> files = find_and_verify(transport, directory, snapshot);
+  if (files.empty()) return std::nullopt;
+  return resume(transport, files, snapshot, make_residuals);
+}
+
+Resumed restore(Transport& transport, std::span<const std::span<const std::byte>> states, Snapshot& snapshot,
+                const std::function<void()>& make_residuals) {
+  return resume(transport, verify_states(transport, states, snapshot), snapshot, make_residuals);
 }
 
 }  // namespace gradwire::checkpoint

@@ -94,4 +94,13 @@ void save(Transport& transport, const fs::path& directory, const Snapshot& snaps
   remove_older(transport, directory, id);
 }
 
+std::vector<std::byte> state(const Transport& transport, std::int64_t steps, const Snapshot& snapshot) {
+  std::vector<std::byte> bytes;
+  bytes.reserve(file_bytes(snapshot, 0));
+  write_file({.generation = static_cast<std::uint64_t>(steps) + 1, .ranks = transport.size()},
+             transport.rank(), snapshot, {},
+             [&](std::span<const std::byte> data) { bytes.insert(bytes.end(), data.begin(), data.end()); });
+  return bytes;
+}
+
 }  // namespace gradwire::checkpoint

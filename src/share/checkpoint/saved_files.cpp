@@ -45,7 +45,7 @@ SaveId newest_committed(Transport& transport, const fs::path& directory, const s
 void choose_readers(Transport& transport, std::vector<SavedFile>& files) {
   std::vector<std::uint8_t> mine((files.size() + 7) / 8);
   for (std::size_t file = 0; file < files.size(); ++file) {
-    if (!files[file].path.empty()) mine[file / 8] |= 1U << (file % 8);
+    if (!files[file].path.empty() || !files[file].memory.empty()) mine[file / 8] |= 1U << (file % 8);
   }
   const std::vector<std::uint8_t> all = comm::gather_records(transport, mine);
   const auto sees = [&](int rank, int file) {
@@ -108,7 +108,11 @@ void share_outlines(Transport& transport, std::vector<SavedFile>& files) {
 }  // namespace
 
 void SavedFile::read(std::int64_t offset, std::span<std::byte> target) const {
-  InputFile(path).read(offset, target);
+  if (memory.empty()) {
+    InputFile(path).read(offset, target);
+  } else {
+    std::ranges::copy(memory.subspan(offset, target.size()), target.begin());
+  }
 }
 
 std::vector<SavedFile> find_and_verify(Transport& transport, const fs::path& directory,
@@ -132,6 +136,41 @@ std::vector<SavedFile> find_and_verify(Transport& transport, const fs::path& dir
       if (file.reader == transport.rank()) file.outline = verify(file.path, save, rank, snapshot);
     }
   });
+  share_outlines(transport, files);
+  return files;
+}
+
+std::vector<SavedFile> verify_states(Transport& transport, std::span<const std::span<const std::byte>> states,
+                                     const Snapshot& snapshot) {
+  std::vector<SavedFile> mine;
+  std::vector<SaveId> saves;
+  comm::succeed_or_fail_together(transport, [&] {
+    for (const std::span<const std::byte> state : states) {
+      SavedFile& file = mine.emplace_back(SavedFile{.memory = state});
+      const Source source{
+          concat("state ", saves.size()), std::ssize(state),
+          [&](std::int64_t offset, std::span<std::byte> target) { file.read(offset, target); }};
+      const auto [outline, index] = verify_file(source);
+      require_resumable(index, snapshot, source.name);
+      file.outline = outline;
+      saves.push_back(outline.save);
+    }
+  });
+  const std::vector<SaveId> newest = two_newest(comm::gather_records(transport, two_newest(saves)));
+  if (newest[0].ranks == 0) fail(ErrorCode::invalid_argument, "no rank was given a state");
+  if (newest[1].ranks > 0) {
+    fail(ErrorCode::mismatch, "the states were not taken together: one is from step ",
+         newest[0].generation - 1, " of ", newest[0].ranks, " ranks, and one from step ",
+         newest[1].generation - 1, " of ", newest[1].ranks);
+  }
+
+  std::vector<SavedFile> files(newest[0].ranks);
+  for (const SavedFile& file : mine) files[file.outline.rank] = file;
+  choose_readers(transport, files);
+  if (const auto missing = std::ranges::find(files, nobody, &SavedFile::reader); missing != files.end()) {
+    fail(ErrorCode::mismatch, "no rank was given the state of rank ", missing - files.begin(), " of ",
+         files.size(), "; each rank has a residual of its own, so all are needed");
+  }
   share_outlines(transport, files);
   return files;
 }

@@ -9,9 +9,11 @@ namespace gradwire::checkpoint {
 
 /// The file of one of the ranks that saved.
 struct SavedFile {
-  int reader = 0;              ///< The rank of this job that has verified it, and alone reads it.
-  Outline outline;             ///< Known to all ranks.
-  std::filesystem::path path;  ///< Known to the reader.
+  int reader = 0;   ///< The rank of this job that has verified it, and alone reads it.
+  Outline outline;  ///< Known to all ranks.
+  // One of these two is known to the reader.
+  std::filesystem::path path;
+  std::span<const std::byte> memory;
 
   /// On the reader. The file is opened anew, since one rank may have more files than descriptors.
   void read(std::int64_t offset, std::span<std::byte> target) const;
@@ -22,5 +24,10 @@ struct SavedFile {
 [[nodiscard]] std::vector<SavedFile> find_and_verify(Transport& transport,
                                                      const std::filesystem::path& directory,
                                                      const Snapshot& snapshot);
+
+/// Collective. The same for files in memory, of which each rank may have any. They must outlive the result.
+[[nodiscard]] std::vector<SavedFile> verify_states(Transport& transport,
+                                                   std::span<const std::span<const std::byte>> states,
+                                                   const Snapshot& snapshot);
 
 }  // namespace gradwire::checkpoint

@@ -59,6 +59,13 @@ class Nd4jScheme final : public Scheme {
     return std::make_unique<Whole>(*this);
   }
 
+  void roll_back(Stream /*stream*/) override {
+    fail(ErrorCode::invalid_argument, "the nd4j codec cannot roll back a step that was finite");
+  }
+  void give_back(std::size_t /*tensor*/, ConstView /*result*/, Stream /*stream*/) override {
+    fail(ErrorCode::invalid_argument, "the nd4j codec cannot take a result back");
+  }
+
   void check() override { codec_.check(); }
 
   ConstView residual(std::size_t index) override { return part_of(residual_, index); }
