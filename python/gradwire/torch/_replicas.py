@@ -1,0 +1,51 @@
+"""What the averager, the optimizer and the FSDP adapter have in common."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import gradwire
+from gradwire.torch.process_group import current_stream
+
+
+def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise RuntimeError("torch.distributed has not been started; see gradwire.torch.launch")
+    return dist.group.WORLD if group is None else group
+
+
+def common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
+    """Where the tensors are. Refuses any that cannot be averaged."""
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "device_mesh"):
+            raise TypeError(f"{name} is a DTensor; only plain tensors, such as its to_local(), are averaged")
+        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16) or tensor.is_sparse:
+            raise TypeError(
+                f"{name} is {tensor.dtype} in the layout {tensor.layout}, not dense float32, float16 or bfloat16"
+            )
+    devices = {tensor.device for tensor in tensors.values()}
+    if len(devices) != 1:
+        raise ValueError(f"need tensors on one device, and got them on {sorted(map(str, devices))}")
+    return devices.pop()
+
+
+def copy_from_first_rank(
+    tensors: Iterable[torch.Tensor], group: dist.ProcessGroup, device: torch.device
+) -> None:
+    for tensor in tensors:
+        if tensor.numel() > 0:
+            sent = tensor.detach().to(device).contiguous()
+            dist.broadcast(sent, dist.get_global_rank(group, 0), group)
+            tensor.detach().copy_(sent)
+
+
+def state_of(sharer: gradwire.Sharer, rank: int, device: torch.device) -> dict[str, torch.Tensor]:
+    """The key names the rank, so that the states of several ranks can be merged."""
+    state = np.frombuffer(sharer.state(stream=current_stream(device)), dtype=np.uint8)
+    return {f"rank{rank}": torch.from_numpy(state.copy())}
+
+
+def restore(sharer: gradwire.Sharer, state: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    sharer.restore([part.cpu().numpy().tobytes() for part in state.values()], stream=current_stream(device))
