@@ -134,6 +134,54 @@ TEST_P(Transactions, RollbackLeavesNoTraceOfAStepThatIsNotFinite) {
   });
 }
 
+TEST_P(Transactions, AFiniteStepCanBeRolledBackAndThenHasNothingToGiveBack) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const SharerOptions& options :
+         each_exchange(*transport, {.rollback = true, .track_dropped = true})) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig undone(transport, stream, model(ranks()), options);
+      SharerRig straight(transport, stream, model(ranks()), options);
+      EXPECT_THAT([&] { undone.sharer.roll_back(stream); },
+                  fails_with(ErrorCode::invalid_argument, "no step"));
+      Gradients source(Pattern::gaussian, *transport);
+      for (int step = 0; step < 3; ++step) {
+        static_cast<void>(undone.result_of(source.next(undone.size(), 50)));
+        undone.sharer.roll_back(stream);
+        if (options.exchange != Exchange::reduce_scatter)
+          undone.sharer.give_back("weight", undone.views[2], stream);
+        const Floats values = source.next(undone.size());
+        EXPECT_TRUE(same_bits(undone.result_of(values), straight.result_of(values))) << "step " << step;
+      }
+      expect_same_state(undone, straight);
+    }
+  });
+}
+
+TEST_P(Transactions, ResultsThatAreGivenBackArriveLater) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const SharerOptions& options : each_exchange(*transport, {.track_dropped = true})) {
+      if (options.exchange == Exchange::reduce_scatter) continue;
+      SCOPED_TRACE(way_of(options));
+      SharerRig rig(transport, stream, model(ranks()), options);
+      Ledger ledger(*transport, rig);
+      Gradients source(Pattern::gaussian, *transport);
+      for (int step = 0; step < 6; ++step) {
+        Floats values = source.next(rig.size());
+        ledger.offer(values);
+        rig.average(values);
+        for (std::size_t tensor = 0; step % 3 != 2 && tensor < rig.tensors.size(); ++tensor) {
+          rig.sharer.give_back(rig.tensors[tensor].name, rig.views[tensor], stream);
+          std::ranges::fill(rig.part(values, tensor), 0.0F);
+        }
+        ledger.receive(values);
+      }
+      ledger.expect_balance();
+      Floats owed = rig.residuals();
+      EXPECT_THAT(rig.part(owed, 4), testing::Each(0.0F));
+    }
+  });
+}
+
 TEST_P(Transactions, RollbackSparesTensorsThatAStepLeavesOut) {
   on_ranks([](Peer transport, Stream stream) {
     for (SharerOptions options : each_exchange(*transport, {.track_dropped = true})) {

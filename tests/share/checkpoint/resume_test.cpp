@@ -170,6 +170,33 @@ TEST_P(Resume, IsBitExactWithOtherBucketsAndAnotherOrderOfTensors) {
   });
 }
 
+TEST_P(Resume, FromMemoryIsBitExactAndNeedsEveryRanksStateOfOneStep) {
+  on_ranks([](Peer transport, Stream stream) {
+    using States = std::vector<std::span<const std::byte>>;
+    Job first(transport, stream, options_for(Exchange::sharded));
+    first.run(0, 2);
+    const std::vector<std::byte> early = first.sharer.state(stream);
+    first.run(2, 3);
+    const std::vector<std::byte> state = first.sharer.state(stream);
+    const Floats expected = first.run(3, 6);
+
+    Job second(transport, stream, options_for(Exchange::sharded));
+    const auto restoring = [&](States states) {
+      return [&, states] { second.sharer.restore(states, stream); };
+    };
+    EXPECT_THAT(restoring({}), fails_with(ErrorCode::invalid_argument, "no rank was given a state"));
+    EXPECT_THAT(restoring({state, early}), fails_with(ErrorCode::mismatch, "step 3"));
+    EXPECT_THAT(restoring({std::span(state).first(state.size() - 1)}),
+                fails_with(ErrorCode::bad_message, "state 0"));
+    if (transport->size() > 1) {
+      EXPECT_THAT(restoring(transport->rank() == 1 ? States{} : States{state}),
+                  fails_with(ErrorCode::mismatch, "the state of rank 1"));
+    }
+    EXPECT_TRUE(second.sharer.restore(States{state}, stream).exact);
+    EXPECT_TRUE(same_bits(second.run(3, 6), expected));
+  });
+}
+
 TEST_P(Resume, ARefusalLeavesTheJobAsItWas) {
   in_folder([](Peer transport, Stream stream, const fs::path& root) {
     const SharerOptions options = options_for(Exchange::sharded);
