@@ -1,8 +1,10 @@
 /* The C interface of gradwire, in libgradwire.so. It is C99, and no exception crosses it.
  *
- * A struct that begins with `size` can grow. Zero it, and set `size` to its sizeof. A field that is added
- * later has zero as its default, so old programs work with a new library. A new program works with an old
- * library until it sets an option that the library lacks, which is an error. */
+ * A struct that begins with `size` can grow. Zero it, and set `size` to its sizeof. Zero selects every
+ * option's default, so old programs work with a new library. A new program works with an old library until it
+ * sets an option that the library lacks, which is an error.
+ *
+ * The C++ headers beside this one say more about each option and call. */
 #ifndef GRADWIRE_GRADWIRE_H
 #define GRADWIRE_GRADWIRE_H
 
@@ -11,6 +13,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* The library's version, such as "0.1.0". */
+const char* gradwire_version(void);
 
 /* What a call returns. gradwire_last_error has the cause. */
 typedef int32_t gradwire_status;
@@ -44,6 +49,17 @@ typedef struct gradwire_device {
 /* A borrowed cudaStream_t. Null is CUDA's default stream. The CPU ignores it. */
 typedef void* gradwire_stream;
 
+/* Makes later work on `stream` wait for the work now on `other`. The host does not wait. */
+gradwire_status gradwire_stream_wait(gradwire_device device, gradwire_stream stream, gradwire_stream other);
+
+typedef struct gradwire_bytes {
+  void* data;
+  int64_t bytes;
+} gradwire_bytes;
+
+/* Frees data that a call handed to the caller. Accepts null. */
+void gradwire_free(void* data);
+
 typedef struct gradwire_tensor_spec {
   const char* name; /* Unique among the tensors of a codec, which copies it. */
   int64_t elements;
@@ -57,11 +73,17 @@ typedef struct gradwire_view {
   gradwire_dtype dtype;
 } gradwire_view;
 
+enum { GRADWIRE_ROUND_NEAREST = 0, GRADWIRE_ROUND_TOWARD_ZERO = 1 };
+
 typedef struct gradwire_codec_options {
   uint64_t size;
-  double bits;      /* The budget per element, from 0.02 to 8, headers and padding included. */
+  double bits;      /* The budget per element, from 0.02 to 8, headers and padding included. 0 is 1. */
   int32_t no_guard; /* Non-zero: never clip a residual that a spike or a fall in scale left far too large. */
   int32_t threads;  /* On the CPU. 0 is OpenMP's default. */
+  int32_t rounding; /* Toward zero, with a leak, suits optimizer updates. */
+  int32_t track_dropped; /* Non-zero: keep the sum of what is dropped, at 4 bytes an element. */
+  double leak;           /* The share of the residual that each step drops: 1 - decay. */
+  double step;           /* A fixed step size. 0 chooses one that fits the budget. */
 } gradwire_codec_options;
 
 /* Totals since creation, except residual_norm. */
@@ -73,7 +95,7 @@ typedef struct gradwire_codec_stats {
   int64_t guard_clips;    /* Times that the guard acted on a segment. */
   double density;         /* The share of elements sent. */
   double slot_fill;       /* The share of the slots' room for tiles that was used. */
-  double dropped_norm;    /* Root of the sum of squares of all that the guard dropped. */
+  double dropped_norm;    /* Root of the sum of squares of all that leak and clips dropped. */
   double residual_norm;   /* L2 norm of the residuals now. */
 } gradwire_codec_stats;
 
@@ -83,7 +105,7 @@ typedef struct gradwire_codec_stats {
  * to 16 bytes. */
 typedef struct gradwire_codec gradwire_codec;
 
-/* Null options mean 1 bit an element and the defaults. On failure *codec is null. */
+/* Null options mean the defaults. On failure *codec is null. */
 gradwire_status gradwire_codec_create(gradwire_device device, const gradwire_tensor_spec* tensors,
                                       int64_t count, const gradwire_codec_options* options,
                                       gradwire_codec** codec);
@@ -110,6 +132,210 @@ gradwire_status gradwire_codec_decode(gradwire_codec* codec, const void* message
 /* Waits for `stream`. Fills stats->size bytes; fields that this library lacks become zero. */
 gradwire_status gradwire_codec_get_stats(gradwire_codec* codec, gradwire_codec_stats* stats,
                                          gradwire_stream stream);
+
+/* What a rank keeps for each tensor: what it still owes, or the sum of what it dropped (see track_dropped).
+ */
+typedef int32_t gradwire_account;
+enum { GRADWIRE_RESIDUAL = 0, GRADWIRE_DROPPED = 1 };
+
+/* Waits for `stream`, and copies an account of the tensor with this index to host memory. */
+gradwire_status gradwire_codec_read(gradwire_codec* codec, gradwire_account account, int64_t tensor,
+                                    float* values, int64_t elements, gradwire_stream stream);
+
+/* One rank's connection to the others. One thread uses it at a time. After a failure of a collective, every
+ * later one fails. `timeout` is the deadline of each wait, in seconds; 0 is 600. */
+typedef struct gradwire_transport gradwire_transport;
+
+/* Fills transports[0] to transports[ranks - 1], one for each thread of this process. */
+gradwire_status gradwire_transport_create_in_process(gradwire_device device, int32_t ranks, double timeout,
+                                                     gradwire_transport** transports);
+
+/* Collectives that the caller runs. Each returns GRADWIRE_OK, GRADWIRE_ERROR_TIMEOUT, or any other value for
+ * another failure. It must return, so its own waits need a deadline. With one rank none is called.
+ * Only all_to_all is required: it stands in for each one that is null. */
+typedef struct gradwire_collectives {
+  uint64_t size;
+  void* context; /* Passed to each function. */
+  int32_t rank;
+  int32_t ranks;
+  /* Sends sent[r] to rank r, and fills received[r] from it. The two ends agree on each size, which may be 0,
+   * as it is for this rank. Sent ranges may overlap each other. */
+  gradwire_status (*all_to_all)(void* context, const gradwire_bytes* sent, const gradwire_bytes* received,
+                                gradwire_stream stream);
+  /* In place. `data` has an equal part for each rank, and `bytes` in all. */
+  gradwire_status (*all_gather)(void* context, void* data, int64_t bytes, gradwire_stream stream);
+  /* Sums in place. All ranks must get the same bits. */
+  gradwire_status (*all_reduce)(void* context, float* data, int64_t elements, gradwire_stream stream);
+  /* Like all_gather, for host memory whatever the device is, and complete on return. */
+  gradwire_status (*all_gather_host)(void* context, void* data, int64_t bytes);
+  /* Why the last call failed, for gradwire_last_error. May be null, or return null. */
+  const char* (*last_error)(void* context);
+  /* Non-zero: they only queue work on `stream`, and are called from the thread that calls the sharer.
+   * Zero: they block. They find `stream` idle, and between start and wait are called from another thread. */
+  int64_t queued;
+} gradwire_collectives;
+
+/* Local. It copies the struct. The context must last as long as the transport and its sharers. */
+gradwire_status gradwire_transport_create(gradwire_device device, const gradwire_collectives* collectives,
+                                          double timeout, gradwire_transport** transport);
+
+/* For a program that must end in mid-step; any thread may call it. No further callback begins: collectives
+ * fail instead. It waits up to a second for one that is running. It leaves in-process transports alone. */
+void gradwire_transport_detach(gradwire_transport* transport);
+
+/* Accepts null. Sharers keep their transport alive. */
+void gradwire_transport_destroy(gradwire_transport* transport);
+
+typedef int32_t gradwire_exchange;
+enum {
+  GRADWIRE_EXCHANGE_AUTO = 0, /* Whichever of the next four sends least. */
+  GRADWIRE_EXCHANGE_GATHER = 1,
+  GRADWIRE_EXCHANGE_SHARDED = 2,
+  GRADWIRE_EXCHANGE_TWO_LEVEL = 3,
+  GRADWIRE_EXCHANGE_DENSE = 4,
+  GRADWIRE_EXCHANGE_REDUCE_SCATTER = 5 /* A rank gets the mean only in its shard of each gradient. */
+};
+
+enum { GRADWIRE_ND4J_ADAPTIVE = 0, GRADWIRE_ND4J_FIXED = 1, GRADWIRE_ND4J_TARGET_SPARSITY = 2 };
+
+/* Sharing in ND4J's messages. Zero selects ND4J's default. */
+typedef struct gradwire_nd4j_options {
+  uint64_t size;
+  int64_t policy;
+  double threshold;
+  double min_sparsity;
+  double max_sparsity;
+  double target_sparsity;
+  double factor;
+  double clip_multiple;
+  int32_t clip_period; /* -1 never clips. */
+  int32_t sum;         /* Non-zero: give the sum over ranks in place of the mean. */
+} gradwire_nd4j_options;
+
+/* All but node, threads and track_dropped must be the same on all ranks. */
+typedef struct gradwire_sharer_options {
+  uint64_t size;
+  const gradwire_codec_options* codec; /* Null means the defaults. */
+  const gradwire_nd4j_options* nd4j;   /* If set, ND4J's codec replaces the native one. */
+  /* One float on the device, by which the gradients have been multiplied. Each step reads it there. It turns
+   * rollback on. */
+  const float* loss_scale;
+  const int32_t* node; /* A number that the ranks of one node share. Null groups ranks by host name. */
+  gradwire_exchange exchange;
+  int32_t rollback; /* Non-zero: a step that is not finite leaves no trace. It costs a second residual. */
+} gradwire_sharer_options;
+
+/* How a step's gradients travel. */
+typedef struct gradwire_route {
+  uint64_t size;
+  gradwire_exchange exchange;     /* Never auto. */
+  gradwire_exchange across_nodes; /* The same, except with two levels. */
+  int64_t bytes_sent;             /* In a step of one bucket, by the rank that sends most. */
+  int64_t in_node_bytes;
+  const char* notice; /* Why two levels are not in use, or "". It lasts as long as the sharer. */
+} gradwire_route;
+
+/* This rank's totals since creation. */
+typedef struct gradwire_sharer_stats {
+  uint64_t size;
+  int64_t steps;
+  int64_t bytes_sent;    /* Handed to the transport for peers, headers and padding included. */
+  int64_t in_node_bytes; /* The float32 legs of two levels, which bytes_sent leaves out. */
+  int64_t dense_bytes;   /* What a float32 ring all-reduce would have sent. */
+  double encode_seconds;
+  double exchange_seconds;
+  double decode_seconds;
+  double nd4j_threshold; /* Of the next step. */
+  int64_t nd4j_bitmap_steps;
+} gradwire_sharer_stats;
+
+/* What load or restore found. */
+typedef struct gradwire_resumed {
+  uint64_t size;
+  int32_t ranks;             /* That saved it; 0 if there was no checkpoint. */
+  int32_t exact;             /* If zero, the residuals were dealt out again, and their mean was kept. */
+  gradwire_bytes attachment; /* What was given to save. Pass its data to gradwire_free. */
+} gradwire_resumed;
+
+/* Averages gradients over the ranks of a transport, on its device. What a step does not deliver stays in this
+ * rank's residual, and a later step delivers it. Calls on one sharer must not overlap. All ranks make the
+ * collective calls, in the same order. */
+typedef struct gradwire_sharer gradwire_sharer;
+
+/* Tensors that travel together, and the memory for their messages. */
+typedef struct gradwire_bucket gradwire_bucket;
+
+/* Collective. If ranks differ in tensors or options, or one has bad ones, it fails on all. Null options mean
+ * the defaults. On failure *sharer is null. */
+gradwire_status gradwire_sharer_create(gradwire_transport* transport, const gradwire_tensor_spec* tensors,
+                                       int64_t count, const gradwire_sharer_options* options,
+                                       gradwire_sharer** sharer);
+
+/* Accepts null. It waits until started buckets finish or fail, so no callback may call it. */
+void gradwire_sharer_destroy(gradwire_sharer* sharer);
+
+/* Collective, in stream order: one step. Replaces the gradients, one per tensor, by their mean over ranks.
+ * All ranks get the same bits. If any holds inf or NaN, all become NaN, and the next step is unharmed. */
+gradwire_status gradwire_sharer_average(gradwire_sharer* sharer, const gradwire_view* gradients,
+                                        int64_t count, gradwire_stream stream);
+
+/* Collective. Groups the tensors with these indices. On failure *bucket is null. */
+gradwire_status gradwire_bucket_create(gradwire_sharer* sharer, const int64_t* tensors, int64_t count,
+                                       gradwire_bucket** bucket);
+
+/* Accepts null. It may come in mid-step, or after the sharer's end. */
+void gradwire_bucket_destroy(gradwire_bucket* bucket);
+
+/* Collective. Begins to average a bucket's gradients after the work now on `stream`, and returns. Leave their
+ * data and the transport alone until wait. A step may start each tensor once. */
+gradwire_status gradwire_sharer_start(gradwire_sharer* sharer, const gradwire_bucket* bucket,
+                                      const gradwire_view* gradients, int64_t count, gradwire_stream stream);
+
+/* Collective. Ends the step: later work on `stream` sees the results. The calls below, but for get_route and
+ * get_shard, are for use between steps. */
+gradwire_status gradwire_sharer_wait(gradwire_sharer* sharer, gradwire_stream stream);
+
+/* Waits for `stream` until the deadline, and reports what went wrong in the steps on it. */
+gradwire_status gradwire_sharer_synchronize(gradwire_sharer* sharer, gradwire_stream stream);
+
+/* In stream order, on all ranks alike. Undoes the last step. It needs rollback. */
+gradwire_status gradwire_sharer_roll_back(gradwire_sharer* sharer, gradwire_stream stream);
+
+/* In stream order, on all ranks with the same values. Takes back a result of the last step that the caller
+ * could not use, so that later steps deliver it again. */
+gradwire_status gradwire_sharer_give_back(gradwire_sharer* sharer, int64_t tensor,
+                                          const gradwire_view* result, gradwire_stream stream);
+
+/* Waits for `stream`, and gives what save would write for this rank. Pass its data to gradwire_free. */
+gradwire_status gradwire_sharer_get_state(gradwire_sharer* sharer, gradwire_bytes* state,
+                                          gradwire_stream stream);
+
+/* Collective. Like load, from states of one step. Together the ranks must pass that of every rank. */
+gradwire_status gradwire_sharer_restore(gradwire_sharer* sharer, const gradwire_bytes* states, int64_t count,
+                                        gradwire_resumed* resumed, gradwire_stream stream);
+
+/* Collective. Writes this rank's state and the attachment to a file in `directory`. Once all ranks' files are
+ * safe, it removes older checkpoints there. */
+gradwire_status gradwire_sharer_save(gradwire_sharer* sharer, const char* directory, const void* attachment,
+                                     int64_t bytes, gradwire_stream stream);
+
+/* Collective. Resumes from the newest complete checkpoint. If it fails, nothing has changed. */
+gradwire_status gradwire_sharer_load(gradwire_sharer* sharer, const char* directory,
+                                     gradwire_resumed* resumed, gradwire_stream stream);
+
+/* Like gradwire_codec_read. */
+gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account account, int64_t tensor,
+                                     float* values, int64_t elements, gradwire_stream stream);
+
+gradwire_status gradwire_sharer_get_route(const gradwire_sharer* sharer, gradwire_route* route);
+
+/* The elements of a tensor whose mean `rank` gets: all of them, except with reduce-scatter. */
+gradwire_status gradwire_sharer_get_shard(const gradwire_sharer* sharer, int64_t tensor, int32_t rank,
+                                          int64_t* first, int64_t* elements);
+
+/* Waits for `stream`. `codec` may be null. */
+gradwire_status gradwire_sharer_get_stats(gradwire_sharer* sharer, gradwire_sharer_stats* stats,
+                                          gradwire_codec_stats* codec, gradwire_stream stream);
 
 #ifdef __cplusplus
 }

@@ -1,6 +1,6 @@
 #include "gradwire/codec.hpp"
 
-#include "capi/arguments.hpp"
+#include "capi/conversions.hpp"
 #include "capi/status.hpp"
 
 namespace gw = gradwire;
@@ -17,36 +17,6 @@ struct gradwire_codec {
 
 namespace gradwire::capi {
 namespace {
-
-constexpr std::size_t oldest_options_size = 24;
-constexpr std::size_t oldest_stats_size = 72;
-
-CodecOptions options_from(const gradwire_codec_options* given) {
-  if (given == nullptr) return {};
-  const gradwire_codec_options options = Sized(given, oldest_options_size, "options").read();
-  return {.bits = options.bits, .guard = options.no_guard == 0, .threads = options.threads};
-}
-
-std::vector<TensorSpec> specs_from(const gradwire_tensor_spec* tensors, std::int64_t count) {
-  std::vector<TensorSpec> specs;
-  for (const gradwire_tensor_spec& tensor : array_of(tensors, count, "tensors")) {
-    if (tensor.name == nullptr) fail(ErrorCode::invalid_argument, "tensor ", specs.size(), " has no name");
-    specs.push_back({tensor.name, tensor.elements, dtype_from(tensor.dtype)});
-  }
-  return specs;
-}
-
-template <class Void>
-void convert_views(const gradwire_view* given, std::int64_t count, const char* name, Device device,
-                   std::vector<BasicView<Void>>& views) {
-  if (count != std::ssize(views)) {
-    fail(ErrorCode::invalid_argument, "got ", count, " ", name, " for ", views.size(), " tensors");
-  }
-  std::ranges::transform(array_of(given, count, name), views.begin(), [&](const gradwire_view& view) {
-    if (view.data == nullptr && view.elements != 0) fail(ErrorCode::invalid_argument, name, " has null data");
-    return BasicView<Void>{view.data, view.elements, dtype_from(view.dtype), device};
-  });
-}
 
 template <class Void>
 BasicView<Void> message_view(Void* data, std::int64_t bytes, const char* name, Device device) {
@@ -101,15 +71,17 @@ gradwire_status gradwire_codec_decode(gradwire_codec* codec, const void* message
 gradwire_status gradwire_codec_get_stats(gradwire_codec* codec, gradwire_codec_stats* stats,
                                          gradwire_stream stream) {
   return guarded([&] {
-    const gw::capi::Sized target(stats, gw::capi::oldest_stats_size, "stats");
-    const gw::CodecStats totals = required(codec, "codec").codec.stats(static_cast<gw::Stream>(stream));
-    target.write({.steps = totals.steps,
-                  .skipped_steps = totals.skipped_steps,
-                  .deferred_tiles = totals.deferred_tiles,
-                  .guard_clips = totals.guard_clips,
-                  .density = totals.density,
-                  .slot_fill = totals.slot_fill,
-                  .dropped_norm = totals.dropped_norm,
-                  .residual_norm = totals.residual_norm});
+    const gw::capi::Sized target(stats, gw::capi::oldest_codec_stats_size, "stats");
+    target.write(gw::capi::to_c(required(codec, "codec").codec.stats(static_cast<gw::Stream>(stream))));
+  });
+}
+
+gradwire_status gradwire_codec_read(gradwire_codec* codec, gradwire_account account, int64_t tensor,
+                                    float* values, int64_t elements, gradwire_stream stream) {
+  return guarded([&] {
+    const gw::Codec& self = required(codec, "codec").codec;
+    const std::size_t index = gw::capi::index_from(tensor, self.tensors().size());
+    gw::capi::copy_to_host(gw::capi::means_dropped(account) ? self.dropped(index) : self.residual(index),
+                           values, elements, static_cast<gw::Stream>(stream));
   });
 }

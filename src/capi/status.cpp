@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <new>
 
+#include "gradwire/device.hpp"
 #include "gradwire/error.hpp"
 
 namespace gradwire::capi {
@@ -48,3 +49,6 @@ gradwire_status status_of_exception() noexcept {
 }  // namespace gradwire::capi
 
 const char* gradwire_last_error() { return gradwire::capi::last_error.data(); }
+
+// NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it views a whole string literal.
+const char* gradwire_version() { return gradwire::version().data(); }

@@ -1,0 +1,61 @@
+"""Ending a native Sharer whose own thread may still be running a step."""
+
+import atexit
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+
+from ._library import Handle
+from ._transport import Transport
+
+
+class Life:
+    """The native Sharer, and all that it points to."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.handle = Handle("sharer")
+        self.transport: Transport | None = transport
+        self.loss_scale: object = None
+        self.started: list[object] = []  # The arrays of the step in progress.
+        _lives.add(self)
+
+    def end(self) -> None:
+        """Waits until started buckets finish or fail."""
+        self.handle.close()
+        self.transport = self.loss_scale = None
+        self.started = []
+        _lives.discard(self)
+
+    def end_without_waiting(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """The collector may call this anywhere: in a callback, or while a callback waits for the caller."""
+        transport = self.transport
+        if is_finalizing() or transport is None or self.handle.is_inherited():
+            return
+        if not self.started:
+            self.end()
+            return
+        closing = threading.Thread(target=self.end, name="gradwire-closing", daemon=True)
+        try:
+            closing.start()
+        except RuntimeError:  # Python is shutting down, or out of threads.
+            self.abandon()
+        else:
+            transport._closing = closing
+
+    def abandon(self) -> None:
+        """Keeps the thread out of Python from now on, and never frees what it may use."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        if (transport := self.transport) is not None:
+            transport._detach()
+
+
+# Held strongly, so that the collector never finalizes a handle or frees a callback before `end`.
+_lives: set[Life] = set()
+
+
+@atexit.register
+def _abandon_running_steps() -> None:
+    for life in list(_lives):
+        if (life.started or life.handle.lock.locked()) and not life.handle.is_inherited():
+            life.abandon()

@@ -1,0 +1,93 @@
+"""The plain data that a Sharer takes and gives."""
+
+import ctypes
+from dataclasses import dataclass
+
+from . import _abi
+from ._codec import CodecStats, codec_stats
+from ._library import Error, choice, integer, native, nonzero
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nd4jOptions:
+    """Sharing in ND4J's messages, with ND4J's defaults."""
+
+    policy: str = "adaptive"  # Or "fixed" or "target-sparsity".
+    threshold: float = 1e-4
+    min_sparsity: float = 1e-4
+    max_sparsity: float = 1e-2
+    target_sparsity: float = 1e-3
+    factor: float = 0.9659363289248456
+    clip_multiple: float = 5
+    clip_period: int = 5  # 0 never clips.
+    sum: bool = False  # Give the sum over ranks in place of the mean.
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a step's gradients travel."""
+
+    exchange: str  # Never "auto".
+    across_nodes: str  # The same, except for "two-level".
+    bytes_sent: int  # In a step of one bucket, by the rank that sends most.
+    in_node_bytes: int
+    notice: str  # Why two levels are not in use, where one might expect them.
+
+
+@dataclass(frozen=True)
+class Resumed:
+    ranks: int  # That saved it.
+    exact: bool  # Otherwise the residuals were dealt out again, and their mean was kept.
+    attachment: bytes  # What this rank gave to save, or rank 0 if the number of ranks has changed.
+
+
+@dataclass(frozen=True)
+class SharerStats:
+    """This rank's totals since construction."""
+
+    steps: int
+    bytes_sent: int  # Handed to the transport for peers, headers and padding included.
+    in_node_bytes: int  # The float32 legs of "two-level", which bytes_sent leaves out.
+    dense_bytes: int  # What a float32 ring all-reduce would have sent.
+    encode_seconds: float
+    exchange_seconds: float
+    decode_seconds: float
+    nd4j_threshold: float  # Of the next step; 0 with the native codec.
+    nd4j_bitmap_steps: int
+    codec: CodecStats
+
+
+def nd4j_options(options: Nd4jOptions) -> _abi.Nd4jOptions:
+    if options.clip_period < 0:
+        raise Error(f"clip_period must be at least 0, not {options.clip_period}")
+    reals = ("threshold", "min_sparsity", "max_sparsity", "target_sparsity", "factor", "clip_multiple")
+    return _abi.Nd4jOptions(
+        policy=choice("policy", options.policy, _abi.POLICIES),
+        clip_period=integer("clip_period", options.clip_period) or -1,
+        sum=bool(options.sum),
+        **{name: nonzero(name, getattr(options, name)) for name in reals},
+    )
+
+
+def take_bytes(owned: _abi.Bytes) -> bytes:
+    """Copies and frees what the library handed over."""
+    try:
+        # ctypes.string_at stops at 2 GiB.
+        return bytes((ctypes.c_char * owned.bytes).from_address(owned.data)) if owned.data else b""
+    finally:
+        native()["free"](owned.data)
+
+
+def route(found: _abi.Route) -> Route:
+    names = _abi.EXCHANGES[found.exchange], _abi.EXCHANGES[found.across_nodes]
+    return Route(*names, found.bytes_sent, found.in_node_bytes, found.notice.decode())
+
+
+def resumed(found: _abi.Resumed) -> Resumed:
+    return Resumed(found.ranks, bool(found.exact), take_bytes(found.attachment))
+
+
+def sharer_stats(totals: _abi.SharerStats, codec: _abi.CodecStats) -> SharerStats:
+    return SharerStats(
+        codec=codec_stats(codec), **{name: getattr(totals, name) for name, *_ in totals._fields_}
+    )

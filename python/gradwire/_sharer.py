@@ -1,0 +1,228 @@
+"""Averaging gradients over ranks."""
+
+import ctypes
+import os
+from collections.abc import Iterable, Sequence
+from ctypes import byref
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _abi, _records
+from ._arrays import Reader, Views, listed
+from ._codec import Tensors, TensorSpec, codec_options
+from ._library import Error, Handle, c_string, call, choice, integer
+from ._lifetime import Life
+from ._records import Nd4jOptions, Resumed, Route, SharerStats
+from ._transport import Transport
+
+
+class Bucket:
+    """Tensors that travel together, and the memory for their messages. Sharer.bucket makes one."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = tuple(names)
+        self._handle = Handle("bucket")
+        self._gradients = Views("gradient", self.names, written=True)
+
+
+class Sharer:
+    """Averages gradients over the ranks of a transport, on its device.
+
+    What a step does not deliver stays in this rank's residual, and a later step delivers it. All ranks make
+    the collective calls, the constructor among them, in the same order.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        tensors: Iterable[TensorSpec],
+        bits: float = 1.0,
+        *,
+        exchange: str = "auto",
+        guard: bool = True,
+        rounding: str = "nearest",
+        decay: float = 1.0,
+        step: float | None = None,
+        rollback: bool = False,
+        loss_scale: object = None,
+        nd4j: Nd4jOptions | None = None,
+        node: int | None = None,
+        track_dropped: bool = False,
+        threads: int = 0,
+    ) -> None:
+        self._tensors = Tensors(tensors)
+        self._reader = Reader(transport.device)
+        self._gradients = Views("gradient", self._tensors.names, written=True)
+        self._life = Life(transport)
+        self.tensors = self._tensors.specs
+        self.rank, self.size, self.device = transport.rank, transport.size, transport.device
+        options = _abi.SharerOptions(
+            codec=ctypes.pointer(codec_options(bits, guard, rounding, decay, step, track_dropped, threads)),
+            nd4j=None if nd4j is None else ctypes.pointer(_records.nd4j_options(nd4j)),
+            loss_scale=None if loss_scale is None else self._keep_loss_scale(loss_scale),
+            node=None if node is None else ctypes.pointer(ctypes.c_int32(integer("node", node))),
+            exchange=choice("exchange", exchange, _abi.EXCHANGES),
+            rollback=bool(rollback),
+        )
+        if transport._closing is not None:
+            transport._closing.join()
+        specs, made = self._tensors.to_c(), byref(self._life.handle.pointer)
+        with transport._handle as pointer:
+            transport._call("sharer_create", pointer, specs, len(specs), byref(options), made)
+
+    def _keep_loss_scale(self, scale: object) -> int:
+        address, elements, _ = self._reader.span(scale, "loss_scale", ["float32"], written=False)
+        if elements != 1 or not address:
+            raise Error(f"loss_scale must have 1 element, not {elements if address else 0}")
+        self._life.loss_scale = scale, self._reader.capsules
+        return address
+
+    def _call(self, name: str, *arguments: object) -> None:
+        with self._life.handle as sharer:
+            self._call_locked(name, sharer, *arguments)
+
+    def _call_locked(self, name: str, *arguments: object) -> None:
+        assert self._life.transport is not None
+        self._life.transport._call(name, *arguments)
+
+    def average(self, gradients: Iterable[object], *, stream: int | None = None) -> None:
+        """Collective: one step. Replaces the gradients, one per tensor, by their mean over ranks.
+
+        All ranks get the same bits. If any holds inf or NaN, all become NaN, and the next step is unharmed.
+        """
+        arrays, reader = listed(gradients, "gradients"), self._reader
+        with self._life.handle as sharer:
+            reader.begin(stream)
+            views = self._gradients.pack(arrays, reader)
+            self._call_locked("sharer_average", sharer, views, len(arrays), reader.stream())
+
+    def bucket(self, names: Iterable[str]) -> Bucket:
+        """Collective. Groups tensors for start. Buckets may overlap, and may be made at any time."""
+        made = Bucket(names)
+        indices = (ctypes.c_int64 * len(made.names))(*map(self._tensors.index, made.names))
+        self._call("bucket_create", indices, len(indices), byref(made._handle.pointer))
+        return made
+
+    def start(self, bucket: Bucket, gradients: Iterable[object], *, stream: int | None = None) -> None:
+        """Collective. Begins to average a bucket's gradients, and returns. Leave them alone until wait."""
+        arrays, reader, started = listed(gradients, "gradients"), self._reader, self._life.started
+        with self._life.handle as sharer, bucket._handle as group:
+            reader.begin(stream)
+            views = bucket._gradients.pack(arrays, reader)
+            # Beforehand, so that an interrupt cannot come between the start and its record.
+            started.append((arrays, reader.capsules))
+            try:
+                self._call_locked("sharer_start", sharer, group, views, len(arrays), reader.stream())
+            except Error:
+                started.pop()
+                raise
+
+    def wait(self, *, stream: int | None = None) -> None:
+        """Collective. Ends the step: later work on the stream sees the results of all started buckets."""
+        handle = self._reader.idle_stream(stream)
+        with self._life.handle as sharer:
+            try:
+                self._call_locked("sharer_wait", sharer, handle)
+            except Error:  # It ends the step too.
+                self._life.started.clear()
+                raise
+            self._life.started.clear()
+
+    def synchronize(self, *, stream: int | None = None) -> None:
+        """Waits for the stream until the deadline, and raises what went wrong in the steps on it."""
+        self._call("sharer_synchronize", self._reader.idle_stream(stream))
+
+    def roll_back(self, *, stream: int | None = None) -> None:
+        """On all ranks alike. Undoes the last step, whose results the caller discards. It needs rollback."""
+        self._call("sharer_roll_back", self._reader.idle_stream(stream))
+
+    def give_back(self, name: str, result: object, *, stream: int | None = None) -> None:
+        """On all ranks with the same values. Takes back an unused result, which later steps deliver again."""
+        index, reader = self._tensors.index(name), self._reader
+        with self._life.handle as sharer:
+            reader.begin(stream)
+            view = Views("result", [name], written=False).pack((result,), reader)
+            self._call_locked("sharer_give_back", sharer, index, view, reader.stream())
+
+    def state(self, *, stream: int | None = None) -> bytes:
+        """Waits for the stream, and gives what save would write for this rank."""
+        owned = _abi.Bytes()
+        self._call("sharer_get_state", byref(owned), self._reader.idle_stream(stream))
+        return _records.take_bytes(owned)
+
+    def restore(self, states: Sequence[bytes], *, stream: int | None = None) -> Resumed:
+        """Collective. Like load, from states of one step. Together the ranks must pass that of every rank."""
+        if isinstance(states, bytes | bytearray | memoryview):
+            raise Error("states must be a list of states, not one state")
+        arrays = [np.frombuffer(state, np.uint8) for state in states]
+        parts = (_abi.Bytes * len(arrays))(*(_abi.Bytes(array.ctypes.data, array.size) for array in arrays))
+        found = _abi.Resumed()
+        self._call("sharer_restore", parts, len(parts), byref(found), self._reader.idle_stream(stream))
+        return _records.resumed(found)
+
+    def save(
+        self, directory: str | os.PathLike[str], attachment: bytes = b"", *, stream: int | None = None
+    ) -> None:
+        """Collective. Writes this rank's state and `attachment` to a file, then removes older checkpoints."""
+        path, extra = c_string("the directory", os.fsencode(directory)), np.frombuffer(attachment, np.uint8)
+        self._call("sharer_save", path, extra.ctypes.data, extra.size, self._reader.idle_stream(stream))
+
+    def load(self, directory: str | os.PathLike[str], *, stream: int | None = None) -> Resumed | None:
+        """Collective. Resumes from the newest complete checkpoint, or returns None if there is none."""
+        path, found = c_string("the directory", os.fsencode(directory)), _abi.Resumed()
+        self._call("sharer_load", path, byref(found), self._reader.idle_stream(stream))
+        return _records.resumed(found) if found.ranks else None
+
+    def residual(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
+        """A copy of what this rank still owes for a tensor. Waits for the stream."""
+        return self._tensors.read(
+            "sharer_read", self._life.handle, _abi.RESIDUAL, name, self._reader.idle_stream(stream)
+        )
+
+    def dropped(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
+        """Likewise, the sum of what this rank dropped. It needs track_dropped."""
+        return self._tensors.read(
+            "sharer_read", self._life.handle, _abi.DROPPED, name, self._reader.idle_stream(stream)
+        )
+
+    def route(self) -> Route:
+        found = _abi.Route()
+        with self._life.handle as sharer:
+            call("sharer_get_route", sharer, byref(found))
+            return _records.route(found)
+
+    def shard(self, name: str, rank: int) -> slice:
+        """The elements of a flat tensor whose mean `rank` gets: all, except with "reduce-scatter"."""
+        first, elements = ctypes.c_int64(), ctypes.c_int64()
+        self._call(
+            "sharer_get_shard",
+            self._tensors.index(name),
+            integer("rank", rank),
+            byref(first),
+            byref(elements),
+        )
+        return slice(first.value, first.value + elements.value)
+
+    def stats(self, *, stream: int | None = None) -> SharerStats:
+        """Waits for the stream."""
+        totals, codec = _abi.SharerStats(), _abi.CodecStats()
+        self._call("sharer_get_stats", byref(totals), byref(codec), self._reader.idle_stream(stream))
+        return _records.sharer_stats(totals, codec)
+
+    def close(self) -> None:
+        """Frees the residuals now. In mid-step it waits until the started buckets finish or fail."""
+        self._life.end()
+
+    def __enter__(self) -> "Sharer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.close()
+        else:  # The peers may never come, and the exception should not wait for them.
+            self._life.end_without_waiting()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_life"):
+            self._life.end_without_waiting()
