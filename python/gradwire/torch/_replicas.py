@@ -1,8 +1,8 @@
 """What the averager, the optimizer and the FSDP adapter have in common."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -31,6 +31,14 @@ def common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
     return devices.pop()
 
 
+def make_sharer(
+    transport: gradwire.Transport, tensors: Sequence[gradwire.TensorSpec], **options: Any
+) -> gradwire.Sharer:
+    if str(options.get("exchange")).replace("_", "-") == "reduce-scatter":
+        raise ValueError("replicas need the whole mean, which reduce-scatter does not give")
+    return gradwire.Sharer(transport, tensors, **{"threads": torch.get_num_threads(), **options})
+
+
 def copy_from_first_rank(
     tensors: Iterable[torch.Tensor], group: dist.ProcessGroup, device: torch.device
 ) -> None:
@@ -43,8 +51,8 @@ def copy_from_first_rank(
 
 def state_of(sharer: gradwire.Sharer, rank: int, device: torch.device) -> dict[str, torch.Tensor]:
     """The key names the rank, so that the states of several ranks can be merged."""
-    state = np.frombuffer(sharer.state(stream=current_stream(device)), dtype=np.uint8)
-    return {f"rank{rank}": torch.from_numpy(state.copy())}
+    state = bytearray(sharer.state(stream=current_stream(device)))
+    return {f"rank{rank}": torch.frombuffer(state, dtype=torch.uint8)}
 
 
 def restore(sharer: gradwire.Sharer, state: Mapping[str, torch.Tensor], device: torch.device) -> None:

@@ -78,7 +78,7 @@ class UpdateSharingAdam(torch.optim.Optimizer):
         tensors = [gradwire.TensorSpec(name, p.numel()) for name, p in trained.items()]
         tensors += [gradwire.TensorSpec(f"rates {index}", 2) for index in range(len(self._rates))]
         options = {"bits": bits, "decay": decay, "rounding": "toward_zero", **sharer_options}
-        self._sharer = gradwire.Sharer(
+        self._sharer = _replicas.make_sharer(
             transport_of(self._group, self._device), tensors, rollback=True, **options
         )
         _replicas.copy_from_first_rank(everything.values(), self._group, self._device)

@@ -1,0 +1,159 @@
+"""FSDP2 inside each node, and a compressed average across nodes."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+import gradwire
+from gradwire.torch import _replicas
+from gradwire.torch.process_group import current_stream, transport_of
+
+__all__ = ["Handle", "attach"]
+
+
+class _Unit:
+    """The parameters of one `fully_shard` call. FSDP needs their mean at once, so each has its own Sharer."""
+
+    def __init__(self, name: str, fsdp_group: Any, names: Mapping[torch.Tensor, str]) -> None:
+        self.name = name
+        self.device: torch.device = fsdp_group.device
+        # FSDP has no public way to tell which parameters a hook's flat tensor holds.
+        self._members = fsdp_group.fsdp_params
+        self._trained = self._trained_now()
+        self.mesh_info = mesh = fsdp_group.mesh_info
+        # With the shard in the name, another shard's state is refused.
+        shard = f"shard {mesh.shard_mesh_rank} of {mesh.shard_mesh_size}"
+        self.tensors = [
+            gradwire.TensorSpec(
+                f"{names[member.sharded_param]}, {shard}", member.padded_sharded_param_size.numel()
+            )
+            for member in self._trained
+        ]
+
+    def _trained_now(self) -> list[Any]:
+        return [member for member in self._members if member.sharded_param.requires_grad]
+
+    def average(self, sharer: gradwire.Sharer | None, flat: torch.Tensor) -> None:
+        sizes = [tensor.elements for tensor in self.tensors]
+        is_as_attached = list(map(id, self._trained_now())) == list(map(id, self._trained))
+        if sharer is None or not is_as_attached or flat.numel() != sum(sizes):
+            raise RuntimeError(
+                f"a parameter of {self.name} got no gradient, or was frozen or unfrozen after attach; "
+                "call fully_shard on each part of the model that may go unused"
+            )
+        if flat.is_cuda:  # FSDP allocated it on another stream, and may free it as soon as this returns.
+            flat.record_stream(torch.cuda.current_stream(self.device))
+        values = flat.float()
+        sharer.average(values.split(sizes), stream=current_stream(self.device))
+        if values is not flat:
+            flat.copy_(values)
+
+
+class Handle:
+    """What `attach` returns. Its dictionaries have an entry for each module that `fully_shard` was given."""
+
+    def __init__(self, sharers: Mapping[str, gradwire.Sharer], rank: int, device: torch.device) -> None:
+        self._sharers, self._rank, self._device = sharers, rank, device
+
+    def stats(self) -> dict[str, gradwire.SharerStats]:
+        stream = current_stream(self._device)
+        return {name: sharer.stats(stream=stream) for name, sharer in self._sharers.items()}
+
+    def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
+        """What this rank still owes. It differs on every rank, so each saves its own."""
+        return {
+            name: _replicas.state_of(sharer, self._rank, self._device)
+            for name, sharer in self._sharers.items()
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
+        """Collective. For another number of nodes, merge each entry over the old ranks that had this shard."""
+        if state_dict.keys() != self._sharers.keys():
+            different = sorted(state_dict.keys() ^ self._sharers.keys())
+            raise ValueError(f"the state and the model differ in these sharded modules: {different}")
+        for name, sharer in self._sharers.items():
+            _replicas.restore(sharer, state_dict[name], self._device)
+
+
+def _find_units(model: torch.nn.Module) -> dict[Any, _Unit]:
+    """By FSDP module. Those that hold no parameter of their own are left out."""
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        raise TypeError("FullyShardedDataParallel (FSDP1) is not supported; shard the model with fully_shard")
+    modules = {name: module for name, module in model.named_modules() if isinstance(module, FSDPModule)}
+    if not modules:
+        raise TypeError("the model is not sharded; call fully_shard on it first")
+    if not hasattr(FSDPModule, "set_all_reduce_hook"):
+        raise RuntimeError(f"the FSDP2 of PyTorch {torch.__version__} has no set_all_reduce_hook")
+
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    unclaimed = dict(names)
+    units, seen = {}, set()
+    for name, module in modules.items():
+        state = module._get_fsdp_state()
+        if len(getattr(state, "_fsdp_param_groups", ())) > 1:
+            raise ValueError(f"{name or 'the model'} is sharded over several meshes, which is not supported")
+        fsdp_group = state._fsdp_param_group
+        if fsdp_group is None or id(fsdp_group) in seen:
+            continue
+        seen.add(id(fsdp_group))
+        if hasattr(fsdp_group.mesh_info, "replicate_process_group"):
+            raise ValueError(
+                "FSDP's mesh spans the replicas, so it would send whole gradients across nodes by itself; "
+                "give fully_shard only the dimension inside the node"
+            )
+        if fsdp_group._all_reduce_hook is not None:
+            raise RuntimeError("the model has an all-reduce hook already")
+        for member in fsdp_group.fsdp_params:
+            if member.sharded_param not in names:
+                raise RuntimeError("the model is unsharded now; attach before its first forward pass")
+            unclaimed.pop(member.sharded_param, None)
+        units[module] = _Unit(name or "the root module", fsdp_group, names)
+    if strays := [name for parameter, name in unclaimed.items() if parameter.requires_grad]:
+        raise ValueError(f"FSDP does not manage {strays}, so nothing would average their gradients")
+    if not any(unit.tensors for unit in units.values()):
+        raise ValueError("no parameter requires a gradient")
+    return units
+
+
+def attach(
+    model: torch.nn.Module, group: dist.ProcessGroup, *, bits: float = 1.0, **sharer_options: Any
+) -> Handle:
+    """Collective. Averages each shard's gradient over `group`, after FSDP's reduce-scatter inside the node.
+
+    Shard `model` over the ranks of one node only. `group` holds the ranks that have this rank's shard, one on
+    each node; all get the parameters and buffers of its first. `sharer_options` are those of `gradwire.Sharer`.
+    A loss scaler is not supported: use bfloat16.
+    """
+    for option in sorted({"scaler", "loss_scale", "rollback"} & sharer_options.keys()):
+        raise TypeError(f"{option} is not supported with FSDP, whose modules are averaged one by one")
+    units = _find_units(model)
+    replicas = set(dist.get_process_group_ranks(group))
+    for unit in units.values():
+        both = replicas & set(dist.get_process_group_ranks(unit.mesh_info.shard_process_group))
+        if both != {dist.get_rank()}:
+            raise ValueError(
+                f"the ranks {sorted(both)} hold different shards of {unit.name}, and cannot be averaged; "
+                "pass the group across nodes"
+            )
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(tensor.is_meta for tensor in tensors):
+        raise ValueError("the model is on the meta device; initialise its weights before attach")
+
+    device = next(iter(units.values())).device
+    transport = transport_of(group, device)
+    sharers = {
+        unit.name: _replicas.make_sharer(transport, unit.tensors, bits=bits, **sharer_options)
+        for unit in units.values()
+        if unit.tensors
+    }
+    with torch.no_grad():
+        shards = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+        _replicas.copy_from_first_rank(shards, group, device)
+    for module, unit in units.items():
+        module.set_all_reduce_hook(functools.partial(unit.average, sharers.get(unit.name)))
+    return Handle(sharers, group.rank(), device)
