@@ -1,0 +1,157 @@
+"""attach, and the handle that it returns."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradwire import Error, Resumed, Route, Sharer, SharerStats
+from gradwire.torch.hook import Hook, LossScale
+from gradwire.torch.parameters import Parameter, find_ddp, parameters_of
+from gradwire.torch.process_group import current_stream, transport_of
+
+
+class Handle:
+    """What a rank still owes, and its statistics. For use between steps. The model keeps the hook alive."""
+
+    def __init__(self, sharer: Sharer, hook: Hook, parameters: Sequence[Parameter], rank: int) -> None:
+        self._sharer = sharer
+        self._hook = hook
+        self._parameters = {parameter.name: parameter for parameter in parameters}
+        self._device = parameters[0].tensor.device
+        self._rank = rank
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Local. This rank's state, which differs from that of every other rank: save all of them.
+
+        The one key names the rank, so that dicts can be merged, and torch.distributed.checkpoint keeps each.
+        """
+        state = bytearray(self._sharer.state(stream=self._settled_stream()))
+        return {f"rank{self._rank}": torch.frombuffer(state, dtype=torch.uint8)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> Resumed:
+        """Collective. Takes one dict or a list of them; between them the ranks need every saved one.
+
+        If one is missing, damaged or of another model, all ranks raise and nothing has changed.
+        """
+        stream = self._settled_stream()
+        try:
+            states = _states_in(state_dict)
+        except ValueError as refusal:
+            # The peers are in restore by now. An empty state fails it for them too.
+            try:
+                self._sharer.restore([b""], stream=stream)
+            except Error:
+                raise refusal from None
+            raise
+        return self._sharer.restore(states, stream=stream)
+
+    def save(self, directory: str | os.PathLike[str], attachment: bytes = b"") -> None:
+        """Collective. Writes a file for each rank, and then removes older checkpoints in `directory`."""
+        self._sharer.save(directory, attachment, stream=self._settled_stream())
+
+    def load(self, directory: str | os.PathLike[str]) -> Resumed | None:
+        """Collective. Resumes from the newest checkpoint in `directory`, or gives None if there is none."""
+        return self._sharer.load(directory, stream=self._settled_stream())
+
+    def stats(self) -> SharerStats:
+        """Local. This rank's totals since attach, without sparse gradients. It waits for the GPU."""
+        return self._sharer.stats(stream=self._settled_stream())
+
+    def route(self) -> Route:
+        """The exchange in use."""
+        return self._sharer.route()
+
+    def residual(self, name: str) -> torch.Tensor:
+        """Local. A float32 copy, on the CPU, of what this rank still owes for a parameter."""
+        return self._read(self._sharer.residual, name)
+
+    def dropped(self, name: str) -> torch.Tensor:
+        """Likewise, the sum of what this rank dropped. It needs track_dropped."""
+        return self._read(self._sharer.dropped, name)
+
+    def _settled_stream(self) -> int:
+        self._hook.settle()
+        return current_stream(self._device)
+
+    def _read(self, reader: Callable[..., Any], name: str) -> torch.Tensor:
+        if name not in self._parameters:
+            raise KeyError(f"gradwire compresses no parameter named {name!r}")
+        parameter = self._parameters[name]
+        values = reader(parameter.key, stream=self._settled_stream())
+        return torch.from_numpy(values).reshape(parameter.tensor.shape)
+
+
+def attach(
+    ddp_model: torch.nn.Module,
+    bits: float = 1.0,
+    scaler: torch.amp.GradScaler | None = None,
+    *,
+    exchange: str = "auto",
+    guard: bool = True,
+    rollback: bool = False,
+    node: int | None = None,
+    track_dropped: bool = False,
+) -> Handle:
+    """Collective over the model's process group. From now on its gradients travel at `bits` an element.
+
+    Give the GradScaler, if the loss is scaled, as `scaler`. The other options are those of Sharer.
+    """
+    ddp = find_ddp(ddp_model)
+    parameters = parameters_of(ddp)
+    if exchange.replace("_", "-") == "reduce-scatter":
+        raise ValueError("DDP needs the whole mean on every rank, which reduce-scatter does not give")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
+    compressed = [parameter for parameter in parameters if not parameter.sparse]
+    device = parameters[0].tensor.device
+    loss_scale = LossScale(scaler, device) if scaler is not None and scaler.is_enabled() else None
+    sharer = Sharer(
+        transport_of(ddp.process_group, device),
+        [parameter.spec for parameter in compressed],
+        bits=bits,
+        exchange=exchange,
+        guard=guard,
+        rollback=rollback,
+        loss_scale=loss_scale.copy if loss_scale else None,
+        node=node,
+        track_dropped=track_dropped,
+        threads=torch.get_num_threads(),
+    )
+    rank = ddp.process_group.rank()
+    if rank == 0 and exchange != "dense":
+        for notice in _notices(sharer.route(), compressed, ddp.process_group.size()):
+            warnings.warn(f"gradwire: {notice}", stacklevel=2)
+    hook = Hook(ddp, parameters, sharer, loss_scale)
+    ddp.register_comm_hook(hook, Hook.gradwire)
+    return Handle(sharer, hook, compressed, rank)
+
+
+def _notices(route: Route, parameters: Sequence[Parameter], ranks: int) -> list[str]:
+    if ranks == 1:
+        return [f"there is only one rank, so nothing is sent; the exchange is {route.exchange}"]
+    notices = [route.notice] if route.notice else []
+    plain = sum(parameter.tensor.nbytes for parameter in parameters) * 2 * (ranks - 1) // ranks
+    if route.exchange == "dense":
+        notices.append("compression would not make this model's gradients smaller, so they travel as float32")
+    elif route.bytes_sent >= plain:
+        notices.append(
+            f"{route.exchange} sends {route.bytes_sent} bytes a step, where plain DDP sends {plain}"
+        )
+    return notices
+
+
+def _states_in(state_dict: object) -> list[bytes]:
+    states = []
+    for each in state_dict if isinstance(state_dict, list | tuple) else [state_dict]:
+        if not isinstance(each, Mapping):
+            raise ValueError(f"expected a state_dict or a list of them, not a {type(each).__name__}")
+        for key, state in each.items():
+            is_state = isinstance(state, torch.Tensor) and state.dtype == torch.uint8
+            if not (is_state and re.fullmatch(r"rank\d+", str(key))):
+                raise ValueError(f"the entry {key!r} is not from a state_dict of gradwire's")
+            states.append(state.cpu().numpy().tobytes())
+    return states

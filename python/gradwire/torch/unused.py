@@ -1,0 +1,53 @@
+"""Keeps what DDP would throw away: the result for a parameter that no rank used."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire import Sharer
+from gradwire.torch.layout import Layout
+from gradwire.torch.parameters import Parameter
+from gradwire.torch.process_group import current_stream
+
+
+class UnusedParameters:
+    """Reading DDP's count of each parameter's users waits for the GPU. So it is read only in steps in which
+    this rank left a parameter out, and in those DDP has waited for it already.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, parameters: Sequence[Parameter]) -> None:
+        self._users: torch.Tensor = ddp.reducer._get_local_used_map()
+        self._is_static: bool = ddp.static_graph
+        self._unused: set[int] | None = None
+        self._count = len(parameters)
+        self._used_here: set[torch.Tensor] = set()
+        if not self._is_static:
+            for parameter in parameters:
+                parameter.tensor.register_post_accumulate_grad_hook(self._used_here.add)
+
+    def give_back(self, sharer: Sharer, step: Sequence[tuple[Layout, torch.Tensor]], *, joined: bool) -> None:
+        """For use once DDP has finished the step. A rank that has joined put only zeros into it."""
+        unused = self._find(joined)
+        if not unused:
+            return
+        for layout, buffer in step:
+            for index, parameter in enumerate(layout.parameters):
+                if parameter.place not in unused:
+                    continue
+                result = layout.view(buffer, index)
+                # A gradient from earlier went into the bucket, and the parameter keeps it. If it is a view of
+                # the bucket, the result was delivered and this leaves zero.
+                if not joined and parameter.tensor.grad is not None:
+                    result = result - parameter.tensor.grad.detach()
+                sharer.give_back(parameter.key, result.contiguous(), stream=current_stream(buffer.device))
+
+    def _find(self, joined: bool) -> set[int]:
+        if not joined:
+            all_used = len(self._used_here) == self._count
+            self._used_here.clear()
+            if all_used:
+                return set()
+        if self._unused is None or not self._is_static:
+            self._unused = {place for place, users in enumerate(self._users.tolist()) if users == 0}
+        return self._unused

@@ -1,0 +1,145 @@
+"""Runs test bodies on ranks that stay alive from one test to the next.
+
+A body is a function at the top of a test module. It gets a Rank and the test's arguments, with WORLD set up:
+gloo on the CPU, and NCCL on the GPU, which all ranks share. Traffic stays on loopback.
+"""
+
+import dataclasses
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+GROUP_TIMEOUT = datetime.timedelta(seconds=120)
+
+# Ranks are forked from one process that has paid for these imports.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Rank:
+    index: int
+    size: int
+    device: str  # "cpu" or "cuda:0"
+
+
+class RankError(AssertionError):
+    """A body raised, or its rank died or missed the deadline."""
+
+
+def _serve(rank, store_path, connection):
+    on_gpu = rank.device != "cpu"
+    os.environ.update(
+        RANK=str(rank.index),
+        WORLD_SIZE=str(rank.size),
+        LOCAL_RANK="0" if on_gpu else str(rank.index),
+        MASTER_ADDR="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+        NCCL_RAS_ENABLE="0",
+        NCCL_HOSTID=f"gradwire-test-{rank.index}",  # NCCL refuses two ranks of one host on one GPU.
+    )
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    if on_gpu:
+        torch.cuda.set_device(rank.device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=dist.FileStore(store_path, rank.size),
+        rank=rank.index,
+        world_size=rank.size,
+        timeout=GROUP_TIMEOUT,
+    )
+    while True:
+        try:
+            request = connection.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            body, arguments, keywords = pickle.loads(request)
+            reply = pickle.dumps((body(rank, *arguments, **keywords), None))
+        except BaseException:
+            reply = pickle.dumps((None, traceback.format_exc()))
+        connection.send_bytes(reply)
+
+
+class Ranks:
+    """Starts its processes when first needed, and again after a failure or close."""
+
+    def __init__(self, size, device):
+        self.size = size
+        self.device = "cuda:0" if device == "cuda" else device
+        self._processes = []
+        self._connections = []
+        self._folder = None
+
+    def run(self, body, *arguments, deadline=180, casualties=(), **keywords):
+        """Calls body(rank, *arguments, **keywords) on every rank, and returns the results in rank order.
+
+        The ranks in `casualties` are expected to die.
+        """
+        if not self._processes:
+            self._start()
+        try:
+            # Plain pickle copies tensors, where multiprocessing's own would share their memory.
+            request = pickle.dumps((body, arguments, keywords))
+            for connection in self._connections:
+                connection.send_bytes(request)
+            results = self._collect(time.monotonic() + deadline, casualties)
+        except BaseException:
+            self.close()
+            raise
+        if casualties:
+            self.close()
+        return results
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+        for process, connection in zip(self._processes, self._connections, strict=True):
+            process.join(30)
+            connection.close()
+        self._processes, self._connections = [], []
+        if self._folder:
+            self._folder.cleanup()
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="gradwire-ranks-")
+        store_path = str(Path(self._folder.name, "store"))
+        for index in range(self.size):
+            ours, theirs = _context.Pipe()
+            rank = Rank(index, self.size, self.device)
+            process = _context.Process(target=_serve, args=(rank, store_path, theirs))
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._connections.append(ours)
+
+    def _collect(self, end, casualties):
+        results = [None] * self.size
+        waiting = {
+            connection: index for index, connection in enumerate(self._connections) if index not in casualties
+        }
+        while waiting:
+            ready = multiprocessing.connection.wait(list(waiting), max(0, end - time.monotonic()))
+            if not ready:
+                raise RankError(f"ranks {sorted(waiting.values())} missed the deadline")
+            for connection in ready:
+                index = waiting.pop(connection)
+                try:
+                    results[index], failure = pickle.loads(connection.recv_bytes())
+                except (EOFError, ConnectionError):
+                    self._processes[index].join(5)
+                    failure = f"it died with exit code {self._processes[index].exitcode}"
+                if failure:
+                    raise RankError(f"rank {index}: {failure}")
+        return results

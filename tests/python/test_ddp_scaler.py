@@ -1,0 +1,85 @@
+"""Loss scaling, steps that are not finite, and spikes."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from ddp_rig import Rig, assert_equal, rms
+
+SMALL_BUCKETS = {"bucket_cap_mb": 0.01}
+
+
+def scaled_step(rig, scaler, optimizer, inputs):
+    """Gives the unscaled gradients."""
+    optimizer.zero_grad()
+    scaler.scale(rig.ddp(inputs)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    return rig.gradients()
+
+
+def overflows(rank, ddp, culprit, name, value):
+    scaler = torch.amp.GradScaler(rank.device.split(":")[0], init_scale=1024, growth_interval=2)
+    scaler.get_scale = None  # It would wait for the GPU.
+    rig, twin = Rig(rank, ddp=ddp, scaler=scaler), Rig(rank, ddp=ddp)
+    optimizer = torch.optim.SGD(rig.model.parameters(), lr=1)
+    without = ("b",) if ddp.get("find_unused_parameters") else ()
+    scales = []
+    for step in range(5):
+        if step == 3:
+            before = rig.residuals(), [p.detach().clone() for p in rig.model.parameters()]
+            spoiled = rig.inputs("spoiled", without)
+            if rank.index == culprit:
+                spoiled[name].view(-1)[-1] = value
+            scaled_step(rig, scaler, optimizer, spoiled)
+            assert_equal((rig.residuals(), list(rig.model.parameters())), before)
+        scales.append(1024 if step == 0 else scaler._scale.item())
+        inputs = rig.inputs(step, without if step else ())
+        # Powers of two scale exactly, so the twin, which has no scaler and no bad step, gets the same bits.
+        assert_equal(scaled_step(rig, scaler, optimizer, inputs), twin.step(inputs))
+        rig.book_inputs(inputs)
+        rig.book_results()
+    assert scales == [1024, 1024, 2048, 1024, 1024], scales
+    assert rig.handle.stats().codec.skipped_steps == 1
+    rig.check_books()
+
+
+@pytest.mark.parametrize(
+    ("unused", "culprit", "name", "value"),
+    [(False, 1, "a", float("inf")), (False, 2, "bias", float("nan")), (True, 0, "c", -float("inf"))],
+)
+def test_a_changing_scale_and_a_skipped_step_leave_no_trace(ranks, unused, culprit, name, value):
+    ranks.run(overflows, {**SMALL_BUCKETS, "find_unused_parameters": unused}, culprit, name, value)
+
+
+def without_a_scaler(rank):
+    rig = Rig(rank, scaler=torch.amp.GradScaler("cpu", enabled=False))
+    inputs = rig.inputs(0)
+    if rank.index == 1:
+        inputs["a"][0, 0] = float("inf")
+    assert rig.step(inputs)["a"].isnan().all()
+    assert all(result.isfinite().all() for result in rig.step(rig.inputs(1)).values())
+
+
+def test_without_a_scaler_every_rank_sees_nan_once(ranks):
+    ranks.run(without_a_scaler)
+
+
+def steps_to_recover(rank, most_steps, **options):
+    """After a spike of 1000 times, how many steps leave the residual above twice its usual size."""
+    rig = Rig(rank, **options)
+    rig.steps(range(10))
+    usual = rms(rig.handle.residual("a"))
+    rig.step({name: 1000 * value for name, value in rig.inputs("spike").items()})
+    seen = torch.nn.utils.clip_grad_norm_(rig.model.parameters(), 1.0)
+    assert seen > 500 * sum(p.numel() for p in rig.model.parameters()) ** 0.5, "clipping missed the spike"
+    sizes = []
+    for step in range(most_steps):
+        sizes.append(rms(rig.handle.residual("a")) / usual)
+        rig.steps([10 + step])
+    return sum(size > 2 for size in sizes), sizes
+
+
+def test_the_residual_recovers_from_a_spike(ranks_of):
+    for steps, sizes in ranks_of(3).run(steps_to_recover, 40):
+        assert 0 < steps <= 20, sizes
