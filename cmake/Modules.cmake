@@ -17,6 +17,17 @@ function(gradwire_compile_options target)
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-lineinfo;-Xcompiler=-ffp-contract=off>")
 endfunction()
 
+# For code whose speed does not matter, which then compiles in about two thirds of the time.
+function(gradwire_optimize_lightly target)
+  target_compile_options(${target} PRIVATE "$<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O1>")
+endfunction()
+
+# gradwire_precompile(TARGET NAME): the target's C++ files get cmake/precompiled/NAME.hpp.
+function(gradwire_precompile target name)
+  target_precompile_headers(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/precompiled/${name}.hpp>")
+endfunction()
+
 # gradwire_module(NAME SOURCES ... [CUDA_SOURCES ...] [NO_CUDA_SOURCES ...] [USES targets...])
 # Makes the static library gradwire_NAME, also known as gradwire::NAME.
 function(gradwire_module name)

@@ -2,6 +2,7 @@
 
 set(GRADWIRE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (where nvcc 12 or newer is found)")
 set(GRADWIRE_NCCL AUTO CACHE STRING "Build the NCCL transport: ON, OFF, or AUTO (where CUDA and NCCL are found)")
+option(GRADWIRE_ALL_GPUS "Compile machine code for every GPU from Turing on, and not only for Hopper" OFF)
 option(GRADWIRE_MPI "Build the MPI transport" ON)
 option(GRADWIRE_LINALG "Build linear algebra (OpenBLAS, and cuBLAS with CUDA)" ON)
 option(GRADWIRE_PROGRAM "Build the gradwire program; needs MPI and linear algebra" ${PROJECT_IS_TOP_LEVEL})
@@ -36,8 +37,16 @@ if(GRADWIRE_CUDA)
       set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
     endif()
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      # Machine code for Hopper; the driver compiles the PTX for every other GPU from Turing on.
-      set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
+      if(GRADWIRE_ALL_GPUS)
+        # Code runs on later GPUs of its major version too. For newer ones the driver compiles Hopper's PTX.
+        set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+        if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+          list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+        endif()
+      else()
+        # Machine code for Hopper; the driver compiles the PTX for every other GPU from Turing on.
+        set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
+      endif()
     endif()
     enable_language(CUDA)
     if(CMAKE_VERSION VERSION_LESS 3.25.2)

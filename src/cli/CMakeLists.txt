@@ -10,6 +10,12 @@ add_executable(gradwire_program)
 set_target_properties(gradwire_program PROPERTIES OUTPUT_NAME gradwire)
 target_include_directories(gradwire_program PRIVATE "${PROJECT_SOURCE_DIR}/src")
 gradwire_compile_options(gradwire_program)
+gradwire_precompile(gradwire_program program)
+
+# The commands parse and report. Their modules do the work, apart from these files, which pass over gradients.
+gradwire_optimize_lightly(gradwire_program)
+set_source_files_properties(bench/contender.cpp bench/exchange_rows.cpp replay/outcome.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
 
 # gradwire_program_sources(SOURCES ... [CUDA_SOURCES ...] [NO_CUDA_SOURCES ...] [USES targets...])
 # Adds to bin/gradwire. A subcommand's folder calls it too.

@@ -7,8 +7,6 @@ target_compile_definitions(message_file_test
   PRIVATE GRADWIRE_SAMPLE_FILE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.gw")
 
 # End-to-end tests of the program. The interpreter needs pytest and NumPy.
-find_package(Python3 REQUIRED COMPONENTS Interpreter)
-
 add_executable(stalled_job stalled_job.cpp)
 set_target_properties(stalled_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")
 target_include_directories(stalled_job PRIVATE "${PROJECT_SOURCE_DIR}/src")
@@ -21,11 +19,19 @@ target_include_directories(faults PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(faults PRIVATE gradwire::mpi)
 gradwire_compile_options(faults)
 
-set(pytest "${Python3_EXECUTABLE}" -B -m pytest -q -rs -p no:cacheprovider "${CMAKE_CURRENT_SOURCE_DIR}")
-add_test(NAME cli COMMAND ${pytest} -k "not cuda")
-add_test(NAME cli.cuda COMMAND ${pytest} -k cuda)
-set_tests_properties(cli cli.cuda PROPERTIES
+# On the CPU each file is a test, so that CTest can run them side by side.
+set(pytest "${Python3_EXECUTABLE}" -B -m pytest -q -rs -p no:cacheprovider)
+add_test(NAME cli.cuda COMMAND ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}" -k cuda)
+set(tests cli.cuda)
+file(GLOB files CONFIGURE_DEPENDS test_*.py)
+foreach(file IN LISTS files)
+  string(REGEX REPLACE ".*/test_(.+)\\.py" "cli.\\1" test "${file}")
+  add_test(NAME ${test} COMMAND ${pytest} "${file}" -k "not cuda")
+  list(APPEND tests ${test})
+endforeach()
+set_tests_properties(${tests} PROPERTIES
   ENVIRONMENT "GRADWIRE_PROGRAM=$<TARGET_FILE:gradwire_program>;GRADWIRE_MPIRUN=${MPIEXEC_EXECUTABLE}"
   SKIP_RETURN_CODE 77
   TIMEOUT 900)
 set_tests_properties(cli.cuda PROPERTIES LABELS gpu)
+set_tests_properties(cli.failure PROPERTIES RUN_SERIAL ON)  # Its jobs must start within a short timeout.

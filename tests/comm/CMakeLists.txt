@@ -1,6 +1,6 @@
 add_library(gradwire_test_ranks STATIC ../support/ranks.cpp)
 target_link_libraries(gradwire_test_ranks PUBLIC gradwire_test_support gradwire::comm gradwire::nccl)
-gradwire_compile_options(gradwire_test_ranks)
+gradwire_test_options(gradwire_test_ranks)
 if(GRADWIRE_MPI)
   target_sources(gradwire_test_ranks PRIVATE ../support/ranks_main.cpp ../support/ranks_mpi.cpp)
   target_link_libraries(gradwire_test_ranks PUBLIC gradwire::mpi)

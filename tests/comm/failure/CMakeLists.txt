@@ -14,6 +14,7 @@ endif()
 
 add_test(NAME comm.failure.mpi COMMAND failure_test --gtest_filter=MpiJob.*)
 gradwire_mpi_properties(comm.failure.mpi)
+set_tests_properties(comm.failure.mpi PROPERTIES RUN_SERIAL ON)  # Its ranks wait only 1 s for each other.
 foreach(call start all_to_all all_gather all_reduce all_gather_host average)
   add_test(NAME comm.failure.nccl_cuda.${call} COMMAND failure_test --gtest_filter=cuda/*_${call})
   set_tests_properties(comm.failure.nccl_cuda.${call} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 600)

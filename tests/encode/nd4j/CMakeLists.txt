@@ -1,6 +1,6 @@
 add_library(nd4j_test_rig STATIC reference.cpp rig.cpp)
 target_link_libraries(nd4j_test_rig PUBLIC gradwire_test_support gradwire::nd4j)
-gradwire_compile_options(nd4j_test_rig)
+gradwire_test_options(nd4j_test_rig)
 
 gradwire_test(nd4j
   SOURCES bad_input_test.cpp codec_test.cpp vectors_test.cpp

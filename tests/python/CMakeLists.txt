@@ -1,0 +1,28 @@
+# Tests of the Python package. An ordinary interpreter cannot load a sanitized library.
+if(GRADWIRE_SANITIZE)
+  return()
+endif()
+
+set(pytest "${GRADWIRE_TORCH_PYTHON}" -B -m pytest -q -rs -p no:cacheprovider)
+set(install_test "${CMAKE_CURRENT_SOURCE_DIR}/test_install.py")
+set(in_checkout ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}" "--ignore=${install_test}")
+
+add_test(NAME python COMMAND ${in_checkout} -k "not cuda")
+add_test(NAME python.cuda COMMAND ${in_checkout} -k cuda)
+set_tests_properties(python python.cuda PROPERTIES
+  ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/python;GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire_capi>")
+set_tests_properties(python PROPERTIES COST 100)
+set_tests_properties(python.cuda PROPERTIES LABELS gpu)
+
+# With this build's flags, so that a compiler cache has the wheel's objects already.
+add_test(NAME python.install COMMAND ${pytest} "${install_test}")
+set_tests_properties(python.install PROPERTIES ENVIRONMENT
+  "CMAKE_ARGS=-DGRADWIRE_CUDA=${GRADWIRE_HAS_CUDA} -DGRADWIRE_ALL_GPUS=OFF -DGRADWIRE_WERROR=${GRADWIRE_WERROR}")
+
+# A test that lacks PyTorch or a framework skips itself, and then the whole counts as skipped, unless something
+# failed: pytest's last line names failures first and errors last.
+set_tests_properties(python python.install PROPERTIES SKIP_REGULAR_EXPRESSION
+  "could not import.*\n([0-9]+ passed, )?[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")
+set_tests_properties(python.cuda PROPERTIES SKIP_REGULAR_EXPRESSION
+  "\n[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")
+set_tests_properties(python python.cuda python.install PROPERTIES TIMEOUT 900)
