@@ -1,4 +1,5 @@
-"""A text corpus made from the Python sources on this machine. Run it alone to fill the cache.
+#!/usr/bin/env python3
+"""Makes a text corpus of the Python sources on this machine, and saves its tokens.
 
 The same files give the same tokens. Machines with other packages get another corpus, and so other losses.
 """
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+DEFAULT_PATH = Path(__file__).resolve().parents[2] / "build" / "corpus.npz"
 VOCABULARY = 4096
 END_OF_FILE = "<|end of file|>"
 LARGEST_FILE_BYTES = 200_000  # Larger files are mostly generated tables.
@@ -88,43 +90,34 @@ def build(folders: list[Path], megabytes: float) -> Corpus:
     return Corpus(tokenize(tokenizer, train), tokenize(tokenizer, texts[::HELD_OUT_EVERY]))
 
 
-def load(cache: Path, folders: list[Path], megabytes: float) -> Corpus:
-    """Builds the corpus on first use. Later changes inside the folders do not renew it."""
-    folders = [folder.resolve() for folder in folders]
-    key = hashlib.sha256(repr((list(map(str, folders)), float(megabytes), VOCABULARY)).encode()).hexdigest()
-    path = cache / f"corpus-{key[:12]}.npz"
+def save(corpus: Corpus, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile(dir=path.parent, delete=False) as partial:
+        np.savez_compressed(partial, train=corpus.train, held_out=corpus.held_out)
+    Path(partial.name).replace(path)
+
+
+def load(path: Path) -> Corpus:
     if not path.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        corpus = build(folders, megabytes)
-        with NamedTemporaryFile(dir=cache, delete=False) as partial:
-            np.savez(partial, train=corpus.train, held_out=corpus.held_out)
-        Path(partial.name).replace(path)
+        raise ValueError(f"there is no corpus at {path}; bench/quality/corpus.py makes one")
     with np.load(path) as arrays:
         return Corpus(arrays["train"], arrays["held_out"])
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")]
-    cache = Path(__file__).resolve().parents[2] / "build" / "corpus"
-    parser.add_argument("--cache", type=Path, default=cache, help="where tokens are kept (build/corpus)")
-    parser.add_argument(
-        "--sources",
-        type=Path,
-        nargs="+",
-        default=installed,
-        help="folders (this Python's library and packages)",
-    )
-    parser.add_argument("--megabytes", type=float, default=70, help="of text, at most (70)")
-
-
 def main() -> None:
+    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")]
     parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    add = parser.add_argument
+    add("--out", type=Path, default=DEFAULT_PATH, help="(build/corpus.npz)")
+    add("--sources", type=Path, nargs="+", default=installed, help="folders (this Python's libraries)")
+    add("--megabytes", type=float, default=70, help="of text, at most (70)")
     args = parser.parse_args()
     try:
-        print(load(args.cache, args.sources, args.megabytes).describe())
+        corpus = build(args.sources, args.megabytes)
+        save(corpus, args.out)
     except (OSError, ValueError) as error:
         sys.exit(f"{parser.prog}: {error}")
+    print(corpus.describe())
 
 
 if __name__ == "__main__":

@@ -1,48 +1,38 @@
-"""A GPT in which workers are a batch dimension, so that one backward pass gives each its own gradient.
-
-It has learned positions, a tied embedding, RMS norms without gains (on queries and keys too) and no biases.
-"""
+"""Models in which workers are a batch dimension, so that one backward pass gives each its own gradient."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from corpus import VOCABULARY
-
-INITIAL_STD = 0.02
-
-
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.bmm(x, weight.mT)
-
-
-def normalize(x: Tensor) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], eps=1e-6)
+EXAMPLES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Gpt:
-    """The architecture. Its parameters lie end to end in one vector, which the caller owns."""
+class Examples:
+    """An example is a row, whose last element is a target."""
 
-    layers: int = 4
-    width: int = 384
-    heads: int = 6
-    context: int = 256
+    train: Tensor
+    held_out: Tensor
+    digest: str
 
-    def shapes(self) -> dict[str, tuple[int, int]]:
-        """Matrices are (outputs, inputs), as in torch.nn.Linear."""
-        width = self.width
-        shapes = {"embedding": (VOCABULARY, width), "positions": (self.context, width)}
-        for layer in range(self.layers):
-            shapes[f"{layer}.attention.in"] = (3 * width, width)
-            shapes[f"{layer}.attention.out"] = (width, width)
-            shapes[f"{layer}.mlp.in"] = (4 * width, width)
-            shapes[f"{layer}.mlp.out"] = (width, 4 * width)
-        return shapes
+
+class Model(ABC):
+    """An architecture. Its parameters lie end to end in one vector, which the caller owns."""
+
+    @abstractmethod
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Outputs come first, as in torch.nn."""
+
+    @abstractmethod
+    def initial_std(self, name: str) -> float: ...
+
+    @abstractmethod
+    def predict(self, weights: dict[str, Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits and targets. Those, the weights and the batch all have workers as their first dimension."""
 
     def size(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
@@ -54,46 +44,37 @@ class Gpt:
         return {name: part.unflatten(-1, shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
     def initial_parameters(self, generator: torch.Generator) -> Tensor:
-        flat = torch.randn(self.size(), generator=generator) * INITIAL_STD
+        flat = torch.randn(self.size(), generator=generator)
         for name, weight in self.split(flat).items():
-            if name.endswith(".out"):
-                weight.div_(math.sqrt(2 * self.layers))
+            weight.mul_(self.initial_std(name))
         return flat
 
-    def attend(self, qkv: Tensor) -> Tensor:
-        query, key, value = qkv.view(-1, self.context, 3, self.heads, self.width // self.heads).unbind(2)
-        by_head = [part.transpose(1, 2) for part in (normalize(query), normalize(key), value)]
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-            mixed = functional.scaled_dot_product_attention(*by_head, is_causal=True)
-        return mixed.transpose(1, 2).reshape(len(qkv), -1, self.width)
-
-    def losses(self, weights: dict[str, Tensor], tokens: Tensor) -> Tensor:
-        """Each worker's mean loss, in bfloat16 on a GPU.
-
-        Weights are (workers, outputs, inputs), and tokens are (workers, sequences, context + 1).
-        """
-        workers, sequences, _ = tokens.shape
-        inputs, targets = tokens[..., :-1].flatten(1), tokens[..., 1:].flatten()
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda, cache_enabled=False):
-            x = weights["embedding"].gather(1, inputs.unsqueeze(2).expand(-1, -1, self.width))
-            x = (x.unflatten(1, (sequences, self.context)) + weights["positions"].unsqueeze(1)).flatten(1, 2)
-            for layer in range(self.layers):
-                mixed = self.attend(linear(normalize(x), weights[f"{layer}.attention.in"]))
-                x = x + linear(mixed, weights[f"{layer}.attention.out"])
-                hidden = functional.gelu(linear(normalize(x), weights[f"{layer}.mlp.in"]))
-                x = x + linear(hidden, weights[f"{layer}.mlp.out"])
-            logits = linear(normalize(x), weights["embedding"])
-        per_token = functional.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="none")
-        return per_token.view(workers, -1).mean(1)
-
-    def backward(self, parameters: Tensor, tokens: Tensor, gradients: Tensor) -> Tensor:
-        """Writes each worker's gradient into its row of `gradients`, and returns the mean loss."""
+    def backward(self, parameters: Tensor, batch: Tensor, gradients: Tensor) -> None:
+        """Writes the gradient of each worker's mean loss into its row of `gradients`."""
         weights = {
-            name: weight.expand(len(tokens), -1, -1).detach().requires_grad_()
+            name: weight.expand(len(batch), *weight.shape).detach().requires_grad_()
             for name, weight in self.split(parameters).items()
         }
-        losses = self.losses(weights, tokens)
-        found = torch.autograd.grad(losses.sum(), list(weights.values()))
+        total = mean_loss(*self.predict(weights, batch)) * len(batch)
+        found = torch.autograd.grad(total, list(weights.values()))
         for target, gradient in zip(self.split(gradients).values(), found, strict=True):
             target.copy_(gradient)
-        return losses.detach().mean()
+
+    def score(self, parameters: Tensor, examples: Tensor) -> Tensor:
+        """The mean loss, in nats, and the accuracy."""
+        weights = self.split(parameters.unsqueeze(0))
+        sums = []
+        for part in examples.split(EXAMPLES_AT_ONCE):
+            logits, targets = self.predict(weights, part.unsqueeze(0))
+            accuracy = (logits.argmax(-1) == targets).float().mean()
+            sums.append(torch.stack([mean_loss(logits, targets), accuracy]) * len(part))
+        return torch.stack(sums).sum(0) / len(examples)
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.bmm(x, weight.mT)
+
+
+def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    # The built-in mean runs in a single block on a GPU.
+    return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").mean()

@@ -1,0 +1,92 @@
+#!/usr/bin/env python3
+"""Times a DDP step of GPT-2 (124M) on 2 emulated hosts, which share one GPU, with each way to average.
+
+    bench/step_time.py --out step_time.jsonl
+    bench/step_time.py --out trial.jsonl --small --device cpu --gbit 1
+
+Each measurement is added to the file, and those that are there already are skipped. The exit status is 1 if
+one failed or left replicas unequal. bench/training_report.py makes tables and plots from the file.
+"""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from quality import results
+
+BENCH = Path(__file__).resolve().parent
+METHODS = ("none", "gradwire", "bfloat16", "float32", "powersgd")
+HOSTS = 2
+SHORTEST_LAUNCH_SECONDS = 10
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("--out", type=Path, required=True, help="a file of JSON lines")
+    add("--gbit", type=float, nargs="+", default=[10, 1, 25], help="the links' rates (10 1 25)")
+    add("--methods", choices=METHODS, nargs="+", default=METHODS, help="(all)")
+    add("--seconds", type=float, default=600, help="when to stop (600)")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="(cuda)")
+    add("--small", action="store_true", help="a tiny model, for a trial")
+    arguments = parser.parse_args()
+    if not all(0 < value < math.inf for value in (arguments.seconds, *arguments.gbit)):
+        parser.error("--seconds and --gbit must be above zero")
+    return arguments
+
+
+def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], seconds: float) -> None:
+    command = [str(BENCH.parent / "launch/cluster"), f"--hosts={HOSTS}", f"--rate={gbit:g}gbit", "--"]
+    command += [sys.executable, "-m", "steps.rank", *methods, f"--out={arguments.out}", f"--gbit={gbit}"]
+    command += [f"--device={arguments.device}", *["--small"] * arguments.small]
+    path = os.pathsep.join(filter(None, [str(BENCH), os.environ.get("PYTHONPATH")]))
+    try:
+        environment = os.environ | {"PYTHONPATH": path}
+        subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, timeout=seconds, check=False)
+    except subprocess.TimeoutExpired:
+        print(f"{gbit:g} Gbit/s: out of time", file=sys.stderr)
+
+
+def missing(path: Path, gbit: float, methods: list[str]) -> list[str]:
+    done = {row["method"] for row in results.read(path) if row["gbit"] == gbit}
+    return [method for method in methods if method not in done]
+
+
+def measure(arguments: argparse.Namespace) -> list[str]:
+    """Returns what went wrong. A method that fails ends its launch, so the next launch takes the others."""
+    deadline = time.monotonic() + arguments.seconds
+    methods = list(dict.fromkeys(arguments.methods))
+    problems = []
+    arguments.out.touch()
+    for gbit in arguments.gbit:
+        while left := missing(arguments.out, gbit, methods):
+            if (seconds := deadline - time.monotonic()) < SHORTEST_LAUNCH_SECONDS:
+                print(f"{gbit:g} Gbit/s: no time for {', '.join(left)}", file=sys.stderr)
+                break
+            launch(arguments, gbit, left, seconds)
+            if (unfinished := missing(arguments.out, gbit, left)) and time.monotonic() < deadline:
+                problems.append(f"{unfinished[0]} failed at {gbit:g} Gbit/s, and was not tried again")
+                if unfinished[0] == "none":
+                    return problems  # The launch itself does not work.
+                methods.remove(unfinished[0])
+    for row in results.read(arguments.out):
+        if not row["finite"] or (row["method"] != "none" and not row["replicas_equal"]):
+            problems.append(f"{row['method']} left unequal or non-finite replicas at {row['gbit']:g} Gbit/s")
+    return problems
+
+
+def main() -> None:
+    try:
+        problems = measure(parse_arguments())
+    except (OSError, ValueError) as error:
+        problems = [str(error)]
+    if problems:
+        sys.exit("\n".join(f"step_time.py: {problem}" for problem in problems))
+
+
+if __name__ == "__main__":
+    main()

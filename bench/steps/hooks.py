@@ -1,0 +1,45 @@
+"""The ways to average DDP's gradients."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import gradwire.torch
+
+POWER_SGD_RANK = 4
+POWER_SGD_START = 2  # The earliest that PyTorch allows: DDP's buckets have settled by then.
+
+
+def install_bfloat16(model: DistributedDataParallel) -> None:
+    # PyTorch refuses the hook on the CPU by its name.
+    def hook(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        return default_hooks.bf16_compress_hook(state, bucket)
+
+    model.register_comm_hook(None, hook)
+
+
+def install_power_sgd(model: DistributedDataParallel) -> None:
+    """Its uncompressed first steps are not timed, and take seconds on a slow link. Zeros stand in."""
+
+    def hook(
+        state: powerSGD_hook.PowerSGDState, bucket: dist.GradBucket
+    ) -> torch.futures.Future[torch.Tensor]:
+        if state.iter >= POWER_SGD_START:
+            return powerSGD_hook.powerSGD_hook(state, bucket)
+        state.maybe_increase_iter(bucket)
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer().zero_())
+        return future
+
+    model.register_comm_hook(powerSGD_hook.PowerSGDState(None, POWER_SGD_RANK, POWER_SGD_START), hook)
+
+
+INSTALLERS: dict[str, Callable[[DistributedDataParallel], object]] = {
+    "float32": lambda model: None,
+    "gradwire": gradwire.torch.attach,
+    "bfloat16": install_bfloat16,
+    "powersgd": install_power_sgd,
+}

@@ -1,0 +1,80 @@
+"""Tables and targets from step_time.py's rows."""
+
+from quality.study import Row
+
+from .markdown import Target, figure, table
+
+LABELS = {
+    "none": "No communication",
+    "gradwire": "gradwire, 1 bit",
+    "bfloat16": "bf16 hook",
+    "powersgd": "PowerSGD hook, rank 4",
+    "float32": "float32 all-reduce",
+}
+
+
+def milliseconds(rows: list[Row], method: str, gbit: float) -> float | None:
+    return next((row["milliseconds"] for row in rows if (row["method"], row["gbit"]) == (method, gbit)), None)
+
+
+def rates_of(rows: list[Row]) -> list[float]:
+    return sorted({row["gbit"] for row in rows})
+
+
+def first_of_each(rows: list[Row]) -> dict[str, Row]:
+    first = {row["method"]: row for row in reversed(rows)}
+    return {method: first[method] for method in LABELS if method in first}
+
+
+def times_table(rows: list[Row]) -> str:
+    rates = rates_of(rows)
+    lines = []
+    for method, first in first_of_each(rows).items():
+        times = [figure(milliseconds(rows, method, gbit), "{:,.0f} ms") for gbit in rates]
+        equal = all(row["replicas_equal"] for row in rows if row["method"] == method)
+        lines.append(
+            [LABELS[method], *times, f"{first['bytes_per_step'] / 1e6:.1f}", "yes" if equal else "no"]
+        )
+    return table(["", *(f"{gbit:g} Gbit/s" for gbit in rates), "MB sent in a step", "Replicas equal"], lines)
+
+
+def defeats(rows: list[Row]) -> str:
+    """A sentence that names every way to communicate that beat gradwire."""
+    pairs = [(row, milliseconds(rows, "gradwire", row["gbit"])) for row in rows]
+    rivals = [(row, ours) for row, ours in pairs if ours and row["method"] not in ("none", "gradwire")]
+    faster = [
+        f"{LABELS[row['method']]} at {row['gbit']:g} Gbit/s"
+        for row, ours in rivals
+        if row["milliseconds"] < ours
+    ]
+    return f"Faster than gradwire here: {'; '.join(faster) or 'no other method'}." if rivals else ""
+
+
+def memory_table(rows: list[Row]) -> str:
+    first = first_of_each([row for row in rows if row["steady_memory"] is not None])
+
+    def cell(method: str, key: str) -> str:
+        row = first[method]
+        text = f"{row[key] / row['parameters']:.1f}"
+        if method != "float32" and "float32" in first:
+            text += f" ({(row[key] - first['float32'][key]) / row['parameters']:+.1f})"
+        return text
+
+    lines = []
+    for method in first:
+        peak = "" if method == "powersgd" else cell(method, "first_step_peak_memory")
+        lines.append([LABELS[method], cell(method, "steady_memory"), peak])
+    return table(["Bytes a parameter", "Between steps", "Peak of step 0"], lines)
+
+
+def targets(rows: list[Row]) -> list[Target]:
+    def ratio(over: str, under: str, gbit: float) -> float | None:
+        top, bottom = milliseconds(rows, over, gbit), milliseconds(rows, under, gbit)
+        return top / bottom if top and bottom else None
+
+    return [
+        Target("Step time over no communication, 10 Gbit/s", ratio("gradwire", "none", 10), 1.25, "{:.2f}x"),
+        Target("Speed-up over bf16, 10 Gbit/s", ratio("bfloat16", "gradwire", 10), 1.9, "{:.2f}x", True),
+        Target("Speed-up over PowerSGD, 10 Gbit/s", ratio("powersgd", "gradwire", 10), 1.9, "{:.2f}x", True),
+        Target("Speed-up over bf16, 1 Gbit/s", ratio("bfloat16", "gradwire", 1), 7, "{:.2f}x", True),
+    ]
