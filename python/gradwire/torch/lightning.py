@@ -1,0 +1,69 @@
+"""The adapter for PyTorch Lightning, under either of its names."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+import gradwire.torch
+from gradwire.torch import _frameworks
+
+__all__ = ["SharingCallback"]
+
+
+def _callback_bases() -> tuple[type, ...]:
+    """Lightning comes as two packages, and each takes only its own class of callbacks."""
+    names = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+    if not names:
+        names = ["lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"]
+    return tuple(importlib.import_module(name).Callback for name in names)
+
+
+class SharingCallback(*_callback_bases()):  # type: ignore[misc]
+    """Makes `Trainer.fit` compress its gradients. `options` are those of `gradwire.torch.attach`.
+
+    Lightning writes one file, so every checkpoint sends each rank's state, 4 bytes a parameter, to rank 0.
+    With `save_state=False` it does not, and a resumed run has lost what the ranks still owed.
+    `handle` is None until fitting begins.
+    """
+
+    def __init__(self, *, save_state: bool = True, **options: Any) -> None:
+        _frameworks.refuse_scaler(options)
+        self.handle: gradwire.torch.Handle | None = None
+        self._save_state = save_state
+        self._options = options
+        self._loaded: list[Any] | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._loaded = None
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict["ranks"]  # Lightning has not wrapped the model yet.
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        ddp = _frameworks.find_ddp(trainer.strategy.model, 'give the Trainer strategy="ddp"')
+        if getattr(trainer.strategy, "_ddp_comm_hook", None) is not None:
+            raise ValueError("the strategy has a ddp_comm_hook, and DDP takes only one")
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.handle = gradwire.torch.attach(ddp, scaler=scaler, **self._options)
+        states, self._loaded = self._loaded, None
+        if states is not None:
+            self.handle.load_state_dict(states[dist.get_rank() :: dist.get_world_size()])
+        elif trainer.ckpt_path is not None and self._save_state:
+            _frameworks.warn_of_missing_state(str(trainer.ckpt_path))
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self.handle is None or not self._save_state:
+            return
+        states = [self.handle.state_dict()]
+        if dist.get_rank() != 0:
+            dist.send_object_list(states, dst=0)
+            return
+        # One by one, since NCCL passes each through the GPU's memory.
+        for rank in range(1, dist.get_world_size()):
+            received: list[Any] = [None]
+            dist.recv_object_list(received, src=rank)
+            states += received
+        checkpoint["callbacks"][self.state_key] = {"ranks": states}

@@ -1,0 +1,103 @@
+"""Runs examples/*.py, and tests the helper that starts them under any launcher."""
+
+import contextlib
+import importlib.util
+import io
+import os
+import re
+import runpy
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from frameworks import launched
+
+from gradwire.torch.launch import _torchrun_variables
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+FRAMEWORKS = ("accelerate", "lightning", "transformers")
+DISTRIBUTED = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"toy", "numpy_codec"})
+
+
+def check_report(output):
+    accuracy, sent, dense = re.search(r"accuracy (\S+), sent (\d+) bytes in place of (\d+)", output).groups()
+    assert float(accuracy) > 0.5  # Chance gives 0.125.
+    assert 0 < int(sent) < int(dense) / 8
+
+
+def run_main(rank, name):
+    with (
+        launched(rank),
+        mock.patch.dict(os.environ, {"LOCAL_WORLD_SIZE": "2"} if name == "fsdp2" else {}),
+        mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]()
+    return output.getvalue()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", DISTRIBUTED)
+def test_it_learns_with_few_bytes(ranks_of, name, device):
+    framework = name.removeprefix("with_")
+    if framework in FRAMEWORKS and importlib.util.find_spec(framework) is None:
+        pytest.skip(f"{framework} is not installed")
+    check_report(ranks_of(4 if name == "fsdp2" else 3, device).run(run_main, name)[0])
+
+
+def test_the_codec_on_numpy(capsys):
+    runpy.run_path(str(EXAMPLES / "numpy_codec.py"), run_name="__main__")
+    bits, error = map(float, re.search(r"(\S+) bits.* error of (\S+)", capsys.readouterr().out).groups())
+    assert bits <= 1 and 0 < error < 0.2
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_one_script_runs_under_either_launcher_and_imports_no_framework(launcher):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    if launcher == "torchrun":
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+        command += ["--master-addr", "127.0.0.1", "--master-port", port]
+    elif shutil.which("mpirun"):
+        command = ["mpirun", "-np", "2", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        command += ["--mca", "oob_tcp_if_include", "lo", sys.executable]
+    else:
+        pytest.skip("there is no mpirun")
+    variables = {"MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    variables |= {"OMP_NUM_THREADS": "1", "PYTHONPROFILEIMPORTTIME": "1"}
+    job = subprocess.run(
+        ["timeout", "-k", "10", "180", *command, EXAMPLES / "ddp.py"],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert job.returncode == 0, re.sub(r"import time:.*\n", "", job.stderr)
+    check_report(job.stdout)
+    imported = set(re.findall(r"\| +(\w+)$", job.stderr, re.MULTILINE))
+    assert "gradwire" in imported and imported.isdisjoint([*FRAMEWORKS, "pytorch_lightning"])
+
+
+def test_open_mpi_on_several_hosts_needs_the_first_hosts_name():
+    numbers = {"RANK": "5", "SIZE": "8", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}
+    environment = {f"OMPI_COMM_WORLD_{name}": value for name, value in numbers.items()}
+    with pytest.raises(RuntimeError, match="MASTER_ADDR"):
+        _torchrun_variables(environment)
+    assert _torchrun_variables(environment | {"MASTER_ADDR": "first"}) == {
+        "RANK": "5",
+        "WORLD_SIZE": "8",
+        "LOCAL_RANK": "1",
+        "LOCAL_WORLD_SIZE": "2",
+        "GROUP_RANK": "2",
+        "MASTER_ADDR": "first",
+        "MASTER_PORT": "29500",
+    }
+
+
+def test_without_a_launcher_it_does_not_train_alone():
+    with pytest.raises(RuntimeError, match="torchrun"):
+        _torchrun_variables({})
