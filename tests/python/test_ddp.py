@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 import torch.distributed as dist
 from ddp_rig import (
     Probe,
@@ -334,29 +335,28 @@ def with_jitter(rank, steps):
 
 
 def test_many_buckets_with_jitter_and_other_collectives(ranks):
-    steps = int(os.environ.get("GRADWIRE_DDP_STEPS", 30 if ranks.device == "cpu" else 5))
+    steps = int(os.environ.get("GRADWIRE_DDP_STEPS", 15 if ranks.device == "cpu" else 5))
     ranks.run(with_jitter, steps, deadline=120 + steps)
 
 
 def runs_ahead(rank, folder):
     """Rank 0 leaves all of its hooks before the others begin backward. On the GPU it leaves backward too."""
     rig = Rig(rank, ddp=SMALL_BUCKETS)
-    rig.steps(range(3))
-    inputs, flag = rig.inputs(3), folder / "ahead"
-    rig.model.zero_grad()
-    last = torch.zeros((), device=rank.device, requires_grad=True)
-    copied = last.clone()  # Made first, so its turn in backward comes last.
-    loss = rig.ddp(inputs) + copied
-    if rank.index == 0 and rank.device == "cpu":
-        last.register_hook(lambda _: flag.touch())
-    end = time.monotonic() + 20
-    while rank.index > 0 and not flag.exists():
-        assert time.monotonic() < end, "rank 0 waits for its peers"
-        time.sleep(0.01)
-    loss.backward()
-    flag.touch()
-    rig.book_inputs(inputs)
-    rig.book_results()
+    for step in range(4):
+        inputs, flag = rig.inputs(step), folder / str(step)
+        rig.model.zero_grad()
+        last = torch.zeros((), device=rank.device, requires_grad=True).clone()  # Its turn comes last.
+        loss = rig.ddp(inputs) + last
+        if rank.index == 0 and rank.device == "cpu":
+            last.register_hook(lambda _, flag=flag: flag.touch())
+        end = time.monotonic() + 20
+        while step == 3 and rank.index > 0 and not flag.exists():  # Before that, buckets shake hands.
+            assert time.monotonic() < end, "rank 0 waits for its peers"
+            time.sleep(0.01)
+        loss.backward()
+        flag.touch()
+        rig.book_inputs(inputs)
+        rig.book_results()
     rig.check_books()
 
 

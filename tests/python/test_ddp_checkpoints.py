@@ -4,8 +4,9 @@ import io
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 from ddp_rig import SHAPES, Probe, Rig, assert_equal, from_all_ranks, mean_over_ranks
 
 import gradwire

@@ -7,8 +7,9 @@ import re
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 import torch.distributed as dist
 from ddp_rig import SHAPES, Probe, Rig, warnings_of
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook

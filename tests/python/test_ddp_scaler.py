@@ -2,8 +2,9 @@
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 from ddp_rig import Rig, assert_equal, rms
 
 SMALL_BUCKETS = {"bucket_cap_mb": 0.01}

@@ -93,7 +93,7 @@ class _OnGroup:
             self._tensors[key] = _borrow(span, self._device)
         return self._tensors[key]
 
-    def _on(self, stream: int) -> contextlib.AbstractContextManager[Any]:
+    def _on(self, stream: int) -> torch.cuda.StreamContext:
         """Nothing may be allocated on the GPU inside: PyTorch's cache would outlive the stream."""
         if stream == 0:
             return torch.cuda.stream(torch.cuda.default_stream(self._device))
