@@ -271,6 +271,9 @@ gradwire_status gradwire_sharer_create(gradwire_transport* transport, const grad
                                        int64_t count, const gradwire_sharer_options* options,
                                        gradwire_sharer** sharer);
 
+/* Collective, in place of create, for a rank that cannot go on. All ranks fail with `cause`, this one too. */
+gradwire_status gradwire_sharer_decline(gradwire_transport* transport, const char* cause);
+
 /* Accepts null. It waits until started buckets finish or fail, so no callback may call it. */
 void gradwire_sharer_destroy(gradwire_sharer* sharer);
 

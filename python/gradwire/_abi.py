@@ -165,6 +165,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "bucket_create": (_status, _pointer, _pointer, _count, _pointer),
     "bucket_destroy": (None, _pointer),
     "sharer_create": (_status, _pointer, _pointer, _count, _pointer, _pointer),
+    "sharer_decline": (_status, _pointer, c_char_p),
     "sharer_destroy": (None, _pointer),
     "sharer_average": (_status, _pointer, _pointer, _count, _pointer),
     "sharer_start": (_status, _pointer, _pointer, _pointer, _count, _pointer),

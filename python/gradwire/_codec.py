@@ -187,6 +187,9 @@ class Codec:
         """Frees the residuals now. It may wait for the GPU."""
         self._handle.close()
 
+    def __reduce__(self) -> str:
+        return self._handle.__reduce__()
+
     def __enter__(self) -> "Codec":
         return self
 

@@ -18,13 +18,15 @@ class Life:
         self.transport: Transport | None = transport
         self.loss_scale: object = None
         self.started: list[object] = []  # The arrays of the step in progress.
+        self._ending = threading.Lock()  # A second end must not release what the first still waits for.
         _lives.add(self)
 
     def end(self) -> None:
         """Waits until started buckets finish or fail."""
-        self.handle.close()
-        self.transport = self.loss_scale = None
-        self.started = []
+        with self._ending:
+            self.handle.close()
+            self.transport = self.loss_scale = None
+            self.started = []
         _lives.discard(self)
 
     def end_without_waiting(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

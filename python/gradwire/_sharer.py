@@ -1,5 +1,6 @@
 """Averaging gradients over ranks."""
 
+import contextlib
 import ctypes
 import os
 from collections.abc import Iterable, Sequence
@@ -51,25 +52,32 @@ class Sharer:
         track_dropped: bool = False,
         threads: int = 0,
     ) -> None:
-        self._tensors = Tensors(tensors)
-        self._reader = Reader(transport.device)
-        self._gradients = Views("gradient", self._tensors.names, written=True)
-        self._life = Life(transport)
-        self.tensors = self._tensors.specs
-        self.rank, self.size, self.device = transport.rank, transport.size, transport.device
-        options = _abi.SharerOptions(
-            codec=ctypes.pointer(codec_options(bits, guard, rounding, decay, step, track_dropped, threads)),
-            nd4j=None if nd4j is None else ctypes.pointer(_records.nd4j_options(nd4j)),
-            loss_scale=None if loss_scale is None else self._keep_loss_scale(loss_scale),
-            node=None if node is None else ctypes.pointer(ctypes.c_int32(integer("node", node))),
-            exchange=choice("exchange", exchange, _abi.EXCHANGES),
-            rollback=bool(rollback),
-        )
         if transport._closing is not None:
             transport._closing.join()
-        specs, made = self._tensors.to_c(), byref(self._life.handle.pointer)
+        self.rank, self.size, self.device = transport.rank, transport.size, transport.device
+        self._reader = Reader(transport.device)
+        self._life = Life(transport)
         with transport._handle as pointer:
+            try:
+                self._tensors = Tensors(tensors)
+                specs = self._tensors.to_c()
+                codec = codec_options(bits, guard, rounding, decay, step, track_dropped, threads)
+                options = _abi.SharerOptions(
+                    codec=ctypes.pointer(codec),
+                    nd4j=None if nd4j is None else ctypes.pointer(_records.nd4j_options(nd4j)),
+                    loss_scale=None if loss_scale is None else self._keep_loss_scale(loss_scale),
+                    node=None if node is None else ctypes.pointer(ctypes.c_int32(integer("node", node))),
+                    exchange=choice("exchange", exchange, _abi.EXCHANGES),
+                    rollback=bool(rollback),
+                )
+            except Exception as error:
+                with contextlib.suppress(Error):
+                    transport._call("sharer_decline", pointer, str(error).encode(errors="replace"))
+                raise
+            made = byref(self._life.handle.pointer)
             transport._call("sharer_create", pointer, specs, len(specs), byref(options), made)
+        self.tensors = self._tensors.specs
+        self._gradients = Views("gradient", self._tensors.names, written=True)
 
     def _keep_loss_scale(self, scale: object) -> int:
         address, elements, _ = self._reader.span(scale, "loss_scale", ["float32"], written=False)
@@ -100,8 +108,14 @@ class Sharer:
     def bucket(self, names: Iterable[str]) -> Bucket:
         """Collective. Groups tensors for start. Buckets may overlap, and may be made at any time."""
         made = Bucket(names)
-        indices = (ctypes.c_int64 * len(made.names))(*map(self._tensors.index, made.names))
-        self._call("bucket_create", indices, len(indices), byref(made._handle.pointer))
+        pointer = byref(made._handle.pointer)
+        try:
+            indices = [self._tensors.index(name) for name in made.names]
+        except Error:
+            with contextlib.suppress(Error):  # An index past the end makes the peers fail too.
+                self._call("bucket_create", byref(ctypes.c_int64(len(self.tensors))), 1, pointer)
+            raise
+        self._call("bucket_create", (ctypes.c_int64 * len(indices))(*indices), len(indices), pointer)
         return made
 
     def start(self, bucket: Bucket, gradients: Iterable[object], *, stream: int | None = None) -> None:
@@ -213,6 +227,9 @@ class Sharer:
     def close(self) -> None:
         """Frees the residuals now. In mid-step it waits until the started buckets finish or fail."""
         self._life.end()
+
+    def __reduce__(self) -> str:
+        return self._life.handle.__reduce__()
 
     def __enter__(self) -> "Sharer":
         return self

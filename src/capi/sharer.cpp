@@ -149,6 +149,14 @@ gradwire_status gradwire_sharer_create(gradwire_transport* transport, const grad
   });
 }
 
+gradwire_status gradwire_sharer_decline(gradwire_transport* transport, const char* cause) {
+  return guarded([&] {
+    gw::comm::succeed_or_fail_together(*required(transport, "transport").transport, [&] {
+      gw::fail(gw::ErrorCode::invalid_argument, &required(cause, "cause"));
+    });
+  });
+}
+
 void gradwire_sharer_destroy(gradwire_sharer* sharer) { delete sharer; }
 
 gradwire_status gradwire_sharer_average(gradwire_sharer* sharer, const gradwire_view* gradients,

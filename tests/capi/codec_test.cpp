@@ -6,8 +6,8 @@
 #include <random>
 #include <thread>
 
+#include "capi/checks.hpp"
 #include "core/floats.hpp"
-#include "gradwire/gradwire.h"
 #include "support/devices.hpp"
 #include "support/heap_counter.hpp"
 
@@ -17,16 +17,8 @@ namespace {
 using Handle = std::unique_ptr<gradwire_codec, decltype(&gradwire_codec_destroy)>;
 
 constexpr std::int64_t elements = 50'000;
-constexpr gradwire_device cpu{GRADWIRE_CPU, 0};
 constexpr std::array<gradwire_tensor_spec, 2> tensors{
     {{"weight", elements, GRADWIRE_FLOAT32}, {"embedding", elements, GRADWIRE_BFLOAT16}}};
-
-void expect_ok(gradwire_status status) { EXPECT_EQ(status, GRADWIRE_OK) << gradwire_last_error(); }
-
-void expect_refused(gradwire_status status, const char* cause) {
-  EXPECT_EQ(status, GRADWIRE_ERROR_INVALID_ARGUMENT) << cause;
-  EXPECT_THAT(gradwire_last_error(), testing::HasSubstr(cause));
-}
 
 Handle create(Device device, const gradwire_codec_options* options) {
   gradwire_codec* codec = nullptr;
@@ -189,12 +181,20 @@ TEST(CInterface, AFailedCreationGivesNullAndTheCause) {
   EXPECT_THAT(gradwire_last_error(), testing::HasSubstr("cuda:999"));
 }
 
-/// A struct as a later release might declare it.
-template <class Struct>
-struct Newer {
-  Struct known{.size = sizeof(Newer)};
-  std::int64_t added = 0;
-};
+TEST(CInterface, ZeroedOptionsAreTheDefaults) {
+  const gradwire_codec_options zeroed{.size = sizeof zeroed};
+  const Codec twin(Device::cpu(), {{"weight", elements}, {"embedding", elements, DType::bfloat16}});
+  EXPECT_EQ(message_bytes(create(Device::cpu(), &zeroed)), twin.message_bytes());
+  EXPECT_EQ(gradwire_version(), version());
+}
+
+TEST(CInterface, OlderOptionsAreNotReadPastTheirEnd) {
+  gradwire_codec_options options{.size = offsetof(gradwire_codec_options, rounding), .rounding = 99};
+  EXPECT_NE(create(Device::cpu(), &options), nullptr);
+  options.size = sizeof options;
+  gradwire_codec* codec = nullptr;
+  expect_refused(gradwire_codec_create(cpu, tensors.data(), 2, &options, &codec), "unknown rounding 99");
+}
 
 TEST(CInterface, NewerOptionsWorkUntilTheySetAnUnknownField) {
   Newer<gradwire_codec_options> options;

@@ -1,0 +1,213 @@
+"""gradwire.Sharer against NumPy, with 3 or 4 ranks on threads."""
+
+import numpy as np
+import pytest
+from thread_ranks import (
+    DEADLINE,
+    AllFour,
+    OnCuda,
+    OnlyAllToAll,
+    Queued,
+    on_all,
+    torch_with_gpu,
+    transports_over,
+)
+
+from gradwire import Error, ErrorCode, Nd4jOptions, Resumed, Sharer, TensorSpec, in_process_transports
+
+SPECS = [TensorSpec("weight", 70_001), TensorSpec("other", 9_000), TensorSpec("bias", 7)]
+NAMES = [spec.name for spec in SPECS]
+
+
+def gradients(rank, step=0):
+    random = np.random.default_rng([rank, step])
+    return [random.standard_normal(spec.elements, np.float32) for spec in SPECS]
+
+
+def step_of(sharer, step=0):
+    arrays = gradients(sharer.rank, step)
+    sharer.average(arrays)
+    return np.concatenate(arrays)
+
+
+def owed(sharer):
+    return np.concatenate([sharer.residual(name) for name in NAMES])
+
+
+def in_process(ranks=3):
+    return in_process_transports(ranks, timeout=DEADLINE)
+
+
+def with_sharers(body, transports=None, **options):
+    return on_all(transports or in_process(), lambda each: body(Sharer(each, SPECS, threads=1, **options)))
+
+
+@pytest.mark.parametrize("exchange", ["gather", "sharded", "two-level", "dense"])
+@pytest.mark.parametrize(
+    "kind", ["cpu", OnlyAllToAll, AllFour, Queued, "cuda:0", pytest.param(OnCuda, id="cuda")]
+)
+def test_ranks_agree_and_nothing_is_lost(kind, exchange):
+    torch = torch_with_gpu() if kind in ("cuda:0", OnCuda) else None
+    ranks = 4 if exchange == "two-level" else 3
+
+    def train(transport):
+        with Sharer(transport, SPECS, exchange=exchange, node=transport.rank // 2, threads=1) as sharer:
+            assert sharer.route().exchange == exchange
+            buckets, delivered = [sharer.bucket(["bias", "other"]), sharer.bucket(["weight"])], 0
+            for step in range(4):
+                arrays = gradients(transport.rank, step)
+                if torch:
+                    arrays = [torch.from_numpy(each).cuda() for each in arrays]
+                if step % 2:
+                    sharer.start(buckets[0], arrays[:0:-1])
+                    sharer.start(buckets[1], arrays[:1])
+                    sharer.wait()
+                else:
+                    sharer.average(arrays)
+                delivered += np.concatenate([each.cpu().numpy() if torch else each for each in arrays])
+            return delivered, owed(sharer), sharer.stats()
+
+    transports = (
+        in_process_transports(ranks, kind, DEADLINE)
+        if isinstance(kind, str)
+        else transports_over(kind, ranks)
+    )
+    delivered, residuals, stats = zip(*on_all(transports, train), strict=True)
+    given = sum(np.concatenate(gradients(rank, step)) for rank in range(ranks) for step in range(4))
+    for each in delivered[1:]:
+        np.testing.assert_array_equal(each, delivered[0])
+    np.testing.assert_allclose(delivered[0] + sum(residuals) / ranks, given / ranks, atol=1e-4)
+    assert np.corrcoef(delivered[0], given)[0, 1] > 0.6
+    assert stats[0].steps == 4
+    assert (stats[0].bytes_sent < stats[0].dense_bytes / 10) == (exchange != "dense")
+
+
+def test_reduce_scatter_fills_each_ranks_shard():
+    def body(sharer):
+        return step_of(sharer), owed(sharer), sharer.shard("weight", sharer.rank)
+
+    results, residuals, shards = zip(*with_sharers(body, exchange="reduce-scatter"), strict=True)
+    mean = np.concatenate([result[shard] for result, shard in zip(results, shards, strict=True)])
+    given = sum(gradients(rank)[0] for rank in range(3))
+    np.testing.assert_allclose(3 * mean + sum(residuals)[: given.size], given, atol=1e-4)
+
+
+def test_nd4j_sends_whole_thresholds():
+    options = Nd4jOptions(policy="fixed", threshold=2.0, clip_period=0, sum=True)
+    signs = np.random.default_rng(0).integers(-1, 2, (3, 5000)).astype(np.float32)
+
+    def body(transport):
+        sharer, values = Sharer(transport, [TensorSpec("w", 5000)], nd4j=options), 2.5 * signs[transport.rank]
+        sharer.average([values])
+        np.testing.assert_array_equal(values, 2 * signs.sum(axis=0))
+        np.testing.assert_array_equal(sharer.residual("w"), 0.5 * signs[transport.rank])
+        return sharer.stats()
+
+    stats = on_all(in_process(), body)[0]
+    assert stats.nd4j_threshold == 2
+
+
+def test_the_loss_scale_is_read_at_each_step():
+    def body(transport):
+        scale = np.ones(1, np.float32)
+        sharer, arrays = Sharer(transport, SPECS, loss_scale=scale), gradients(transport.rank)
+        scale[0] = 1024
+        for each in arrays:
+            each *= scale
+        sharer.average(arrays)
+        return np.concatenate(arrays) / 1024 + owed(sharer) - np.concatenate(gradients(transport.rank))
+
+    np.testing.assert_allclose(sum(on_all(in_process(), body)), 0, atol=1e-4)
+
+
+def test_a_step_can_be_rolled_back_or_given_back():
+    def body(sharer):
+        first = step_of(sharer)
+        sharer.roll_back()
+        assert not owed(sharer).any()
+        np.testing.assert_array_equal(step_of(sharer), first)
+        sharer.give_back("weight", first[: SPECS[0].elements])
+        return sharer.residual("weight") - gradients(sharer.rank)[0]
+
+    np.testing.assert_allclose(sum(with_sharers(body, rollback=True)), 0, atol=1e-4)
+
+
+def test_a_run_resumes_exactly_from_memory_and_from_files(tmp_path):
+    def first(sharer):
+        assert sharer.load(tmp_path) is None
+        step_of(sharer)
+        sharer.save(tmp_path, b"\0rank %d" % sharer.rank)
+        return sharer.state(), step_of(sharer, 1)
+
+    states, wanted = zip(*with_sharers(first), strict=True)
+
+    def again(sharer):
+        assert sharer.load(tmp_path) == Resumed(3, True, b"\0rank %d" % sharer.rank)
+        np.testing.assert_array_equal(step_of(sharer, 1), wanted[0])
+        assert sharer.restore([states[sharer.rank]]) == Resumed(3, True, b"")
+        np.testing.assert_array_equal(step_of(sharer, 1), wanted[0])
+
+    with_sharers(again)
+    assert with_sharers(lambda sharer: sharer.restore(states), in_process(2))[0] == Resumed(3, False, b"")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause", "code"),
+    [
+        ({"bits": 2}, "bits", ErrorCode.MISMATCH),
+        ({"bits": 99}, "99", ErrorCode.INVALID_ARGUMENT),
+        ({"exchange": "ring"}, "not 'ring'", ErrorCode.INVALID_ARGUMENT),
+        ({"loss_scale": np.ones(2, np.float32)}, "loss_scale must have 1", ErrorCode.INVALID_ARGUMENT),
+    ],
+)
+def test_one_ranks_bad_setting_fails_on_all_and_spares_the_transport(options, cause, code):
+    def body(transport):
+        with pytest.raises(Error, match=cause) as raised:
+            Sharer(transport, SPECS, **(options if transport.rank == 1 else {}))
+        assert raised.value.code == code
+        sharer = Sharer(transport, SPECS)
+        with pytest.raises(Error, match="there is no tensor"):
+            sharer.bucket(["typo" if transport.rank == 1 else "bias"])
+        return step_of(sharer)[-7:]
+
+    np.testing.assert_allclose(
+        on_all(in_process(), body)[0], sum(gradients(rank)[2] for rank in range(3)) / 3, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+@pytest.mark.parametrize(
+    ("failure", "code"),
+    [(OSError("cable cut"), ErrorCode.TRANSPORT), (TimeoutError("cable cut"), ErrorCode.TIMEOUT)],
+)
+def test_a_collectives_exception_is_the_cause_of_the_error(failure, code, in_bucket):
+    class Failing(OnlyAllToAll):
+        def all_reduce(self, data, stream):
+            raise failure
+
+    def body(sharer):
+        if in_bucket:
+            sharer.start(sharer.bucket(NAMES), gradients(0))
+        with pytest.raises(Error, match=f"all_reduce failed on rank {sharer.rank}: .*cable cut") as raised:
+            sharer.wait() if in_bucket else step_of(sharer)
+        assert (raised.value.code, raised.value.__cause__) == (code, failure)
+        with pytest.raises(Error, match=r"failed earlier.*cable cut"):
+            step_of(sharer)
+
+    with_sharers(body, transports_over(Failing), exchange="dense")
+
+
+def test_an_interrupt_in_a_collective_stays_an_interrupt():
+    class Interrupted(OnlyAllToAll):
+        def all_to_all(self, sent, received, stream):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Sharer(transports_over(Interrupted)[0], SPECS)
+
+
+def test_a_missing_peer_is_a_timeout():
+    transports = in_process_transports(3, timeout=0.05)
+    with pytest.raises(Error, match="ranks 1 and 2") as raised:
+        Sharer(transports[0], SPECS)
+    assert raised.value.code == ErrorCode.TIMEOUT
