@@ -157,8 +157,8 @@ def test_cuda_graphs_that_take_turns_train_as_plain_launches_do(train):
     _, graphed = train(*runs, "--at-once=3", device="cuda")
     assert len(plain) == 7
     for name, row in plain.items():
-        assert row["loss"] < row["curve"][0][1] - 0.2
-        assert graphed[name]["loss"] == pytest.approx(row["loss"], rel=0.05)
+        assert row["loss"] < row["curve"][0][1] - 2
+        assert graphed[name]["loss"] == pytest.approx(row["loss"], abs=0.3)
 
 
 def test_a_study_waits_for_its_sweep_and_resumes_past_a_failed_run(train, tmp_path):
