@@ -6,6 +6,14 @@ import signal
 import sys
 from unittest import mock
 
+import ranks
+import torch
+
+# One import then serves all ranks. With CUDA, a framework might touch the driver, which no fork survives.
+if torch.version.cuda is None:
+    frameworks = ["accelerate", "lightning.pytorch", "transformers.trainer"]
+    ranks._context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", *frameworks])
+
 
 @contextlib.contextmanager
 def launched(rank):

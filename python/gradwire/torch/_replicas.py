@@ -23,7 +23,7 @@ def common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
             raise TypeError(f"{name} is a DTensor; only plain tensors, such as its to_local(), are averaged")
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16) or tensor.is_sparse:
             raise TypeError(
-                f"{name} is {tensor.dtype} in the layout {tensor.layout}, not dense float32, float16 or bfloat16"
+                f"{name} is {tensor.dtype} ({tensor.layout}), not dense float32, float16 or bfloat16"
             )
     devices = {tensor.device for tensor in tensors.values()}
     if len(devices) != 1:

@@ -78,7 +78,8 @@ class Averager:
     def commit(self) -> bool:
         """Ends the round, and says whether to use its means. All ranks get the same answer.
 
-        It is False, and the round is undone, if any rank calls `abort` or had inf or NaN. It waits for the GPU.
+        It is False, and the round is undone, if any rank calls `abort` or had inf or NaN.
+        It waits for the GPU.
         """
         return self._vote(True)
 

@@ -72,7 +72,7 @@ class Handle:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
-        """Collective. For another number of nodes, merge each entry over the old ranks that had this shard."""
+        """Collective. For another number of nodes, merge each entry over this shard's old ranks."""
         if state_dict.keys() != self._sharers.keys():
             different = sorted(state_dict.keys() ^ self._sharers.keys())
             raise ValueError(f"the state and the model differ in these sharded modules: {different}")
@@ -126,8 +126,8 @@ def attach(
     """Collective. Averages each shard's gradient over `group`, after FSDP's reduce-scatter inside the node.
 
     Shard `model` over the ranks of one node only. `group` holds the ranks that have this rank's shard, one on
-    each node; all get the parameters and buffers of its first. `sharer_options` are those of `gradwire.Sharer`.
-    A loss scaler is not supported: use bfloat16.
+    each node; all get the parameters and buffers of its first. `sharer_options` are those of
+    `gradwire.Sharer`. A loss scaler is not supported: use bfloat16.
     """
     for option in sorted({"scaler", "loss_scale", "rollback"} & sharer_options.keys()):
         raise TypeError(f"{option} is not supported with FSDP, whose modules are averaged one by one")

@@ -29,7 +29,7 @@ def local_update(
     return gradient / (second_moment / (1 - beta2**step)).sqrt_().add_(eps)
 
 
-class UpdateSharingAdam(torch.optim.Optimizer):
+class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
     """AdamW for budgets under about 0.3 bit. It replaces DistributedDataParallel: do not wrap the model.
 
     Each rank runs Adam without momentum on its own gradient, and the ranks average those updates. What a
@@ -152,8 +152,8 @@ class UpdateSharingAdam(torch.optim.Optimizer):
         dist.all_gather(sums, own, self._group)
         if len(sums) > 1 and 0 < own.item() < float("inf") and all(torch.equal(own, other) for other in sums):
             warnings.warn(
-                "all ranks have the same gradient: either they read the same data, or the model is wrapped in "
-                "DistributedDataParallel, which sends whole gradients before UpdateSharingAdam sees them",
+                "all ranks have the same gradient: either they read the same data, or the model is wrapped "
+                "in DistributedDataParallel, which sends whole gradients before UpdateSharingAdam sees them",
                 stacklevel=4,
             )
 

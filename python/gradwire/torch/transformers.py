@@ -16,7 +16,7 @@ __all__ = ["SharingCallback", "attach"]
 _FOLDER = "gradwire"
 
 
-class SharingCallback(TrainerCallback):
+class SharingCallback(TrainerCallback):  # type: ignore[misc]
     """What `attach` adds to a Trainer. `handle` is None until training begins."""
 
     def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
