@@ -92,11 +92,13 @@ missing_packages() {
         has_command git || echo git
         has_command clang-format-22 || echo clang-format-22
         has_command clang-tidy-22 || echo clang-tidy-22
+        has_command clang++-22 || echo clang-22
         has_header omp.h clang++-22 || echo libomp-22-dev
         has_command shellcheck || echo shellcheck
         python_with ensurepip >/dev/null || echo python3-venv
         ;;
-      *) die "unknown group '$group'; the groups are program, cluster, tests, properties, fuzz and lint" ;;
+      cache) has_command ccache || echo ccache ;;
+      *) die "unknown group '$group'; the groups are program, cluster, tests, properties, fuzz, lint and cache" ;;
     esac
   done
 }

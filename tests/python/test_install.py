@@ -26,7 +26,8 @@ import numpy as np
 gradients = np.random.default_rng(1).standard_normal((3, 200_000), np.float32)
 
 def rank(transport, gradient):
-    with gradwire.Sharer(transport, [gradwire.TensorSpec("w", gradient.size)], exchange="gather", threads=2) as sharer:
+    tensors = [gradwire.TensorSpec("w", gradient.size)]
+    with gradwire.Sharer(transport, tensors, exchange="gather", threads=2) as sharer:
         sharer.average([gradient])
         return sharer.residual("w")
 
