@@ -9,13 +9,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { RANKS = 3, ELEMENTS = 50000, STEPS = 100 };
+enum { rank_count = 3, elements = 50000, steps = 100 };
 
 typedef struct {
   int number;
   gradwire_transport* transport;
-  float weights[ELEMENTS];
-  float gradient[ELEMENTS];
+  float weights[elements];
+  float gradient[elements];
   gradwire_sharer_stats stats;
 } Rank;
 
@@ -33,17 +33,17 @@ static float target(int rank, int element) {
 
 static void* train(void* argument) {
   Rank* rank = argument;
-  const gradwire_tensor_spec tensor = {"weights", ELEMENTS, GRADWIRE_FLOAT32};
-  const gradwire_view view = {rank->gradient, ELEMENTS, GRADWIRE_FLOAT32};
+  const gradwire_tensor_spec tensor = {"weights", elements, GRADWIRE_FLOAT32};
+  const gradwire_view view = {rank->gradient, elements, GRADWIRE_FLOAT32};
   const gradwire_codec_options codec = {.size = sizeof codec, .bits = 1.0, .threads = 1};
   const gradwire_sharer_options options = {.size = sizeof options, .codec = &codec};
   gradwire_sharer* sharer = NULL;
   check(gradwire_sharer_create(rank->transport, &tensor, 1, &options, &sharer));
 
-  for (int step = 0; step < STEPS; ++step) {
-    for (int i = 0; i < ELEMENTS; ++i) rank->gradient[i] = rank->weights[i] - target(rank->number, i);
+  for (int step = 0; step < steps; ++step) {
+    for (int i = 0; i < elements; ++i) rank->gradient[i] = rank->weights[i] - target(rank->number, i);
     check(gradwire_sharer_average(sharer, &view, 1, NULL));
-    for (int i = 0; i < ELEMENTS; ++i) rank->weights[i] -= 0.05F * rank->gradient[i];
+    for (int i = 0; i < elements; ++i) rank->weights[i] -= 0.05F * rank->gradient[i];
   }
 
   rank->stats.size = sizeof rank->stats;
@@ -53,23 +53,23 @@ static void* train(void* argument) {
 }
 
 int main(void) {
-  static Rank ranks[RANKS];
+  static Rank ranks[rank_count];
   const gradwire_device cpu = {GRADWIRE_CPU, 0};
-  gradwire_transport* transports[RANKS];
-  pthread_t threads[RANKS];
-  check(gradwire_transport_create_in_process(cpu, RANKS, 60, transports));
-  for (int r = 0; r < RANKS; ++r) {
+  gradwire_transport* transports[rank_count];
+  pthread_t threads[rank_count];
+  check(gradwire_transport_create_in_process(cpu, rank_count, 60, transports));
+  for (int r = 0; r < rank_count; ++r) {
     ranks[r].number = r;
     ranks[r].transport = transports[r];
     if (pthread_create(&threads[r], NULL, train, &ranks[r]) != 0) return EXIT_FAILURE;
   }
-  for (int r = 0; r < RANKS; ++r) pthread_join(threads[r], NULL);
-  for (int r = 0; r < RANKS; ++r) gradwire_transport_destroy(transports[r]);
+  for (int r = 0; r < rank_count; ++r) pthread_join(threads[r], NULL);
+  for (int r = 0; r < rank_count; ++r) gradwire_transport_destroy(transports[r]);
 
   /* Alone, rank 0 would end 0.07 away. */
   double squares = 0;
-  for (int i = 0; i < ELEMENTS; ++i) squares += pow(ranks[0].weights[i] - mean_target(i), 2);
-  const double error = sqrt(squares / ELEMENTS);
+  for (int i = 0; i < elements; ++i) squares += pow(ranks[0].weights[i] - mean_target(i), 2);
+  const double error = sqrt(squares / elements);
   printf("gradwire %s: RMS error %.4f, with %.1f times fewer bytes than float32\n", gradwire_version(), error,
          (double)ranks[0].stats.dense_bytes / (double)ranks[0].stats.bytes_sent);
   return error < 0.02 ? EXIT_SUCCESS : EXIT_FAILURE;

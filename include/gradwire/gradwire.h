@@ -199,7 +199,7 @@ enum {
 enum { GRADWIRE_ND4J_ADAPTIVE = 0, GRADWIRE_ND4J_FIXED = 1, GRADWIRE_ND4J_TARGET_SPARSITY = 2 };
 
 /* Sharing in ND4J's messages. Zero selects ND4J's default. */
-typedef struct gradwire_nd4j_options {
+typedef struct gradwire_nd4j_options { /* NOLINT(readability-identifier-naming) */
   uint64_t size;
   int64_t policy;
   double threshold;

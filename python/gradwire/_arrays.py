@@ -69,6 +69,7 @@ class Reader:
     def begin(self, stream: int | None) -> None:
         self._given = stream is not None
         self._stream = None if stream is None else operator.index(stream)
+        self._follows_torch &= stream is None
         self._saw_torch = False
         self.capsules = []
 
@@ -140,7 +141,12 @@ class Reader:
         self._require_device("cpu")
         flags = array.flags
         _require_layout(flags.c_contiguous, flags.writeable or not written)
-        return array.ctypes.data, array.size, _type_name(array.dtype)
+        # The first way is faster, but takes only writable arrays of a type that the buffer protocol knows.
+        try:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        except (TypeError, ValueError):
+            address = array.ctypes.data
+        return address, array.size, _type_name(array.dtype)
 
     def _of_torch(self, tensor: Any, written: bool, torch: Any) -> _Memory:
         if tensor.device != self._torch_device:

@@ -70,7 +70,7 @@ def test_outputs_that_are_given_are_filled_in_place():
         ({"decay": 2}, "decay"),
         ({"rounding": "up"}, "nearest, toward_zero, not 'up'"),
         ({"threads": 2**32 + 1}, "threads is out of range"),
-        ({"device": "cuda"}, "cuda:N"),
+        ({"device": "cuda"}, 'must be "cpu" or'),
         ({"tensors": [TensorSpec("a\0b", 1)]}, "null character"),
         ({"tensors": [TensorSpec("a", 2**64 + 1)]}, "out of range"),
         ({"tensors": [TensorSpec("a", 1, "float64")]}, "float64"),
