@@ -11,7 +11,7 @@ import toy
 from gradwire.torch.launch import init_process_group
 
 
-def main():
+def main() -> None:
     device = init_process_group()
     model = torch.nn.parallel.DistributedDataParallel(toy.model().to(device))
     handle = gradwire.torch.attach(model, bits=1.0)  # The only change.

@@ -13,7 +13,7 @@ from gradwire.torch.averager import Averager
 from gradwire.torch.launch import init_process_group
 
 
-def main():
+def main() -> None:
     device = init_process_group()
     model = toy.model().to(device)  # All ranks use one seed, so they start from the same weights.
     local = dict(model.named_parameters())

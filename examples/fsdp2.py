@@ -15,7 +15,7 @@ import toy
 from gradwire.torch.launch import init_process_group
 
 
-def main():
+def main() -> None:
     device = init_process_group()
     ranks = torch.distributed.get_world_size()
     per_node = min(int(os.environ["LOCAL_WORLD_SIZE"]), ranks // 2)

@@ -11,7 +11,7 @@ from gradwire.torch.launch import init_process_group
 from gradwire.torch.optim import UpdateSharingAdam
 
 
-def main():
+def main() -> None:
     device = init_process_group()
     model = toy.model().to(device)
     optimizer = UpdateSharingAdam(model.parameters(), lr=1e-2, bits=0.125)

@@ -12,7 +12,7 @@ import toy
 from gradwire.torch.launch import init_process_group
 
 
-def main():
+def main() -> None:
     device = init_process_group()
     accelerator = Accelerator(cpu=device.type == "cpu")
     model = toy.model()

@@ -14,20 +14,20 @@ from gradwire.torch.launch import init_process_group
 from gradwire.torch.lightning import SharingCallback
 
 
-class Classifier(lightning.LightningModule):
-    def __init__(self):
+class Classifier(lightning.LightningModule):  # type: ignore[misc]
+    def __init__(self) -> None:
         super().__init__()
         self.network = toy.model()
 
-    def training_step(self, batch):
+    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         inputs, labels = batch
         return torch.nn.functional.cross_entropy(self.network(inputs), labels)
 
-    def configure_optimizers(self):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
 
-def main():
+def main() -> None:
     device = init_process_group()
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     sharing = SharingCallback(bits=1.0)

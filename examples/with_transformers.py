@@ -14,16 +14,16 @@ import toy
 from gradwire.torch.launch import init_process_group
 
 
-class Classifier(torch.nn.Module):
-    def __init__(self):
+class Classifier(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
         super().__init__()
         self.network = toy.model()
 
-    def forward(self, inputs, labels):
+    def forward(self, inputs: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"loss": torch.nn.functional.cross_entropy(self.network(inputs), labels)}
 
 
-def main():
+def main() -> None:
     device = init_process_group()
     model = Classifier()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,9 @@
 """The Averager's rounds."""
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 import torch.distributed as dist
 from small_model import all_equal, of_all_ranks, through_a_file

@@ -14,6 +14,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
+pytest.importorskip("torch")
+
 from frameworks import launched
 
 from gradwire.torch.launch import _torchrun_variables
@@ -45,7 +48,7 @@ def run_main(rank, name):
 def test_it_learns_with_few_bytes(ranks_of, name, device):
     framework = name.removeprefix("with_")
     if framework in FRAMEWORKS and importlib.util.find_spec(framework) is None:
-        pytest.skip(f"{framework} is not installed")
+        pytest.skip(f"could not import {framework}")
     check_report(ranks_of(4 if name == "fsdp2" else 3, device).run(run_main, name)[0])
 
 

@@ -7,6 +7,9 @@ import importlib.util
 import shutil
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 import torch.distributed as dist
 from frameworks import launched
@@ -80,7 +83,7 @@ def fit_lightning(rank, folder, resumes, attaches=True, **trainer_options):
     model = Module()
     checkpoint = folder / f"step={SAVED_STEP}.ckpt" if resumes else None
     trainer.fit(model, torch.utils.data.DataLoader(range(SAVED_STEP)), ckpt_path=checkpoint)
-    return model, sharing.handle
+    return model, sharing.handle if attaches else None
 
 
 def trainer_of(rank, folder):
@@ -125,7 +128,7 @@ FITS = {"accelerate": fit_accelerate, "lightning": fit_lightning, "transformers"
 
 def require(framework):
     if importlib.util.find_spec(framework) is None:
-        pytest.skip(f"{framework} is not installed")
+        pytest.skip(f"could not import {framework}")
 
 
 @pytest.fixture(params=FITS)

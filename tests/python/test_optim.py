@@ -3,6 +3,9 @@
 import copy
 
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 import torch.distributed as dist
 from small_model import all_equal, inputs, loss_of, network, of_all_ranks, through_a_file, weights_of

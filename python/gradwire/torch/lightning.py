@@ -26,15 +26,20 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
 
     Lightning writes one file, so every checkpoint sends each rank's state, 4 bytes a parameter, to rank 0.
     With `save_state=False` it does not, and a resumed run has lost what the ranks still owed.
-    `handle` is None until fitting begins.
     """
 
     def __init__(self, *, save_state: bool = True, **options: Any) -> None:
         _frameworks.refuse_scaler(options)
-        self.handle: gradwire.torch.Handle | None = None
+        self._handle: gradwire.torch.Handle | None = None
         self._save_state = save_state
         self._options = options
         self._loaded: list[Any] | None = None
+
+    @property
+    def handle(self) -> gradwire.torch.Handle:
+        if self._handle is None:
+            raise RuntimeError("there is no handle before fitting has begun in this process")
+        return self._handle
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._loaded = None
@@ -47,17 +52,17 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
         if getattr(trainer.strategy, "_ddp_comm_hook", None) is not None:
             raise ValueError("the strategy has a ddp_comm_hook, and DDP takes only one")
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self.handle = gradwire.torch.attach(ddp, scaler=scaler, **self._options)
+        self._handle = gradwire.torch.attach(ddp, scaler=scaler, **self._options)
         states, self._loaded = self._loaded, None
         if states is not None:
-            self.handle.load_state_dict(states[dist.get_rank() :: dist.get_world_size()])
+            self._handle.load_state_dict(states[dist.get_rank() :: dist.get_world_size()])
         elif trainer.ckpt_path is not None and self._save_state:
             _frameworks.warn_of_missing_state(str(trainer.ckpt_path))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self.handle is None or not self._save_state:
+        if self._handle is None or not self._save_state:
             return
-        states = [self.handle.state_dict()]
+        states = [self._handle.state_dict()]
         if dist.get_rank() != 0:
             dist.send_object_list(states, dst=0)
             return

@@ -17,10 +17,10 @@ _FOLDER = "gradwire"
 
 
 class SharingCallback(TrainerCallback):  # type: ignore[misc]
-    """What `attach` adds to a Trainer. `handle` is None until training begins."""
+    """What `attach` adds to a Trainer."""
 
     def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
-        self.handle: gradwire.torch.Handle | None = None
+        self._handle: gradwire.torch.Handle | None = None
         self._trainer = trainer
         self._options = options
         self._ddp = None
@@ -36,21 +36,29 @@ class SharingCallback(TrainerCallback):  # type: ignore[misc]
 
         trainer.train = train_and_remember
 
+    @property
+    def handle(self) -> gradwire.torch.Handle:
+        if self._handle is None:
+            raise RuntimeError("there is no handle before training has begun in this process")
+        return self._handle
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         ddp = _frameworks.find_ddp(self._trainer.model_wrapped, "launch several processes")
-        if self.handle is None or ddp is not self._ddp:  # A second call of train may keep the wrapper.
-            self.handle = gradwire.torch.attach(ddp, scaler=self._trainer.accelerator.scaler, **self._options)
+        if self._handle is None or ddp is not self._ddp:  # A second call of train may keep the wrapper.
+            self._handle = gradwire.torch.attach(
+                ddp, scaler=self._trainer.accelerator.scaler, **self._options
+            )
             self._ddp = ddp
         resumed = self._train_arguments.get("resume_from_checkpoint")
         if resumed is True:
             resumed = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
         if resumed:
-            _frameworks.load_folder(self.handle, Path(resumed, _FOLDER))
+            _frameworks.load_folder(self._handle, Path(resumed, _FOLDER))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.handle is not None and not args.save_only_model:
+        if self._handle is not None and not args.save_only_model:
             run = self._trainer._get_output_dir(trial=self._train_arguments.get("trial"))
-            self.handle.save(Path(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", _FOLDER))
+            self._handle.save(Path(run, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", _FOLDER))
 
 
 def attach(trainer: Trainer, **options: Any) -> SharingCallback:
