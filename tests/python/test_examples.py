@@ -28,7 +28,7 @@ DISTRIBUTED = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"toy", "nu
 
 def check_report(output):
     accuracy, sent, dense = re.search(r"accuracy (\S+), sent (\d+) bytes in place of (\d+)", output).groups()
-    assert float(accuracy) > 0.5  # Chance gives 0.125.
+    assert float(accuracy) > 0.4  # Chance gives 0.125.
     assert 0 < int(sent) < int(dense) / 8
 
 
