@@ -1,6 +1,7 @@
 """The hook under each of DDP's features."""
 
 import copy
+import gc
 import os
 import random
 import time
@@ -341,6 +342,7 @@ def test_many_buckets_with_jitter_and_other_collectives(ranks):
 
 def runs_ahead(rank, folder):
     """Rank 0 leaves all of its hooks before the others begin backward. On the GPU it leaves backward too."""
+    gc.collect()  # Freeing an earlier test's Sharer would wait for the GPU.
     rig = Rig(rank, ddp=SMALL_BUCKETS)
     for step in range(4):
         inputs, flag = rig.inputs(step), folder / str(step)
