@@ -19,10 +19,10 @@ add_test(NAME python.install COMMAND ${pytest} "${install_test}")
 set_tests_properties(python.install PROPERTIES ENVIRONMENT
   "CMAKE_ARGS=-DGRADWIRE_CUDA=${GRADWIRE_HAS_CUDA} -DGRADWIRE_ALL_GPUS=OFF -DGRADWIRE_WERROR=${GRADWIRE_WERROR}")
 
-# A test that lacks PyTorch or a framework skips itself, and then the whole counts as skipped, unless something
-# failed: pytest's last line names failures first and errors last.
+# Without PyTorch or the build back end the whole counts as skipped, unless something failed: pytest's last line
+# names failures first and errors last.
 set_tests_properties(python python.install PROPERTIES SKIP_REGULAR_EXPRESSION
-  "could not import.*\n([0-9]+ passed, )?[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")
+  "could not import '(torch|scikit_build_core)'.*\n([0-9]+ passed, )?[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")
 set_tests_properties(python.cuda PROPERTIES SKIP_REGULAR_EXPRESSION
   "\n[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")
 set_tests_properties(python python.cuda python.install PROPERTIES TIMEOUT 900)

@@ -100,7 +100,7 @@ def installed(wheel, tmp_path_factory):
 
 
 def test_the_wheel_serves_any_python_3_and_has_the_librarys_version(wheel, installed):
-    version = installed.run("import gradwire; print(gradwire.__version__)").strip()
+    version = installed.run("import gradwire; print(gradwire.version())").strip()
     assert wheel.name == f"gradwire-{version}-py3-none-{sysconfig.get_platform().replace('-', '_')}.whl"
 
 
