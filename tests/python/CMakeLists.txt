@@ -14,10 +14,10 @@ set_tests_properties(python python.cuda PROPERTIES
 set_tests_properties(python PROPERTIES COST 100)
 set_tests_properties(python.cuda PROPERTIES LABELS gpu)
 
-# With this build's flags, so that a compiler cache has the wheel's objects already.
+# With this build's compiler and flags, so that a compiler cache has the wheel's objects already.
 add_test(NAME python.install COMMAND ${pytest} "${install_test}")
-set_tests_properties(python.install PROPERTIES ENVIRONMENT
-  "CMAKE_ARGS=-DGRADWIRE_CUDA=${GRADWIRE_HAS_CUDA} -DGRADWIRE_ALL_GPUS=OFF -DGRADWIRE_WERROR=${GRADWIRE_WERROR}")
+set(flags "-DGRADWIRE_CUDA=${GRADWIRE_HAS_CUDA} -DGRADWIRE_ALL_GPUS=OFF -DGRADWIRE_WERROR=${GRADWIRE_WERROR}")
+set_tests_properties(python.install PROPERTIES ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CMAKE_ARGS=${flags}")
 
 # Without PyTorch or the build back end the whole counts as skipped, unless something failed: pytest's last line
 # names failures first and errors last.
