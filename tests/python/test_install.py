@@ -132,7 +132,8 @@ def test_either_order_of_imports_works(installed, order):
 
 
 def test_asking_for_a_gpu_that_is_not_there_names_the_cause(installed):
-    assert "CUDA" in installed.run(ASK_FOR_A_GPU, CUDA_VISIBLE_DEVICES="")
+    message = installed.run(ASK_FOR_A_GPU, CUDA_VISIBLE_DEVICES="")
+    assert re.match(r"cuda:0 is unavailable: .*(driver|GPU|CUDA|device)", message)
 
 
 def build_sdist(folder):
