@@ -30,18 +30,19 @@ def local_update(
 
 
 class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
-    """AdamW for budgets under about 0.3 bit. It replaces DistributedDataParallel: do not wrap the model.
+    """AdamW for budgets under 0.5 bit. It replaces DistributedDataParallel: do not wrap the model.
 
     Each rank runs Adam without momentum on its own gradient, and the ranks average those updates. What a
     message leaves out waits in a residual that shrinks by `decay` a step, and that acts as the momentum. Set
-    `lr` to about three times dense AdamW's.
+    `lr` to about twice dense AdamW's.
 
     The learning rate and the weight decay are applied after sharing. Residuals are thus free of them, and a
     schedule acts at once, also on what was held back. If ranks differ in them, all use the mean.
 
     A missing gradient counts as zero. If any rank has inf or NaN, all skip the step. Construction, `step` and
     `load_state_dict` are collective; construction gives all ranks the first rank's parameters.
-    `sharer_options` are those of `gradwire.Sharer`.
+    `sharer_options` are those of `gradwire.Sharer`, but the exchange is `gather` by default: at such budgets
+    the second rounding of `sharded` costs quality.
     """
 
     # A GradScaler then calls `step` even after an overflow, which the other ranks must hear of.
@@ -50,7 +51,7 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
     def __init__(
         self,
         params: Iterable[Any],
-        lr: float = 3e-3,
+        lr: float = 2e-3,
         *,
         beta2: float = 0.95,
         eps: float = 1e-8,
@@ -77,7 +78,8 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
         self._rates = [self._zeros((2,)) for _ in self.param_groups]
         tensors = [gradwire.TensorSpec(name, p.numel()) for name, p in trained.items()]
         tensors += [gradwire.TensorSpec(f"rates {index}", 2) for index in range(len(self._rates))]
-        options = {"bits": bits, "decay": decay, "rounding": "toward_zero", **sharer_options}
+        options = {"bits": bits, "decay": decay, "rounding": "toward_zero", "exchange": "gather"}
+        options |= sharer_options
         self._sharer = _replicas.make_sharer(
             transport_of(self._group, self._device), tensors, rollback=True, **options
         )
