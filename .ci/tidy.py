@@ -48,10 +48,13 @@ def read_unit(source: Path, command: str) -> Unit:
         elif word == "-include":  # GCC's precompiled header, which clang cannot read.
             if "precompiled/tests.hpp" in Path(next(words)).read_text():
                 header = "tests.hpp"
-        else:
+        elif word not in ("-O1", "-fPIC", "-fPIE"):  # Each would need precompiled headers of its own.
             flags.append(word + next(words) if word == "-isystem" else word)
-    shared = [flag for flag in flags if not flag.startswith(("-I", "-isystem", "-W", "-DGRADWIRE_"))]
-    return Unit(source, tuple(flags), Precompiled(header, tuple(shared)) if source.suffix == ".cpp" else None)
+    own = ("-D", "-I", "-isystem", "-W")
+    shared = {flag for flag in flags if flag.startswith(("-DNDEBUG", "-DGTEST_")) or not flag.startswith(own)}
+    return Unit(
+        source, tuple(flags), Precompiled(header, tuple(sorted(shared))) if source.suffix == ".cpp" else None
+    )
 
 
 def is_clean(unit: Unit, precompiled: Path | None) -> bool:
