@@ -13,7 +13,8 @@ template <class Record>
 [[nodiscard]] Buffer place_records(const std::vector<Record>& records, Device device) {
   static_assert(std::is_trivially_copyable_v<Record>);
   const auto bytes = static_cast<std::int64_t>(records.size() * sizeof(Record));
-  return Buffer::copy_of({records.data(), bytes, DType::uint8, Device::cpu()}, device);
+  return Buffer::copy_of({static_cast<const void*>(records.data()), bytes, DType::uint8, Device::cpu()},
+                         device);
 }
 
 /// As the buffer's device addresses them.

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from small_model import all_equal, of_all_ranks, through_a_file
 
+import gradwire
 from gradwire.torch.averager import Averager
 
 
@@ -73,6 +74,8 @@ def resume(rank):
     first, second = (Averager(tensors_of(0, 0, rank.device)) for _ in range(2))
     run_round(rank, first, 0)
     state, residual = through_a_file(first.state_dict()), owed(first)
+    with pytest.raises(ValueError if rank.index == 1 else gradwire.Error):
+        second.load_state_dict({"rank1": {}} if rank.index == 1 else state)
     second.load_state_dict(state)
     assert torch.equal(run_round(rank, first, 1), run_round(rank, second, 1))
 

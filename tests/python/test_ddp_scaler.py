@@ -53,8 +53,23 @@ def test_a_changing_scale_and_a_skipped_step_leave_no_trace(ranks, unused, culpr
     ranks.run(overflows, {**SMALL_BUCKETS, "find_unused_parameters": unused}, culprit, name, value)
 
 
+def by_default(rank):
+    rig, twin = Rig(rank, ddp=SMALL_BUCKETS), Rig(rank, ddp=SMALL_BUCKETS)
+    for step in range(4):
+        if step == 2:
+            spoiled = rig.inputs("spoiled")
+            if rank.index == 1:
+                spoiled["bias"].view(-1)[-1] = float("nan")
+            assert not all(gradient.isfinite().all() for gradient in rig.step(spoiled).values())
+        assert_equal(rig.step(rig.inputs(step)), twin.step(rig.inputs(step)))
+
+
+def test_a_step_that_is_not_finite_leaves_no_trace_by_default(ranks):
+    ranks.run(by_default)
+
+
 def without_a_scaler(rank):
-    rig = Rig(rank, scaler=torch.amp.GradScaler("cpu", enabled=False))
+    rig = Rig(rank, scaler=torch.amp.GradScaler("cpu", enabled=False), rollback=False)
     inputs = rig.inputs(0)
     if rank.index == 1:
         inputs["a"][0, 0] = float("inf")

@@ -1,7 +1,9 @@
 """What the averager, the optimizer and the FSDP adapter have in common."""
 
+import contextlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -55,5 +57,30 @@ def state_of(sharer: gradwire.Sharer, rank: int, device: torch.device) -> dict[s
     return {f"rank{rank}": torch.frombuffer(state, dtype=torch.uint8)}
 
 
-def restore(sharer: gradwire.Sharer, state: Mapping[str, torch.Tensor], device: torch.device) -> None:
-    sharer.restore([part.cpu().numpy().tobytes() for part in state.values()], stream=current_stream(device))
+def restore(sharer: gradwire.Sharer, state_dict: object, device: torch.device) -> gradwire.Resumed:
+    """Collective. Takes what state_of gave, or a list of such."""
+    try:
+        states = _states_in(state_dict)
+    except ValueError as refusal:
+        refuse_to_restore(sharer, refusal, device)
+    return sharer.restore(states, stream=current_stream(device))
+
+
+def refuse_to_restore(sharer: gradwire.Sharer, refusal: ValueError, device: torch.device) -> NoReturn:
+    """The peers are in restore by now. An empty state fails it for them too."""
+    with contextlib.suppress(gradwire.Error):
+        sharer.restore([b""], stream=current_stream(device))
+    raise refusal
+
+
+def _states_in(state_dict: object) -> list[bytes]:
+    states = []
+    for each in state_dict if isinstance(state_dict, list | tuple) else [state_dict]:
+        if not isinstance(each, Mapping):
+            raise ValueError(f"expected a state_dict or a list of them, not a {type(each).__name__}")
+        for key, state in each.items():
+            is_state = isinstance(state, torch.Tensor) and state.dtype == torch.uint8
+            if not (is_state and re.fullmatch(r"rank\d+", str(key))):
+                raise ValueError(f"the entry {key!r} is not from a state_dict of gradwire's")
+            states.append(state.cpu().numpy().tobytes())
+    return states

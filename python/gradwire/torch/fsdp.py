@@ -72,10 +72,14 @@ class Handle:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
-        """Collective. For another number of nodes, merge each entry over this shard's old ranks."""
+        """Collective. For another number of nodes, merge each entry over this shard's old ranks.
+
+        Modules are loaded in turn, so after an error load a sound state before training on.
+        """
         if state_dict.keys() != self._sharers.keys():
             different = sorted(state_dict.keys() ^ self._sharers.keys())
-            raise ValueError(f"the state and the model differ in these sharded modules: {different}")
+            refusal = ValueError(f"the state and the model differ in these sharded modules: {different}")
+            _replicas.refuse_to_restore(next(iter(self._sharers.values())), refusal, self._device)
         for name, sharer in self._sharers.items():
             _replicas.restore(sharer, state_dict[name], self._device)
 

@@ -1,14 +1,14 @@
 """attach, and the handle that it returns."""
 
 import os
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from gradwire import Error, Resumed, Route, Sharer, SharerStats
+from gradwire import Resumed, Route, Sharer, SharerStats
+from gradwire.torch import _replicas
 from gradwire.torch.hook import Hook, LossScale
 from gradwire.torch.parameters import Parameter, find_ddp, parameters_of
 from gradwire.torch.process_group import current_stream, transport_of
@@ -29,25 +29,16 @@ class Handle:
 
         The one key names the rank, so that dicts can be merged, and torch.distributed.checkpoint keeps each.
         """
-        state = bytearray(self._sharer.state(stream=self._settled_stream()))
-        return {f"rank{self._rank}": torch.frombuffer(state, dtype=torch.uint8)}
+        self._hook.settle()
+        return _replicas.state_of(self._sharer, self._rank, self._device)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> Resumed:
         """Collective. Takes one dict or a list of them; between them the ranks need every saved one.
 
         If one is missing, damaged or of another model, all ranks raise and nothing has changed.
         """
-        stream = self._settled_stream()
-        try:
-            states = _states_in(state_dict)
-        except ValueError as refusal:
-            # The peers are in restore by now. An empty state fails it for them too.
-            try:
-                self._sharer.restore([b""], stream=stream)
-            except Error:
-                raise refusal from None
-            raise
-        return self._sharer.restore(states, stream=stream)
+        self._hook.settle()
+        return _replicas.restore(self._sharer, state_dict, self._device)
 
     def save(self, directory: str | os.PathLike[str], attachment: bytes = b"") -> None:
         """Collective. Writes a file for each rank, and then removes older checkpoints in `directory`."""
@@ -92,7 +83,7 @@ def attach(
     *,
     exchange: str = "auto",
     guard: bool = True,
-    rollback: bool = False,
+    rollback: bool = True,
     node: int | None = None,
     track_dropped: bool = False,
 ) -> Handle:
@@ -142,16 +133,3 @@ def _notices(route: Route, parameters: Sequence[Parameter], ranks: int) -> list[
             f"{route.exchange} sends {route.bytes_sent} bytes a step, where plain DDP sends {plain}"
         )
     return notices
-
-
-def _states_in(state_dict: object) -> list[bytes]:
-    states = []
-    for each in state_dict if isinstance(state_dict, list | tuple) else [state_dict]:
-        if not isinstance(each, Mapping):
-            raise ValueError(f"expected a state_dict or a list of them, not a {type(each).__name__}")
-        for key, state in each.items():
-            is_state = isinstance(state, torch.Tensor) and state.dtype == torch.uint8
-            if not (is_state and re.fullmatch(r"rank\d+", str(key))):
-                raise ValueError(f"the entry {key!r} is not from a state_dict of gradwire's")
-            states.append(state.cpu().numpy().tobytes())
-    return states

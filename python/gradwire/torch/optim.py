@@ -124,8 +124,14 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """For another number of ranks, merge the "gradwire" entries of all old ranks into any one's state."""
+        sizes = [len(group["params"]) for group in self.param_groups]
+        saved_sizes = [len(group["params"]) for group in state_dict.get("param_groups", [])]
         if "gradwire" not in state_dict:
-            raise ValueError("this is not the state of an UpdateSharingAdam: it has no entry 'gradwire'")
+            refusal = ValueError("this is not the state of an UpdateSharingAdam: it has no entry 'gradwire'")
+            _replicas.refuse_to_restore(self._sharer, refusal, self._device)
+        if saved_sizes != sizes:
+            refusal = ValueError(f"the saved groups have {saved_sizes} parameters, not {sizes}")
+            _replicas.refuse_to_restore(self._sharer, refusal, self._device)
         _replicas.restore(self._sharer, state_dict["gradwire"], self._device)
         super().load_state_dict(state_dict)
         # The base class has rounded the state to each parameter's type.
