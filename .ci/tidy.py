@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HEADERS = Path(__file__).resolve().parents[1] / "cmake" / "precompiled"
+# libstdc++ names a member like one of clang's keywords, which breaks templates that are parsed late.
+RENAME_KEYWORD = "-D__is_signed=is_signed_member"
 FEWEST_USERS = 3  # With fewer, precompiling costs more than it saves.
 
 
@@ -28,7 +30,9 @@ class Precompiled:
         # Of the libraries' templates, only those in use are parsed. The project's own are not in the header.
         lazy = ["-fdelayed-template-parsing", "-fpch-instantiate-templates", "-w"]
         source = ["-x", "c++-header", str(HEADERS / self.header)]
-        subprocess.run(["clang++-22", *self.flags, *lazy, *source, "-o", str(path)], check=True)
+        subprocess.run(
+            ["clang++-22", *self.flags, RENAME_KEYWORD, *lazy, *source, "-o", str(path)], check=True
+        )
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def read_unit(source: Path, command: str) -> Unit:
 def is_clean(unit: Unit, precompiled: Path | None) -> bool:
     command = ["clang-tidy-22", "--quiet", str(unit.source), "--", *unit.flags]
     if precompiled:
-        command += ["-include-pch", str(precompiled)]
+        command += [RENAME_KEYWORD, "-include-pch", str(precompiled)]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if result.returncode != 0:
         print(result.stdout, flush=True)

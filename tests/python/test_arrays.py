@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from thread_ranks import CudaArray, torch_with_gpu
 
-from gradwire import Codec, Error, Span, TensorSpec
+from gradwire import Codec, Error, ErrorCode, Span, TensorSpec
 
 # Whole numbers that bfloat16 holds, which a step of 1 delivers exactly.
 VALUES = np.random.default_rng(0).integers(-50, 50, (40, 100)).astype(np.float32)
@@ -182,10 +182,13 @@ def test_cuda_work_follows_the_stream_of_its_arrays(protocol):
 
 
 def test_cupy_arrays_on_cuda():
-    cupy = pytest.importorskip("cupy")
-    if not cupy.cuda.is_available():
+    try:
+        codec = exact_codec(device="cuda:0")
+    except Error as error:
+        if error.code != ErrorCode.UNAVAILABLE:
+            raise
         pytest.skip("there is no GPU")
-    codec = exact_codec(device="cuda:0")
+    cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True):
         values = cupy.asarray(VALUES)
         np.testing.assert_array_equal(codec.decode(codec.encode([values]))[0].get(), VALUES.ravel())

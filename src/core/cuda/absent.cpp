@@ -19,12 +19,14 @@ void gpu::destroy_stream(Stream /*stream*/) noexcept {}
 
 bool gpu::is_idle(Device /*device*/, Stream /*stream*/) { fail(ErrorCode::unavailable, built_without_cuda); }
 
+// NOLINTBEGIN(modernize-use-equals-default): the headers' destructors have work to do in a build with CUDA.
 Event::Event(Device device) : device_(device) { require_available(device); }
-Event::~Event() = default;
-void Event::record(Stream /*stream*/) {}
+Event::~Event() {}
+void Event::record(Stream /*stream*/) { static_cast<void>(event_); }
 void Event::hold(Stream /*stream*/) const {}
 
 TraceRange::TraceRange(const char* /*name*/) {}
-TraceRange::~TraceRange() = default;
+TraceRange::~TraceRange() {}
+// NOLINTEND(modernize-use-equals-default)
 
 }  // namespace gradwire

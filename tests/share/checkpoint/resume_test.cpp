@@ -181,7 +181,7 @@ TEST_P(Resume, FromMemoryIsBitExactAndNeedsEveryRanksStateOfOneStep) {
     const Floats expected = first.run(3, 6);
 
     Job second(transport, stream, options_for(Exchange::sharded));
-    const auto restoring = [&](States states) {
+    const auto restoring = [&](const States& states) {
       return [&, states] { second.sharer.restore(states, stream); };
     };
     EXPECT_THAT(restoring({}), fails_with(ErrorCode::invalid_argument, "no rank was given a state"));
