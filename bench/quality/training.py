@@ -50,7 +50,7 @@ def make_method(run: Run, rows: Tensor, model: Model) -> Method:
         return TopK(rows, run.amount)
     if run.method.startswith("updates"):
         exchange = "sharded" if run.method == "updates-sharded" else "gather"
-        return Shared(rows, model, run.amount, exchange=exchange, rounding="toward_zero", decay=UPDATE_DECAY)
+        return Shared(rows, model, run.amount, exchange=exchange, rounding="toward-zero", decay=UPDATE_DECAY)
     return Shared(rows, model, run.amount, exchange=run.method)
 
 

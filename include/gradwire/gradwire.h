@@ -66,24 +66,26 @@ typedef struct gradwire_tensor_spec {
   gradwire_dtype dtype; /* Of its gradient. */
 } gradwire_tensor_spec;
 
-/* Contiguous elements on the codec's device, aligned as their type is. The caller owns them. */
+/* Contiguous elements on the codec's device, aligned as their type is. The caller owns them.
+ * A view that a call writes may overlap no other view or message of that call. */
 typedef struct gradwire_view {
   void* data;
   int64_t elements;
   gradwire_dtype dtype;
 } gradwire_view;
 
-enum { GRADWIRE_ROUND_NEAREST = 0, GRADWIRE_ROUND_TOWARD_ZERO = 1 };
+typedef int32_t gradwire_rounding;
+enum { GRADWIRE_ROUNDING_NEAREST = 0, GRADWIRE_ROUNDING_TOWARD_ZERO = 1 };
 
 typedef struct gradwire_codec_options {
   uint64_t size;
   double bits;      /* The budget per element, from 0.02 to 8, headers and padding included. 0 is 1. */
   int32_t no_guard; /* Non-zero: never clip a residual that a spike or a fall in scale left far too large. */
   int32_t threads;  /* On the CPU. 0 is OpenMP's default. */
-  int32_t rounding; /* Toward zero, with a leak, suits optimizer updates. */
-  int32_t track_dropped; /* Non-zero: keep the sum of what is dropped, at 4 bytes an element. */
-  double leak;           /* The share of the residual that each step drops: 1 - decay. */
-  double step;           /* A fixed step size. 0 chooses one that fits the budget. */
+  gradwire_rounding rounding; /* Toward zero, with decay, suits optimizer updates. */
+  int32_t track_dropped;      /* Non-zero: keep the sum of what is dropped, at 4 bytes an element. */
+  const double* decay; /* The share of the residual that each step carries over, from 0 to 1. Null is 1. */
+  double step;         /* A fixed step size. 0 chooses one that fits the budget. */
 } gradwire_codec_options;
 
 /* Totals since creation, except residual_norm. */
@@ -95,7 +97,7 @@ typedef struct gradwire_codec_stats {
   int64_t guard_clips;    /* Times that the guard acted on a segment. */
   double density;         /* The share of elements sent. */
   double slot_fill;       /* The share of the slots' room for tiles that was used. */
-  double dropped_norm;    /* Root of the sum of squares of all that leak and clips dropped. */
+  double dropped_norm;    /* Root of the sum of squares of all that decay and clips dropped. */
   double residual_norm;   /* L2 norm of the residuals now. */
 } gradwire_codec_stats;
 
@@ -259,7 +261,8 @@ typedef struct gradwire_resumed {
 
 /* Averages gradients over the ranks of a transport, on its device. What a step does not deliver stays in this
  * rank's residual, and a later step delivers it. Calls on one sharer must not overlap. All ranks make the
- * collective calls, in the same order. */
+ * collective calls, in the same order. Unless a call says otherwise, a bad argument fails only its own rank,
+ * and the others wait for it to call again. */
 typedef struct gradwire_sharer gradwire_sharer;
 
 /* Tensors that travel together, and the memory for their messages. */
@@ -271,7 +274,8 @@ gradwire_status gradwire_sharer_create(gradwire_transport* transport, const grad
                                        int64_t count, const gradwire_sharer_options* options,
                                        gradwire_sharer** sharer);
 
-/* Collective, in place of create, for a rank that cannot go on. All ranks fail with `cause`, this one too. */
+/* Collective, between steps, in place of create, save, load or restore, for a rank that cannot make that
+ * call. All ranks fail with `cause`, this one too. */
 gradwire_status gradwire_sharer_decline(gradwire_transport* transport, const char* cause);
 
 /* Accepts null. It waits until started buckets finish or fail, so no callback may call it. */
@@ -282,7 +286,8 @@ void gradwire_sharer_destroy(gradwire_sharer* sharer);
 gradwire_status gradwire_sharer_average(gradwire_sharer* sharer, const gradwire_view* gradients,
                                         int64_t count, gradwire_stream stream);
 
-/* Collective. Groups the tensors with these indices. On failure *bucket is null. */
+/* Collective. Groups the tensors with these indices. A bad index fails on all ranks. On failure *bucket is
+ * null. */
 gradwire_status gradwire_bucket_create(gradwire_sharer* sharer, const int64_t* tensors, int64_t count,
                                        gradwire_bucket** bucket);
 

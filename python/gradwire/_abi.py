@@ -19,7 +19,7 @@ CPU, CUDA = range(2)
 RESIDUAL, DROPPED = range(2)
 # In the order of their numbers.
 DTYPES = ("float32", "float16", "bfloat16")
-ROUNDINGS = ("nearest", "toward_zero")
+ROUNDINGS = ("nearest", "toward-zero")
 EXCHANGES = ("auto", "gather", "sharded", "two-level", "dense", "reduce-scatter")
 POLICIES = ("adaptive", "fixed", "target-sparsity")
 
@@ -56,7 +56,7 @@ class CodecOptions(Sized):
         threads=c_int32,
         rounding=c_int32,
         track_dropped=c_int32,
-        leak=c_double,
+        decay=POINTER(c_double),
         step=c_double,
     )
 

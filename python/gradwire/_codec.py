@@ -54,7 +54,7 @@ def codec_options(
         threads=integer("threads", threads),
         rounding=choice("rounding", rounding, _abi.ROUNDINGS),
         track_dropped=bool(track_dropped),
-        leak=1 - decay,
+        decay=ctypes.pointer(ctypes.c_double(decay)),
         step=0 if step is None else nonzero("step", step),
     )
 

@@ -56,7 +56,7 @@ class Sized {
   /// `oldest_size` is the struct's size in the first release that had it.
   Sized(Struct* theirs, std::size_t oldest_size, const char* name)
       : theirs_(theirs), size_(required(theirs, name).size), name_(name) {
-    if (size_ < oldest_size || size_ > largest_size) {
+    if (size_ < oldest_size || size_ > largest_size || size_ % alignof(Value) != 0) {
       fail(ErrorCode::invalid_argument, name, "->size is ", size_, "; set it to the struct's sizeof");
     }
   }

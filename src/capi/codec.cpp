@@ -1,6 +1,7 @@
 #include "gradwire/codec.hpp"
 
 #include "capi/conversions.hpp"
+#include "capi/overlaps.hpp"
 #include "capi/status.hpp"
 
 namespace gw = gradwire;
@@ -13,6 +14,7 @@ struct gradwire_codec {
   // One per tensor, kept so that a step does not allocate.
   std::vector<gw::ConstView> gradients;
   std::vector<gw::View> results;
+  gw::capi::Overlaps overlaps;
 };
 
 namespace gradwire::capi {
@@ -37,7 +39,7 @@ gradwire_status gradwire_codec_create(gradwire_device device, const gradwire_ten
     gw::Codec made(place, gw::capi::specs_from(tensors, count), gw::capi::options_from(options));
     const std::size_t size = made.tensors().size();
     *codec = new gradwire_codec{place, std::move(made), std::vector<gw::ConstView>(size),
-                                std::vector<gw::View>(size)};
+                                std::vector<gw::View>(size), gw::capi::Overlaps(size)};
   });
 }
 
@@ -52,8 +54,9 @@ gradwire_status gradwire_codec_encode(gradwire_codec* codec, const gradwire_view
   return guarded([&] {
     gradwire_codec& self = required(codec, "codec");
     gw::capi::convert_views(gradients, count, "gradients", self.device, self.gradients);
-    self.codec.encode(self.gradients, gw::capi::message_view(message, bytes, "message", self.device),
-                      static_cast<gw::Stream>(stream));
+    const gw::View target = gw::capi::message_view(message, bytes, "message", self.device);
+    gw::capi::Overlaps::refuse_between(target, self.gradients, "gradient");
+    self.codec.encode(self.gradients, target, static_cast<gw::Stream>(stream));
   });
 }
 
@@ -63,8 +66,10 @@ gradwire_status gradwire_codec_decode(gradwire_codec* codec, const void* message
   return guarded([&] {
     gradwire_codec& self = required(codec, "codec");
     gw::capi::convert_views(results, count, "results", self.device, self.results);
-    self.codec.decode(gw::capi::message_view(messages, bytes, "messages", self.device), self.results, scale,
-                      static_cast<gw::Stream>(stream));
+    const gw::ConstView source = gw::capi::message_view(messages, bytes, "messages", self.device);
+    gw::capi::Overlaps::refuse_between(source, self.results, "result");
+    self.overlaps.refuse_among(self.results, "result");
+    self.codec.decode(source, self.results, scale, static_cast<gw::Stream>(stream));
   });
 }
 

@@ -24,19 +24,20 @@ Number or_default(Number given, Number usual) {
 }
 
 inline CodecOptions options_from(const gradwire_codec_options* given) {
-  constexpr std::size_t oldest_size = 24;
+  constexpr std::size_t oldest_size = 48;
   if (given == nullptr) return {};
   const gradwire_codec_options options = Sized(given, oldest_size, "options").read();
-  if (options.rounding != GRADWIRE_ROUND_NEAREST && options.rounding != GRADWIRE_ROUND_TOWARD_ZERO) {
+  if (options.rounding != GRADWIRE_ROUNDING_NEAREST && options.rounding != GRADWIRE_ROUNDING_TOWARD_ZERO) {
     fail(ErrorCode::invalid_argument, "unknown rounding ", options.rounding);
   }
-  return {.bits = or_default(options.bits, CodecOptions{}.bits),
-          .guard = options.no_guard == 0,
-          .rounding = options.rounding == GRADWIRE_ROUND_NEAREST ? Rounding::nearest : Rounding::toward_zero,
-          .decay = 1 - options.leak,
-          .step = options.step == 0 ? std::nullopt : std::optional(options.step),
-          .track_dropped = options.track_dropped != 0,
-          .threads = options.threads};
+  return {
+      .bits = or_default(options.bits, CodecOptions{}.bits),
+      .guard = options.no_guard == 0,
+      .rounding = options.rounding == GRADWIRE_ROUNDING_NEAREST ? Rounding::nearest : Rounding::toward_zero,
+      .decay = options.decay == nullptr ? CodecOptions{}.decay : *options.decay,
+      .step = options.step == 0 ? std::nullopt : std::optional(options.step),
+      .track_dropped = options.track_dropped != 0,
+      .threads = options.threads};
 }
 
 inline std::vector<TensorSpec> specs_from(const gradwire_tensor_spec* tensors, std::int64_t count) {

@@ -84,7 +84,7 @@ std::vector<Setting> codec_settings(const SharerOptions& options) {
   return {{"the codec", options.nd4j ? "nd4j" : "native"},
           {"bits", exact_text(options.bits)},
           {"the guard", options.guard ? "on" : "off"},
-          {"rounding", options.rounding == Rounding::nearest ? "nearest" : "toward_zero"},
+          {"rounding", options.rounding == Rounding::nearest ? "nearest" : "toward-zero"},
           {"decay", exact_text(options.decay)},
           {"the step size", options.step ? exact_text(*options.step) : "automatic"},
           {"the threshold policy", concat(name_of(nd4j.policy))},

@@ -6,6 +6,7 @@
 #include <random>
 #include <thread>
 
+#include "capi/arguments.hpp"
 #include "capi/checks.hpp"
 #include "core/floats.hpp"
 #include "support/devices.hpp"
@@ -188,10 +189,22 @@ TEST(CInterface, ZeroedOptionsAreTheDefaults) {
   EXPECT_EQ(gradwire_version(), version());
 }
 
-TEST(CInterface, OlderOptionsAreNotReadPastTheirEnd) {
-  gradwire_codec_options options{.size = offsetof(gradwire_codec_options, rounding), .rounding = 99};
-  EXPECT_NE(create(Device::cpu(), &options), nullptr);
-  options.size = sizeof options;
+TEST(CInterface, OlderStructsAreNotUsedPastTheirEnd) {
+  // No struct has grown yet, so this plays a later library, whose last field the caller lacks.
+  struct Grown {
+    std::uint64_t size;
+    std::int64_t old;
+    std::int64_t added;
+  };
+  Grown theirs{.size = offsetof(Grown, added), .old = 1, .added = 2};
+  const capi::Sized sized(&theirs, offsetof(Grown, added), "options");
+  EXPECT_THAT(sized.read(), testing::FieldsAre(16, 1, 0));
+  sized.write({.old = 3, .added = 4});
+  EXPECT_THAT(theirs, testing::FieldsAre(16, 3, 2));
+}
+
+TEST(CInterface, AnUnknownRoundingIsRefused) {
+  const gradwire_codec_options options{.size = sizeof options, .rounding = 99};
   gradwire_codec* codec = nullptr;
   expect_refused(gradwire_codec_create(cpu, tensors.data(), 2, &options, &codec), "unknown rounding 99");
 }
@@ -205,7 +218,7 @@ TEST(CInterface, NewerOptionsWorkUntilTheySetAnUnknownField) {
   gradwire_codec* codec = nullptr;
   options.added = 1;
   expect_refused(gradwire_codec_create(cpu, tensors.data(), 2, &options.known, &codec), "does not have");
-  for (const std::uint64_t size : {0U, 23U, 0xDEADBEEFU}) {
+  for (const std::uint64_t size : {0U, 24U, 49U, 0xDEADBEEFU}) {
     options.known.size = size;
     expect_refused(gradwire_codec_create(cpu, tensors.data(), 2, &options.known, &codec), "options->size");
   }

@@ -23,7 +23,7 @@ def gradients(seed):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"bits": 0.25, "rounding": "toward_zero", "decay": 0.9}, {"decay": 0}]
+    "options", [{}, {"bits": 0.25, "rounding": "toward-zero", "decay": 0.9}, {"decay": 0}]
 )
 def test_what_three_ranks_put_in_is_delivered_owed_or_dropped(options):
     codecs = [Codec(SPECS, track_dropped=True, **options) for _ in range(3)]
@@ -44,7 +44,7 @@ def test_what_three_ranks_put_in_is_delivered_owed_or_dropped(options):
     assert codecs[0].message_bytes < 25_007 * options.get("bits", 1) / 8 + 2048
 
 
-@pytest.mark.parametrize(("rounding", "to_level"), [("nearest", np.round), ("toward_zero", np.trunc)])
+@pytest.mark.parametrize(("rounding", "to_level"), [("nearest", np.round), ("toward-zero", np.trunc)])
 def test_a_fixed_step_rounds_as_numpy_does(rounding, to_level):
     values = gradients(0)[0]
     codec = Codec(SPECS[:1], bits=32, step=0.5, rounding=rounding)
@@ -61,6 +61,20 @@ def test_outputs_that_are_given_are_filled_in_place():
         np.testing.assert_array_equal(result, wanted.astype(result.dtype))
 
 
+def test_memory_that_is_written_may_not_be_used_twice():
+    codec, memory = Codec([TensorSpec("a", 2000), TensorSpec("b", 2000)]), np.ones(4000, np.float32)
+    inside = memory[2000:].view(np.uint8)[: codec.message_bytes]
+    with pytest.raises(Error, match="gradient 1 and a message overlap"):
+        codec.encode(np.split(memory, 2), inside)
+    message = codec.encode([memory[:2000]] * 2)
+    with pytest.raises(Error, match="result 1 and a message overlap"):
+        codec.decode(inside, np.split(memory, 2))
+    with pytest.raises(Error, match="results 0 and 1 overlap"):
+        codec.decode(message, [memory[1999:-1], memory[:2000]])
+    assert (memory == 1).all()
+    codec.decode(message, np.split(memory, 2))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -68,7 +82,7 @@ def test_outputs_that_are_given_are_filled_in_place():
         ({"bits": 9}, "bits"),
         ({"step": 0}, "step"),
         ({"decay": 2}, "decay"),
-        ({"rounding": "up"}, "nearest, toward_zero, not 'up'"),
+        ({"rounding": "up"}, "nearest, toward-zero, not 'up'"),
         ({"threads": 2**32 + 1}, "threads is out of range"),
         ({"device": "cuda"}, 'must be "cpu" or'),
         ({"tensors": [TensorSpec("a\0b", 1)]}, "null character"),

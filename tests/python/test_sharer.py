@@ -151,6 +151,20 @@ def test_a_run_resumes_exactly_from_memory_and_from_files(tmp_path):
     assert with_sharers(lambda sharer: sharer.restore(states), in_process(2))[0] == Resumed(3, False, b"")
 
 
+def test_decay_reaches_the_library_unrounded():
+    """A checkpoint resumes exactly only under equal settings, whichever language wrote it."""
+    assert b"decay 0.1," in Sharer(in_process(1)[0], SPECS, decay=0.1).state()
+
+
+def test_gradients_that_overlap_are_refused():
+    sharer, arrays = Sharer(in_process(1)[0], SPECS), gradients(0)
+    arrays[2] = arrays[0][-7:]
+    with pytest.raises(Error, match="gradients 0 and 2 overlap"):
+        sharer.average(arrays)
+    with pytest.raises(Error, match="gradients 0 and 2 overlap"):
+        sharer.start(sharer.bucket(NAMES), arrays)
+
+
 @pytest.mark.parametrize(
     ("options", "cause", "code"),
     [

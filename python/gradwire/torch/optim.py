@@ -78,7 +78,7 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
         self._rates = [self._zeros((2,)) for _ in self.param_groups]
         tensors = [gradwire.TensorSpec(name, p.numel()) for name, p in trained.items()]
         tensors += [gradwire.TensorSpec(f"rates {index}", 2) for index in range(len(self._rates))]
-        options = {"bits": bits, "decay": decay, "rounding": "toward_zero", "exchange": "gather"}
+        options = {"bits": bits, "decay": decay, "rounding": "toward-zero", "exchange": "gather"}
         options |= sharer_options
         self._sharer = _replicas.make_sharer(
             transport_of(self._group, self._device), tensors, rollback=True, **options
