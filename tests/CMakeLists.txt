@@ -66,6 +66,17 @@ function(gradwire_property_test name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT RC_PARAMS=seed=1 SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
+# gradwire_own_mpi_folder(TEST...)
+# Open MPI keeps all of a user's jobs under one folder, which a job that ends can remove under one that starts.
+# So each test that starts mpirun beside others gets its own.
+function(gradwire_own_mpi_folder)
+  foreach(test IN LISTS ARGN)
+    set(folder "${PROJECT_BINARY_DIR}/mpi/${test}")
+    file(MAKE_DIRECTORY "${folder}")
+    set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT_MODIFICATION "OMPI_MCA_orte_tmpdir_base=set:${folder}")
+  endforeach()
+endfunction()
+
 add_library(gradwire_test_main OBJECT support/main.cpp)
 target_link_libraries(gradwire_test_main PRIVATE gradwire_test_support)
 gradwire_test_options(gradwire_test_main)

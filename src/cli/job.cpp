@@ -182,8 +182,12 @@ bool Job::launched() { return !launcher_rank().empty(); }
 Job::Job(Seconds timeout) : timeout_(timeout) {
   // Containers often forbid the reads across processes that Open MPI uses for large messages on one host.
   default_environment("OMPI_MCA_btl_vader_single_copy_mechanism", "none");
-  // Alone, Open MPI would start a daemon that needs ssh to be installed.
-  if (!launched()) default_environment("OMPI_MCA_ess_singleton_isolated", "1");
+  if (!launched()) {
+    // Open MPI would start a daemon that needs ssh to be installed.
+    default_environment("OMPI_MCA_ess_singleton_isolated", "1");
+    // All of a user's lone ranks would share one folder, and one that ends removes it under one that starts.
+    default_environment("OMPI_MCA_orte_create_session_dirs", "0");
+  }
 
   const std::string announced = launcher_rank();
   std::from_chars(announced.data(), announced.data() + announced.size(), rank_);

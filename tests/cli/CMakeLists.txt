@@ -33,5 +33,6 @@ set_tests_properties(${tests} PROPERTIES
   ENVIRONMENT "GRADWIRE_PROGRAM=$<TARGET_FILE:gradwire_program>;GRADWIRE_MPIRUN=${MPIEXEC_EXECUTABLE}"
   SKIP_RETURN_CODE 77
   TIMEOUT 900)
+gradwire_own_mpi_folder(${tests})
 set_tests_properties(cli.cuda PROPERTIES LABELS gpu)
 set_tests_properties(cli.failure PROPERTIES RUN_SERIAL ON)  # Its jobs must start within a short timeout.

@@ -222,6 +222,13 @@ def test_ranks_with_different_shapes(gradwire, shape):
     assert gradwire.error(*REPLAY, ranks=3).endswith(f"(4, 10) on ranks 0, 2; {shape} on rank 1")
 
 
+def test_a_lone_rank_needs_no_temporary_folder(gradwire):
+    """Open MPI's would be the same for all lone ranks, which then could not run side by side."""
+    save(gradwire, gaussian(1, 2, 10))
+    unusable = {"OMPI_MCA_orte_tmpdir_base": str(gradwire.folder / "in0.npy/tmp")}
+    assert gradwire.json(*REPLAY, *CPU, env=unusable)["steps"] == 2
+
+
 def test_a_file_is_missing_on_one_rank(gradwire):
     save(gradwire, gaussian(3, 2, 10))
     (gradwire.folder / "in1.npy").unlink()

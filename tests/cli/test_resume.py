@@ -33,7 +33,8 @@ def assert_same_end(left, right):
 def refusal(gradwire, *args, **options):
     """The error that follows the first lines of progress."""
     result = gradwire.run(*args, **options)
-    assert (result.returncode, result.stdout) == (1, "")
+    assert (result.returncode, result.stdout) == (1, ""), result.stderr
+    assert result.stderr.splitlines()[-1].startswith("gradwire: "), result.stderr
     return result.stderr.splitlines()[-1]
 
 

@@ -20,6 +20,7 @@ function(gradwire_mpi_properties test)
     OMPI_MCA_btl_vader_single_copy_mechanism=none  # Containers forbid reading another process's memory.
     OMPI_MCA_odls_base_sigkill_timeout=0)          # Otherwise a skip takes seconds.
   set_tests_properties(${test} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 600)
+  gradwire_own_mpi_folder(${test})
   if(test MATCHES cuda)
     set_tests_properties(${test} PROPERTIES LABELS gpu)
   endif()

@@ -11,6 +11,7 @@ add_test(NAME python COMMAND ${in_checkout} -k "not cuda")
 add_test(NAME python.cuda COMMAND ${in_checkout} -k cuda)
 set_tests_properties(python python.cuda PROPERTIES
   ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/python;GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire_capi>")
+gradwire_own_mpi_folder(python)
 set_tests_properties(python PROPERTIES COST 100)
 set_tests_properties(python.cuda PROPERTIES LABELS gpu)
 
