@@ -85,7 +85,7 @@ typedef struct gradwire_codec_options {
   gradwire_rounding rounding; /* Toward zero, with decay, suits optimizer updates. */
   int32_t track_dropped;      /* Non-zero: keep the sum of what is dropped, at 4 bytes an element. */
   const double* decay; /* The share of the residual that each step carries over, from 0 to 1. Null is 1. */
-  double step;         /* A fixed step size. 0 chooses one that fits the budget. */
+  double step;         /* A fixed step size, with which bits may be up to 32. 0 chooses one that fits. */
 } gradwire_codec_options;
 
 /* Totals since creation, except residual_norm. */

@@ -1,11 +1,12 @@
 """Gradient averaging at about 1 bit an element. For PyTorch, see gradwire.torch."""
 
 from ._arrays import Span
+from ._callbacks import Collectives
 from ._codec import Codec, CodecStats, TensorSpec
 from ._library import Error, ErrorCode, version
 from ._records import Nd4jOptions, Resumed, Route, SharerStats
 from ._sharer import Bucket, Sharer
-from ._transport import Collectives, Transport, in_process_transports
+from ._transport import Transport, in_process_transports
 
 __all__ = [
     "Bucket",

@@ -7,17 +7,17 @@ import math
 import operator
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi, _dlpack
-from ._library import Error, call, device_of
+from ._library import Error, device_of
+from ._streams import LEGACY, Streams
 
 _CODES = {name: code for code, name in enumerate(_abi.DTYPES)}
-_LEGACY_STREAM = 1  # What both protocols call CUDA's default stream.
 
 _Memory = tuple[int, int, str]  # The fields of a Span.
 
@@ -52,39 +52,57 @@ def _require_layout(contiguous: bool, writable: bool) -> None:
         raise _RefusedError("is read-only, but would be written")
 
 
+def _of_span(span: Span) -> _Memory:
+    """ctypes would cut off upper bits, and take the address of a string."""
+    with contextlib.suppress(TypeError):
+        address, elements = operator.index(span.address), operator.index(span.elements)
+        if 0 <= address < 1 << 64 and 0 <= elements < 1 << 63:
+            return address, elements, span.dtype
+    raise _RefusedError(f"has a bad address or length: {span.address!r:.40} and {span.elements!r:.40}")
+
+
+def _torch_stream(device: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+
+
 class Reader:
-    """Reads the arrays of one Codec's or Sharer's calls. Each call starts with `begin`."""
+    """Reads the arrays of one Codec's or Sharer's calls. Each call lies between `begin` and `end`."""
 
     def __init__(self, device: str) -> None:
         self.device, self.c_device = device_of(device)
-        self.capsules: list[object] = []  # Kept until the next call, since the GPU may still be reading.
+        self.streams = Streams(self.c_device)
+        self.capsules: list[object] = []  # They keep exported memory alive.
         self._on_gpu = self.device != "cpu"
-        self._stream: int | None = None
-        self._given = False
-        self._last_stream = 0
-        self._follows_torch = False
+        self._torch_stream = functools.partial(_torch_stream, self.c_device.index)
         self._saw_torch = False
         self._torch_device: object = None
 
     def begin(self, stream: int | None) -> None:
-        self._given = stream is not None
-        self._stream = None if stream is None else operator.index(stream)
-        self._follows_torch &= stream is None
+        self.streams.begin(stream)
         self._saw_torch = False
         self.capsules = []
 
-    def stream(self) -> int:
-        """The stream of this call: the one given, or else its arrays', or else that of the last call."""
-        if self._stream is None:
-            self._stream = self.idle_stream(None)
-        self._last_stream = self._stream
-        return self._stream
+    def end(self) -> None:
+        """An export keeps its owner from resizing or donating the array. A GPU may still be reading it."""
+        if not self._on_gpu:
+            self.capsules = []
 
-    def idle_stream(self, stream: int | None) -> int:
-        """The stream of a call without arrays."""
-        if stream is not None:
-            return operator.index(stream)
-        return self._torch_stream() if self._follows_torch else self._last_stream
+    def allocate(self, elements: int, dtype: str, like: object) -> Any:
+        """A flat array of the library that `like` comes from, or of NumPy on the CPU. It is aligned to 16."""
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        if torch is not None and isinstance(like, torch.Tensor):
+            tensor = torch.empty(elements, dtype=getattr(torch, dtype), device=self.device)
+            if self._on_gpu and self.streams.given:  # The memory's last owner may have work left there.
+                self.streams.wait_for(self._torch_stream())
+            return tensor
+        if not self._on_gpu:
+            size = elements * np.dtype(dtype).itemsize
+            memory = np.empty(size + 15, np.uint8)
+            return memory[-memory.ctypes.data % 16 :][:size].view(dtype)
+        if cupy is not None and isinstance(like, cupy.ndarray):
+            with like.device:
+                return cupy.empty(elements, dtype)
+        raise Error(f"on {self.device}, gradwire allocates only for PyTorch and CuPy inputs: pass an output")
 
     def span(self, array: object, name: str, dtypes: Sequence[str], *, written: bool) -> _Memory:
         try:
@@ -95,15 +113,9 @@ class Reader:
             raise Error(f"{name} must be {' or '.join(dtypes)}, not {memory[2]}")
         return memory
 
-    def _torch_stream(self) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(self.c_device.index).cuda_stream)
-
-    def _follow(self, producer: int) -> None:
-        if self._stream is None:
-            self._stream = producer
-            self._follows_torch = self._saw_torch
-        elif (self._stream or _LEGACY_STREAM) != (producer or _LEGACY_STREAM):
-            call("stream_wait", self.c_device, self._stream, producer)
+    def _follow(self, stream: int, source: Callable[[], int]) -> None:
+        if not self.streams.follow(stream, source):
+            raise _RefusedError("is used on another stream than an earlier array: choose one with stream=")
 
     def _require_device(self, device: str) -> None:
         if device != self.device:
@@ -111,7 +123,7 @@ class Reader:
 
     def _memory(self, array: Any, written: bool) -> _Memory:
         if isinstance(array, Span):
-            return array
+            return _of_span(array)
         if isinstance(array, np.ndarray):
             return self._of_numpy(array, written)
         torch = sys.modules.get("torch")
@@ -125,10 +137,9 @@ class Reader:
         # CuPy raises for a type that the interface cannot name.
         with contextlib.suppress(AttributeError, TypeError, RuntimeError):
             interface = array.__cuda_array_interface__
-        has_dlpack = hasattr(array, "__dlpack__")
-        if interface is not None and not (has_dlpack and "V" in interface["typestr"]):
+        if interface is not None:
             return self._of_cuda_interface(array, interface, written)
-        if has_dlpack:
+        if hasattr(array, "__dlpack__"):
             return self._of_dlpack(array, written)
         try:
             exported = np.asarray(memoryview(array))
@@ -139,6 +150,8 @@ class Reader:
 
     def _of_numpy(self, array: NDArray[Any], written: bool) -> _Memory:
         self._require_device("cpu")
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise _RefusedError("has a mask")
         flags = array.flags
         _require_layout(flags.c_contiguous, flags.writeable or not written)
         # The first way is faster, but takes only writable arrays of a type that the buffer protocol knows.
@@ -158,9 +171,9 @@ class Reader:
         if written and tensor.requires_grad and torch.is_grad_enabled():
             raise _RefusedError("requires grad, but would be written: detach it, or use torch.no_grad()")
         # As in PyTorch, whoever names a stream answers for its order.
-        if self._on_gpu and not self._saw_torch and not self._given:
+        if self._on_gpu and not self._saw_torch and not self.streams.given:
             self._saw_torch = True
-            self._follow(self._torch_stream())
+            self._follow(self._torch_stream(), self._torch_stream)
         address, elements = tensor.data_ptr(), tensor.numel()
         if elements and not address:
             raise _RefusedError(f"is a {type(tensor).__name__} without memory of its own")
@@ -173,18 +186,21 @@ class Reader:
             self._require_device("a GPU")
         if interface.get("mask") is not None:
             raise _RefusedError("has a mask")
+        if interface.get("stream") is not None:
+            # Holding the array keeps its stream alive. CuPy's arrays name whichever stream is current.
+            self._follow(interface["stream"], lambda: array.__cuda_array_interface__.get("stream") or 0)
+        if "V" in interface["typestr"] and hasattr(array, "__dlpack__"):  # Such as bfloat16.
+            return self._of_dlpack(array, written)
         address, read_only = interface["data"]
         dtype, shape = np.dtype(interface["typestr"]), interface["shape"]
         contiguous = _dlpack.is_contiguous(shape, interface.get("strides"), dtype.itemsize)
         _require_layout(contiguous, not (read_only and written))
-        if interface.get("stream") is not None:
-            self._follow(interface["stream"])
         return address, math.prod(shape), _type_name(dtype)
 
     def _of_dlpack(self, array: Any, written: bool) -> _Memory:
         try:
             self._require_device(_dlpack.device_of(array))
-            export = _dlpack.export(array, (self.stream() or _LEGACY_STREAM) if self._on_gpu else None)
+            export = _dlpack.export(array, (self.streams.current() or LEGACY) if self._on_gpu else None)
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
             raise _RefusedError(f"cannot be shared through DLPack: {error}") from error
         _require_layout(export.contiguous, export.writable or not written)
@@ -213,31 +229,13 @@ class Views:
         for array, label in zip(arrays, self._labels, strict=True):
             address, elements, dtype = reader.span(array, label, _abi.DTYPES, written=self._written)
             fields += (address, elements, _CODES[dtype])
-        try:
-            self._packed = self._layout.pack(*fields)
-        except struct.error as error:
-            raise Error(f"a {self._role} has a bad address or length: {error}") from None
+        self._packed = self._layout.pack(*fields)
         self._spans = arrays if all(isinstance(array, Span) for array in arrays) else None
         return self._packed
 
 
 def listed(arrays: Any, role: str) -> tuple[object, ...]:
     """Iterating over a single array would give its rows, and for some libraries copies of them."""
-    if isinstance(arrays, Span | dict) or hasattr(arrays, "shape"):
+    if isinstance(arrays, Span | Mapping | set | frozenset) or hasattr(arrays, "shape"):
         raise Error(f"the {role} must be a list with an array for each tensor, not a {type(arrays).__name__}")
     return tuple(arrays)
-
-
-def allocate(elements: int, dtype: str, device: str, like: object) -> Any:
-    """A flat array of the library that `like` comes from, or of NumPy on the CPU. It is aligned to 16."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch is not None and isinstance(like, torch.Tensor):
-        return torch.empty(elements, dtype=getattr(torch, dtype), device=device)
-    if device == "cpu":
-        size = elements * np.dtype(dtype).itemsize
-        memory = np.empty(size + 15, np.uint8)
-        return memory[-memory.ctypes.data % 16 :][:size].view(dtype)
-    if cupy is not None and isinstance(like, cupy.ndarray):
-        with like.device:
-            return cupy.empty(elements, dtype)
-    raise Error(f"on {device}, gradwire allocates outputs only for PyTorch and CuPy inputs: pass one in")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi
-from ._arrays import Reader, Views, allocate, listed
+from ._arrays import Reader, Views, listed
 from ._library import Error, Handle, c_string, call, choice, integer, nonzero
 
 
@@ -59,6 +59,13 @@ def codec_options(
     )
 
 
+def _c_name(name: str) -> bytes:
+    try:
+        return c_string("a tensor's name", name.encode())
+    except (AttributeError, UnicodeError):
+        raise Error(f"a tensor's name must be text that UTF-8 can hold, not {name!r}") from None
+
+
 class Tensors:
     """The tensors of a Codec or a Sharer."""
 
@@ -75,7 +82,7 @@ class Tensors:
     def to_c(self) -> "ctypes.Array[_abi.TensorSpec]":
         array = (_abi.TensorSpec * len(self.specs))()
         for item, spec in zip(array, self.specs, strict=True):
-            item.name = c_string("a tensor's name", spec.name.encode())
+            item.name = _c_name(spec.name)
             item.elements = integer(f'the length of "{spec.name}"', spec.elements, 64)
             item.dtype = choice(f'the type of "{spec.name}"', spec.dtype, _abi.DTYPES)
         return array
@@ -85,8 +92,8 @@ class Tensors:
     ) -> NDArray[np.float32]:
         index = self.index(name)
         values = np.empty(self.specs[index].elements, np.float32)
-        with handle as pointer:
-            call(function, pointer, account, index, values.ctypes.data, values.size, stream)
+        with handle.use():
+            call(function, handle.pointer, account, index, values.ctypes.data, values.size, stream)
         return values
 
 
@@ -132,13 +139,22 @@ class Codec:
     def encode(self, gradients: Iterable[object], message: Any = None, *, stream: int | None = None) -> Any:
         """Fills and returns `message`, or a new one: message_bytes of uint8, aligned to 16 bytes."""
         arrays, reader = listed(gradients, "gradients"), self._reader
-        with self._handle as codec:
+        with self._handle.use():
             reader.begin(stream)
             views = self._gradients.pack(arrays, reader)
             if message is None:
-                message = allocate(self.message_bytes, "uint8", self.device, arrays[0])
+                message = reader.allocate(self.message_bytes, "uint8", arrays[0] if arrays else None)
             address, size, _ = reader.span(message, "the message", ["uint8"], written=True)
-            call("codec_encode", codec, views, len(arrays), address, size, reader.stream())
+            call(
+                "codec_encode",
+                self._handle.pointer,
+                views,
+                len(arrays),
+                address,
+                size,
+                reader.streams.chosen(),
+            )
+            reader.end()
         return message
 
     def decode(
@@ -154,38 +170,54 @@ class Codec:
         Returns the results. If none are given, they are new flat float32 arrays.
         """
         reader = self._reader
-        with self._handle as codec:
+        with self._handle.use():
             reader.begin(stream)
             address, size, _ = reader.span(messages, "the array of messages", ["uint8"], written=False)
             if results is None:
-                results = [allocate(spec.elements, "float32", self.device, messages) for spec in self.tensors]
+                results = [reader.allocate(spec.elements, "float32", messages) for spec in self.tensors]
             arrays = listed(results, "results")
             views = self._results.pack(arrays, reader)
-            call("codec_decode", codec, address, size, views, len(arrays), scale, reader.stream())
+            call(
+                "codec_decode",
+                self._handle.pointer,
+                address,
+                size,
+                views,
+                len(arrays),
+                scale,
+                reader.streams.chosen(),
+            )
+            reader.end()
         return list(arrays)
 
     def residual(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
         """A copy of what the tensor still owes. Waits for the stream."""
         return self._tensors.read(
-            "codec_read", self._handle, _abi.RESIDUAL, name, self._reader.idle_stream(stream)
+            "codec_read", self._handle, _abi.RESIDUAL, name, self._reader.streams.without_arrays(stream)
         )
 
     def dropped(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
         """Likewise, the sum of what was dropped. It needs track_dropped."""
         return self._tensors.read(
-            "codec_read", self._handle, _abi.DROPPED, name, self._reader.idle_stream(stream)
+            "codec_read", self._handle, _abi.DROPPED, name, self._reader.streams.without_arrays(stream)
         )
 
     def stats(self, *, stream: int | None = None) -> CodecStats:
         """Waits for the stream."""
         totals = _abi.CodecStats()
-        with self._handle as codec:
-            call("codec_get_stats", codec, byref(totals), self._reader.idle_stream(stream))
+        with self._handle.use():
+            call(
+                "codec_get_stats",
+                self._handle.pointer,
+                byref(totals),
+                self._reader.streams.without_arrays(stream),
+            )
         return codec_stats(totals)
 
     def close(self) -> None:
         """Frees the residuals now. It may wait for the GPU."""
         self._handle.close()
+        self._reader = Reader(self.device)  # The old one may hold arrays.
 
     def __reduce__(self) -> str:
         return self._handle.__reduce__()

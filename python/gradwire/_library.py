@@ -73,21 +73,23 @@ class Handle:
         self._kind = kind
         self._process = os.getpid()
 
-    def __enter__(self) -> ctypes.c_void_p:
-        if not self.lock.acquire(blocking=False):
+    def use(self) -> "threading.Lock":
+        """The lock to hold while `pointer` is in use. An __enter__ written in Python could be interrupted.
+
+        If two threads get past these checks, they take turns, and C refuses a pointer that has become null.
+        """
+        if self.is_inherited():
+            raise Error(f"the {self._kind} belongs to the process that this one was forked from")
+        if self.lock.locked():
             raise Error(f"the {self._kind} is in use by another call")
         if not self.pointer:
-            self.lock.release()
             raise Error(f"the {self._kind} is closed")
-        return self.pointer
-
-    def __exit__(self, *exception: object) -> None:
-        self.lock.release()
+        return self.lock
 
     def close(self) -> None:
-        if self.pointer:
-            with self as pointer:
-                self.pointer = ctypes.c_void_p()
+        if self.pointer and not self.is_inherited():
+            with self.use():
+                pointer, self.pointer = self.pointer, ctypes.c_void_p()
                 native()[f"{self._kind}_destroy"](pointer)
 
     def is_inherited(self) -> bool:
@@ -96,7 +98,7 @@ class Handle:
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Freeing GPU memory waits for the GPU, which may be waiting for a peer that has gone.
-        if not is_finalizing() and not self.is_inherited():
+        if not is_finalizing():
             self.close()
 
     def __reduce__(self) -> str:

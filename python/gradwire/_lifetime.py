@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from ._library import Handle
+from ._library import Error, Handle
 from ._transport import Transport
 
 
@@ -21,12 +21,26 @@ class Life:
         self._ending = threading.Lock()  # A second end must not release what the first still waits for.
         _lives.add(self)
 
+    def use_transport(self) -> "threading.Lock":
+        """The lock to hold, before that of the handle, during a call that may use the transport."""
+        if (transport := self.transport) is None:
+            raise Error("the sharer is closed")
+        return transport._use(self.started)
+
+    def note_start(self, arrays: object) -> None:
+        """Keeps the arrays alive, and other Sharers off the transport, until the step ends."""
+        assert self.transport is not None
+        self.transport._started = self.started
+        self.started.append(arrays)
+
     def end(self) -> None:
         """Waits until started buckets finish or fail."""
+        if self.handle.is_inherited():
+            return
         with self._ending:
             self.handle.close()
             self.transport = self.loss_scale = None
-            self.started = []
+            self.started.clear()
         _lives.discard(self)
 
     def end_without_waiting(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -80,7 +80,7 @@ def take_bytes(owned: _abi.Bytes) -> bytes:
 
 def route(found: _abi.Route) -> Route:
     names = _abi.EXCHANGES[found.exchange], _abi.EXCHANGES[found.across_nodes]
-    return Route(*names, found.bytes_sent, found.in_node_bytes, found.notice.decode())
+    return Route(*names, found.bytes_sent, found.in_node_bytes, found.notice.decode(errors="replace"))
 
 
 def resumed(found: _abi.Resumed) -> Resumed:

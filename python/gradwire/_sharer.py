@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from ctypes import byref
 
 import numpy as np
@@ -22,6 +22,8 @@ class Bucket:
     """Tensors that travel together, and the memory for their messages. Sharer.bucket makes one."""
 
     def __init__(self, names: Iterable[str]) -> None:
+        if isinstance(names, str):
+            raise Error(f"a bucket needs a list of names, not the one name {names!r}")
         self.names = tuple(names)
         self._handle = Handle("bucket")
         self._gradients = Views("gradient", self.names, written=True)
@@ -52,13 +54,11 @@ class Sharer:
         track_dropped: bool = False,
         threads: int = 0,
     ) -> None:
-        if transport._closing is not None:
-            transport._closing.join()
         self.rank, self.size, self.device = transport.rank, transport.size, transport.device
         self._reader = Reader(transport.device)
         self._life = Life(transport)
-        with transport._handle as pointer:
-            try:
+        with self._life.use_transport():
+            with self._failing_together():
                 self._tensors = Tensors(tensors)
                 specs = self._tensors.to_c()
                 codec = codec_options(bits, guard, rounding, decay, step, track_dropped, threads)
@@ -70,14 +70,25 @@ class Sharer:
                     exchange=choice("exchange", exchange, _abi.EXCHANGES),
                     rollback=bool(rollback),
                 )
-            except Exception as error:
-                with contextlib.suppress(Error):
-                    transport._call("sharer_decline", pointer, str(error).encode(errors="replace"))
-                raise
             made = byref(self._life.handle.pointer)
-            transport._call("sharer_create", pointer, specs, len(specs), byref(options), made)
+            transport._call(
+                "sharer_create", transport._handle.pointer, specs, len(specs), byref(options), made
+            )
         self.tensors = self._tensors.specs
         self._gradients = Views("gradient", self._tensors.names, written=True)
+
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """Around the arguments of a collective call, for which the peers would otherwise wait in vain."""
+        try:
+            yield
+        except Exception as error:
+            transport = self._life.transport
+            if transport is not None and not self._life.started:  # In mid-step the peers refuse the call too.
+                cause = str(error).encode(errors="replace")
+                with contextlib.suppress(Error):
+                    transport._call("sharer_decline", transport._handle.pointer, cause)
+            raise
 
     def _keep_loss_scale(self, scale: object) -> int:
         address, elements, _ = self._reader.span(scale, "loss_scale", ["float32"], written=False)
@@ -87,12 +98,12 @@ class Sharer:
         return address
 
     def _call(self, name: str, *arguments: object) -> None:
-        with self._life.handle as sharer:
-            self._call_locked(name, sharer, *arguments)
+        with self._life.use_transport(), self._life.handle.use():
+            self._call_locked(name, *arguments)
 
     def _call_locked(self, name: str, *arguments: object) -> None:
         assert self._life.transport is not None
-        self._life.transport._call(name, *arguments)
+        self._life.transport._call(name, self._life.handle.pointer, *arguments)
 
     def average(self, gradients: Iterable[object], *, stream: int | None = None) -> None:
         """Collective: one step. Replaces the gradients, one per tensor, by their mean over ranks.
@@ -100,44 +111,48 @@ class Sharer:
         All ranks get the same bits. If any holds inf or NaN, all become NaN, and the next step is unharmed.
         """
         arrays, reader = listed(gradients, "gradients"), self._reader
-        with self._life.handle as sharer:
+        with self._life.use_transport(), self._life.handle.use():
             reader.begin(stream)
             views = self._gradients.pack(arrays, reader)
-            self._call_locked("sharer_average", sharer, views, len(arrays), reader.stream())
+            self._call_locked("sharer_average", views, len(arrays), reader.streams.chosen())
+            reader.end()
 
     def bucket(self, names: Iterable[str]) -> Bucket:
         """Collective. Groups tensors for start. Buckets may overlap, and may be made at any time."""
-        made = Bucket(names)
-        pointer = byref(made._handle.pointer)
         try:
+            made = Bucket(names)
             indices = [self._tensors.index(name) for name in made.names]
-        except Error:
+        except Exception:
             with contextlib.suppress(Error):  # An index past the end makes the peers fail too.
-                self._call("bucket_create", byref(ctypes.c_int64(len(self.tensors))), 1, pointer)
+                self._call(
+                    "bucket_create", byref(ctypes.c_int64(len(self.tensors))), 1, byref(ctypes.c_void_p())
+                )
             raise
+        pointer = byref(made._handle.pointer)
         self._call("bucket_create", (ctypes.c_int64 * len(indices))(*indices), len(indices), pointer)
         return made
 
     def start(self, bucket: Bucket, gradients: Iterable[object], *, stream: int | None = None) -> None:
         """Collective. Begins to average a bucket's gradients, and returns. Leave them alone until wait."""
-        arrays, reader, started = listed(gradients, "gradients"), self._reader, self._life.started
-        with self._life.handle as sharer, bucket._handle as group:
+        arrays, reader, group = listed(gradients, "gradients"), self._reader, bucket._handle.pointer
+        with self._life.use_transport(), self._life.handle.use(), bucket._handle.use():
             reader.begin(stream)
             views = bucket._gradients.pack(arrays, reader)
             # Beforehand, so that an interrupt cannot come between the start and its record.
-            started.append((arrays, reader.capsules))
+            self._life.note_start((arrays, reader.capsules))
+            reader.end()
             try:
-                self._call_locked("sharer_start", sharer, group, views, len(arrays), reader.stream())
+                self._call_locked("sharer_start", group, views, len(arrays), reader.streams.chosen())
             except Error:
-                started.pop()
+                self._life.started.pop()
                 raise
 
     def wait(self, *, stream: int | None = None) -> None:
         """Collective. Ends the step: later work on the stream sees the results of all started buckets."""
-        handle = self._reader.idle_stream(stream)
-        with self._life.handle as sharer:
+        handle = self._reader.streams.without_arrays(stream)
+        with self._life.use_transport(), self._life.handle.use():
             try:
-                self._call_locked("sharer_wait", sharer, handle)
+                self._call_locked("sharer_wait", handle)
             except Error:  # It ends the step too.
                 self._life.started.clear()
                 raise
@@ -145,88 +160,102 @@ class Sharer:
 
     def synchronize(self, *, stream: int | None = None) -> None:
         """Waits for the stream until the deadline, and raises what went wrong in the steps on it."""
-        self._call("sharer_synchronize", self._reader.idle_stream(stream))
+        self._call("sharer_synchronize", self._reader.streams.without_arrays(stream))
 
     def roll_back(self, *, stream: int | None = None) -> None:
         """On all ranks alike. Undoes the last step, whose results the caller discards. It needs rollback."""
-        self._call("sharer_roll_back", self._reader.idle_stream(stream))
+        self._call("sharer_roll_back", self._reader.streams.without_arrays(stream))
 
     def give_back(self, name: str, result: object, *, stream: int | None = None) -> None:
         """On all ranks with the same values. Takes back an unused result, which later steps deliver again."""
         index, reader = self._tensors.index(name), self._reader
-        with self._life.handle as sharer:
+        with self._life.use_transport(), self._life.handle.use():
             reader.begin(stream)
             view = Views("result", [name], written=False).pack((result,), reader)
-            self._call_locked("sharer_give_back", sharer, index, view, reader.stream())
+            self._call_locked("sharer_give_back", index, view, reader.streams.chosen())
+            reader.end()
 
     def state(self, *, stream: int | None = None) -> bytes:
         """Waits for the stream, and gives what save would write for this rank."""
         owned = _abi.Bytes()
-        self._call("sharer_get_state", byref(owned), self._reader.idle_stream(stream))
+        self._call("sharer_get_state", byref(owned), self._reader.streams.without_arrays(stream))
         return _records.take_bytes(owned)
 
     def restore(self, states: Sequence[bytes], *, stream: int | None = None) -> Resumed:
         """Collective. Like load, from states of one step. Together the ranks must pass that of every rank."""
-        if isinstance(states, bytes | bytearray | memoryview):
-            raise Error("states must be a list of states, not one state")
-        arrays = [np.frombuffer(state, np.uint8) for state in states]
-        parts = (_abi.Bytes * len(arrays))(*(_abi.Bytes(array.ctypes.data, array.size) for array in arrays))
         found = _abi.Resumed()
-        self._call("sharer_restore", parts, len(parts), byref(found), self._reader.idle_stream(stream))
+        with self._life.use_transport(), self._life.handle.use():
+            with self._failing_together():
+                if isinstance(states, bytes | bytearray | memoryview):
+                    raise Error("states must be a list of states, not one state")
+                arrays = [np.frombuffer(state, np.uint8) for state in states]
+                handle = self._reader.streams.without_arrays(stream)
+            parts = (_abi.Bytes * len(arrays))(*(_abi.Bytes(each.ctypes.data, each.size) for each in arrays))
+            self._call_locked("sharer_restore", parts, len(parts), byref(found), handle)
         return _records.resumed(found)
 
     def save(
         self, directory: str | os.PathLike[str], attachment: bytes = b"", *, stream: int | None = None
     ) -> None:
         """Collective. Writes this rank's state and `attachment` to a file, then removes older checkpoints."""
-        path, extra = c_string("the directory", os.fsencode(directory)), np.frombuffer(attachment, np.uint8)
-        self._call("sharer_save", path, extra.ctypes.data, extra.size, self._reader.idle_stream(stream))
+        with self._life.use_transport(), self._life.handle.use():
+            with self._failing_together():
+                path = c_string("the directory", os.fsencode(directory))
+                extra = np.frombuffer(attachment, np.uint8)
+                handle = self._reader.streams.without_arrays(stream)
+            self._call_locked("sharer_save", path, extra.ctypes.data, extra.size, handle)
 
     def load(self, directory: str | os.PathLike[str], *, stream: int | None = None) -> Resumed | None:
         """Collective. Resumes from the newest complete checkpoint, or returns None if there is none."""
-        path, found = c_string("the directory", os.fsencode(directory)), _abi.Resumed()
-        self._call("sharer_load", path, byref(found), self._reader.idle_stream(stream))
+        found = _abi.Resumed()
+        with self._life.use_transport(), self._life.handle.use():
+            with self._failing_together():
+                path = c_string("the directory", os.fsencode(directory))
+                handle = self._reader.streams.without_arrays(stream)
+            self._call_locked("sharer_load", path, byref(found), handle)
         return _records.resumed(found) if found.ranks else None
 
     def residual(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
         """A copy of what this rank still owes for a tensor. Waits for the stream."""
-        return self._tensors.read(
-            "sharer_read", self._life.handle, _abi.RESIDUAL, name, self._reader.idle_stream(stream)
-        )
+        return self._read(_abi.RESIDUAL, name, stream)
 
     def dropped(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
         """Likewise, the sum of what this rank dropped. It needs track_dropped."""
-        return self._tensors.read(
-            "sharer_read", self._life.handle, _abi.DROPPED, name, self._reader.idle_stream(stream)
-        )
+        return self._read(_abi.DROPPED, name, stream)
+
+    def _read(self, account: int, name: str, stream: int | None) -> NDArray[np.float32]:
+        handle = self._reader.streams.without_arrays(stream)
+        with self._life.use_transport():
+            return self._tensors.read("sharer_read", self._life.handle, account, name, handle)
 
     def route(self) -> Route:
         found = _abi.Route()
-        with self._life.handle as sharer:
-            call("sharer_get_route", sharer, byref(found))
+        with self._life.handle.use():
+            call("sharer_get_route", self._life.handle.pointer, byref(found))
             return _records.route(found)
 
     def shard(self, name: str, rank: int) -> slice:
         """The elements of a flat tensor whose mean `rank` gets: all, except with "reduce-scatter"."""
         first, elements = ctypes.c_int64(), ctypes.c_int64()
-        self._call(
-            "sharer_get_shard",
-            self._tensors.index(name),
-            integer("rank", rank),
-            byref(first),
-            byref(elements),
-        )
+        index, rank, handle = self._tensors.index(name), integer("rank", rank), self._life.handle
+        with handle.use():
+            call("sharer_get_shard", handle.pointer, index, rank, byref(first), byref(elements))
         return slice(first.value, first.value + elements.value)
 
     def stats(self, *, stream: int | None = None) -> SharerStats:
         """Waits for the stream."""
         totals, codec = _abi.SharerStats(), _abi.CodecStats()
-        self._call("sharer_get_stats", byref(totals), byref(codec), self._reader.idle_stream(stream))
+        self._call(
+            "sharer_get_stats", byref(totals), byref(codec), self._reader.streams.without_arrays(stream)
+        )
         return _records.sharer_stats(totals, codec)
 
     def close(self) -> None:
         """Frees the residuals now. In mid-step it waits until the started buckets finish or fail."""
+        if (transport := self._life.transport) is not None:
+            transport._refuse_callback()
         self._life.end()
+        self._reader = Reader(self.device)  # The old one may hold arrays.
 
     def __reduce__(self) -> str:
         return self._life.handle.__reduce__()

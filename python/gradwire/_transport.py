@@ -2,104 +2,10 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
 
 from . import _abi
-from ._arrays import Span
+from ._callbacks import Calls, Collectives, table_of
 from ._library import Error, ErrorCode, Handle, call, device_of, integer, native, nonzero
-
-
-class Collectives(Protocol):
-    """Collectives that the caller runs. Their waits need a deadline of their own.
-
-    An exception becomes the cause of a gradwire.Error, and the transport is then unusable. Only all_to_all is
-    required: it stands in for those that a subclass leaves out. With one rank none is called.
-    """
-
-    rank: int
-    size: int
-    device: str
-    # True: they only queue work on `stream`, and are called from the thread that calls the Sharer.
-    # False: they block. They find `stream` idle, and between start and wait are called from another thread.
-    queued: bool
-
-    def all_to_all(self, sent: Sequence[Span], received: Sequence[Span], stream: int) -> None:
-        """One uint8 span for each rank. Some are empty, this rank's among them. Sent ones may overlap."""
-
-    def all_gather(self, data: Span, stream: int) -> None:
-        """In place. `data` is uint8, and has an equal part for each rank."""
-
-    def all_reduce(self, data: Span, stream: int) -> None:
-        """Sums float32 in place. All ranks must get the same bits."""
-
-    def all_gather_host(self, data: Span) -> None:
-        """Like all_gather, for host memory whatever the device is, and complete on return."""
-
-
-class _Failure:
-    """Carries a callback's exception across the C code."""
-
-    def __init__(self) -> None:
-        self.exception: BaseException | None = None
-        self.text = ctypes.create_string_buffer(900)
-
-    def catching(self, body: Callable[..., None]) -> Callable[..., int]:
-        def callback(_context: object, *arguments: object) -> int:
-            try:
-                body(*arguments)
-            except BaseException as exception:
-                self.exception = exception
-                self.text.value = _describe(exception).encode(errors="replace")[: len(self.text) - 1]
-                return ErrorCode.TIMEOUT if isinstance(exception, TimeoutError) else ErrorCode.TRANSPORT
-            return 0
-
-        return callback
-
-
-def _describe(exception: BaseException) -> str:
-    try:
-        return f"{type(exception).__name__}: {exception}"
-    except Exception:
-        return type(exception).__name__
-
-
-def _callbacks(collectives: Collectives, failure: _Failure) -> _abi.Collectives:
-    ranks = integer("size", collectives.size)
-
-    def spans(ranges: Any) -> list[Span]:
-        return [Span(part.data or 0, part.bytes, "uint8") for part in ranges[:ranks]]
-
-    def all_to_all(sent: Any, received: Any, stream: int | None) -> None:
-        collectives.all_to_all(spans(sent), spans(received), stream or 0)
-
-    def all_gather(data: int | None, size: int, stream: int | None) -> None:
-        collectives.all_gather(Span(data or 0, size, "uint8"), stream or 0)
-
-    def all_reduce(data: int | None, elements: int, stream: int | None) -> None:
-        collectives.all_reduce(Span(data or 0, elements, "float32"), stream or 0)
-
-    def all_gather_host(data: int | None, size: int) -> None:
-        collectives.all_gather_host(Span(data or 0, size, "uint8"))
-
-    table = _abi.Collectives(
-        rank=integer("rank", collectives.rank),
-        ranks=ranks,
-        queued=bool(collectives.queued),
-        last_error=_abi.LastError(lambda _context: ctypes.addressof(failure.text)),
-    )
-    bodies: list[tuple[Any, Callable[..., None]]] = [
-        (_abi.AllToAll, all_to_all),
-        (_abi.InPlace, all_gather),
-        (_abi.InPlace, all_reduce),
-        (_abi.OnHost, all_gather_host),
-    ]
-    for prototype, body in bodies:
-        method = getattr(collectives, body.__name__, None)
-        inherited = getattr(method, "__func__", None) is getattr(Collectives, body.__name__)
-        if method is not None and not inherited:
-            setattr(table, body.__name__, prototype(failure.catching(body)))
-    return table
 
 
 class Transport:
@@ -113,29 +19,43 @@ class Transport:
         self.size = size
         self.device = device
         self._handle = Handle("transport")
-        self._failure = _Failure()
+        self._calls = Calls()
         self._callbacks: _abi.Collectives | None = None
         self._closing: threading.Thread | None = None  # Ends a Sharer that was dropped in mid-step.
+        self._started: list[object] = []  # Life.started of the Sharer that started a bucket last.
 
     @classmethod
     def over(cls, collectives: Collectives, timeout: float = 600) -> "Transport":
         """`timeout`, in seconds, bounds gradwire's own waits for the GPU."""
         name, device = device_of(collectives.device)
         made = cls(collectives.rank, collectives.size, name)
-        made._callbacks = _callbacks(collectives, made._failure)
+        made._callbacks = table_of(collectives, made._calls)
         table, pointer = ctypes.byref(made._callbacks), ctypes.byref(made._handle.pointer)
         call("transport_create", device, table, nonzero("timeout", timeout), pointer)
         return made
+
+    def _refuse_callback(self) -> None:
+        if self._calls.thread == threading.get_ident():
+            raise Error("the transport is in use by another call: a collective may not call a Sharer of it")
+
+    def _use(self, started: list[object]) -> "threading.Lock":
+        """The lock to hold during a call of the Sharer to which `started` belongs."""
+        self._refuse_callback()
+        if self._closing is not None:
+            self._closing.join()
+        if self._started and self._started is not started:
+            raise Error("another Sharer of this transport is between start and wait")
+        return self._handle.use()
 
     def _call(self, name: str, *arguments: object) -> None:
         """Calls a C function that may run collectives."""
         try:
             call(name, *arguments)
         except Error as error:
-            if error.code not in (ErrorCode.TRANSPORT, ErrorCode.TIMEOUT) or self._failure.exception is None:
+            if error.code not in (ErrorCode.TRANSPORT, ErrorCode.TIMEOUT) or self._calls.exception is None:
                 raise
             # The traceback of the exception leads back here, so keeping it would delay our end.
-            cause, self._failure.exception = self._failure.exception, None
+            cause, self._calls.exception = self._calls.exception, None
             if not isinstance(cause, Exception):
                 raise cause from None
             raise error from cause

@@ -85,6 +85,7 @@ def test_memory_that_is_not_known_to_be_writable_is_only_read(wrap):
         (VALUES.astype(np.float16), "float16"),
         (array.array("f", [1, 2, 3]), r"\b3\b"),
         (np.zeros(VALUES.nbytes + 1, np.uint8)[1:].view(np.float32), "align"),
+        (np.ma.masked_less(VALUES, 0), "has a mask"),
         (VALUES.tolist(), "is a list, not an array"),
         (None, "is a NoneType, not an array"),
         (CudaArray({}), "is on a GPU, not on cpu"),
@@ -102,6 +103,7 @@ def test_what_would_need_a_copy_is_refused_by_name(gradient, cause):
     ("gradients", "cause"),
     [
         (VALUES.reshape(1, -1), "must be a list"),
+        ({Span(VALUES.ctypes.data, VALUES.size)}, "must be a list"),
         ([], "0 gradients for 1"),
         ([Span(-1, VALUES.size)], "bad address"),
         ([Span(0, VALUES.size)], "null"),
@@ -110,6 +112,29 @@ def test_what_would_need_a_copy_is_refused_by_name(gradient, cause):
 def test_a_bad_list_is_refused(gradients, cause):
     with pytest.raises(Error, match=cause):
         exact_codec().encode(gradients)
+
+
+def test_numbers_that_c_would_cut_are_refused():
+    codec = exact_codec()
+    message = codec.encode([VALUES])
+    address, size = message.ctypes.data, message.size
+    for fields in [(address + 2**64, size), (address, size + 2**64), (bytes(size), size)]:
+        with pytest.raises(Error, match="message has a bad address or length"):
+            codec.encode([VALUES], Span(*fields, "uint8"))
+    for stream in (-1, 2**64):
+        with pytest.raises(Error, match="stream is out of range"):
+            codec.encode([VALUES], stream=stream)
+        with pytest.raises(Error, match="stream is out of range"):
+            codec.stats(stream=stream)
+    (result,) = codec.decode(Span(np.uint64(address), np.int64(size), "uint8"))
+    np.testing.assert_array_equal(result, VALUES.ravel())
+
+
+def test_host_memory_is_let_go_after_the_call():
+    codec, values = exact_codec(), array.array("f", VALUES.ravel())
+    codec.encode([values])
+    values.pop()  # It would raise while the memory is exported.
+    assert len(values) == VALUES.size - 1
 
 
 def test_a_list_that_changes_between_calls_is_read_again():
@@ -192,6 +217,7 @@ def test_cupy_arrays_on_cuda():
     with cupy.cuda.Stream(non_blocking=True):
         values = cupy.asarray(VALUES)
         np.testing.assert_array_equal(codec.decode(codec.encode([values]))[0].get(), VALUES.ravel())
+    assert codec.stats().steps == 1  # That stream has been destroyed.
     with pytest.raises(Error, match="not contiguous"):
         codec.encode([values.T])
 

@@ -86,6 +86,8 @@ def test_memory_that_is_written_may_not_be_used_twice():
         ({"threads": 2**32 + 1}, "threads is out of range"),
         ({"device": "cuda"}, 'must be "cpu" or'),
         ({"tensors": [TensorSpec("a\0b", 1)]}, "null character"),
+        ({"tensors": [TensorSpec("\udcff", 1)]}, "UTF-8"),
+        ({"tensors": [TensorSpec(b"a", 1)]}, "must be text"),
         ({"tensors": [TensorSpec("a", 2**64 + 1)]}, "out of range"),
         ({"tensors": [TensorSpec("a", 1, "float64")]}, "float64"),
         ({"tensors": [TensorSpec("twin", 1)] * 2}, "twin"),
@@ -95,6 +97,11 @@ def test_a_bad_setting_is_named(arguments, cause):
     with pytest.raises(Error, match=cause) as raised:
         Codec(**{"tensors": SPECS, **arguments})
     assert raised.value.code == ErrorCode.INVALID_ARGUMENT
+
+
+def test_a_codec_may_have_no_tensors():
+    codec = Codec([])
+    assert codec.decode(codec.encode([])) == []
 
 
 def test_an_error_keeps_its_code_between_processes():

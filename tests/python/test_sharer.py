@@ -189,6 +189,35 @@ def test_one_ranks_bad_setting_fails_on_all_and_spares_the_transport(options, ca
     )
 
 
+@pytest.mark.parametrize(
+    ("method", "good", "bad", "cause"),
+    [
+        ("save", "folder", "a\0b", "null character"),
+        ("load", "folder", "a\0b", "null character"),
+        ("restore", [], b"state", "not one state"),
+        ("bucket", ["bias"], "bias", "list of names|no tensor 3"),
+    ],
+)
+def test_one_ranks_bad_argument_fails_on_all(method, good, bad, cause, tmp_path, monkeypatch):
+    def body(sharer):
+        with pytest.raises(Error, match=cause):
+            getattr(sharer, method)(bad if sharer.rank == 1 else good)
+        return step_of(sharer)
+
+    monkeypatch.chdir(tmp_path)
+    first, second, _ = with_sharers(body)
+    np.testing.assert_array_equal(first, second)
+
+
+def test_a_collective_that_is_only_declared_does_not_pass_for_done():
+    class Logging(OnlyAllToAll):
+        def all_reduce(self, data, stream):
+            super().all_reduce(data, stream)
+
+    with pytest.raises(Error, match="only declares all_reduce"):
+        with_sharers(step_of, transports_over(Logging), exchange="dense")
+
+
 @pytest.mark.parametrize("in_bucket", [False, True])
 @pytest.mark.parametrize(
     ("failure", "code"),
@@ -211,12 +240,16 @@ def test_a_collectives_exception_is_the_cause_of_the_error(failure, code, in_buc
     with_sharers(body, transports_over(Failing), exchange="dense")
 
 
-def test_an_interrupt_in_a_collective_stays_an_interrupt():
+@pytest.mark.parametrize(
+    ("raised", "seen"),
+    [(KeyboardInterrupt, KeyboardInterrupt), (SystemExit, SystemExit), (GeneratorExit, Error)],
+)
+def test_an_interrupt_in_a_collective_stays_an_interrupt(raised, seen):
     class Interrupted(OnlyAllToAll):
         def all_to_all(self, sent, received, stream):
-            raise KeyboardInterrupt
+            raise raised
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(seen):
         Sharer(transports_over(Interrupted)[0], SPECS)
 
 

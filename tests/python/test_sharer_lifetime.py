@@ -85,6 +85,115 @@ def test_calls_that_overlap_are_refused():
         average(pairs[0])
 
 
+def test_a_transport_serves_one_step_at_a_time():
+    (transport,) = in_process_transports(1)
+    first, second = Sharer(transport, SPECS), Sharer(transport, SPECS)
+    values = np.ones(1000, np.float32)
+    first.start(first.bucket(["w"]), [values.copy()])
+    for call in (lambda: second.average([values]), second.stats, lambda: Sharer(transport, SPECS)):
+        with pytest.raises(Error, match="another Sharer of this transport is between start and wait"):
+            call()
+    first.wait()
+    second.average([values])
+
+
+def test_collectives_end_with_their_transport_and_its_sharers():
+    backends = collectives(OnlyAllToAll)
+    pairs = sharers_and_buckets([Transport.over(each) for each in backends])
+    on_all(pairs, average)
+    alive = weakref.ref(backends[0])
+    del backends, pairs
+    assert alive() is None
+
+
+def run_script(body, *arguments):
+    script = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n{body}"
+    run = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=60
+    )
+    return run.returncode, run.stderr
+
+
+WITH_A_TWIN = """
+import gc, os, signal, time, warnings
+import numpy as np
+import pytest
+from gradwire import *
+
+class Twin(Collectives):
+    rank, size, device, queued = 0, 2, "cpu", False
+
+    def all_to_all(self, sent, received, stream):
+        received[1].numpy()[:] = sent[1].numpy()
+
+def make(backend, elements=1000, exchange="gather"):
+    sharer = Sharer(Transport.over(backend), [TensorSpec("w", elements)], exchange=exchange, threads=1)
+    return sharer, sharer.bucket(["w"]), [np.ones(elements, np.float32)]
+"""
+
+# Most of a large step is native work, after which the signal's handler runs as a callback begins.
+INTERRUPTED_IN_NATIVE_WORK = """
+gc.disable()  # Python drops an exception that is raised in a finalizer.
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for attempt in range(10):
+    sharer, _, arrays = make(Twin(), 1_000_000)
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.0003 * (attempt + 1))
+        for _ in range(1000):
+            sharer.average(arrays)
+"""
+
+INTERRUPTED_ANYWHERE = """
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+codec, arrays = Codec([TensorSpec("w", 1)]), [np.ones(1, np.float32)]
+for _ in range(1000):
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.0001)
+        while True:
+            codec.encode(arrays)
+"""
+
+CALLED_FROM_ITS_OWN_THREAD = """
+for method in ("close", "wait"):
+    class Reentrant(Twin):
+        def all_reduce(self, data, stream):
+            time.sleep(0.01)  # Until start has returned.
+            getattr(sharer, method)()
+
+    sharer, bucket, arrays = make(Reentrant(), exchange="dense")
+    sharer.start(bucket, arrays)
+    time.sleep(0.05)
+    with pytest.raises(Error, match="a collective may not call"):
+        sharer.wait()
+"""
+
+FORKED = """
+warnings.simplefilter("ignore")  # Python warns of the threads.
+sharer, bucket, arrays = make(Twin())
+sharer.start(bucket, arrays)
+sharer.wait()
+if os.fork() == 0:
+    signal.alarm(10)
+    with pytest.raises(Error, match="forked"):
+        sharer.start(bucket, arrays)
+    sharer.close()
+    sys.exit(0)
+assert os.wait()[1] == 0
+sharer.average(arrays)
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [INTERRUPTED_IN_NATIVE_WORK, INTERRUPTED_ANYWHERE, CALLED_FROM_ITS_OWN_THREAD, FORKED],
+    ids=["interrupted in native work", "interrupted anywhere", "called from its own thread", "forked"],
+)
+def test_an_untimely_call_or_signal_is_a_clean_exception(script):
+    if script is INTERRUPTED_ANYWHERE and sys.version_info >= (3, 14):
+        pytest.skip("in Python 3.14 an interrupt can leave the lock of any with statement held")
+    assert run_script(WITH_A_TWIN + script) == (0, "")
+
+
 EXITING = """
 import sys, threading, time
 import numpy as np
@@ -120,8 +229,4 @@ sys.exit(7)
 
 @pytest.mark.parametrize("case", ["in-process", "callbacks", "callbacks dropped"])
 def test_python_exits_cleanly_in_mid_step(case):
-    script = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n{EXITING}"
-    run = subprocess.run(
-        [sys.executable, "-c", script, *case.split()], capture_output=True, text=True, timeout=60
-    )
-    assert (run.returncode, run.stderr) == (7, "")
+    assert run_script(EXITING, *case.split()) == (7, "")
