@@ -74,9 +74,16 @@ __device__ inline void copy_words(const EncodeShared& shared, int words, Word* t
     target[word] = shared.words[word];
 }
 
+/// Blocks that must fit one multiprocessor. Turing's holds 1024 threads, and every later one at least 1536.
+#if __CUDA_ARCH__ == 750
+inline constexpr int resident_encode_blocks = 1024 / encode_threads;
+#else
+inline constexpr int resident_encode_blocks = 1280 / encode_threads;
+#endif
+
 /// `prefetching` blocks fetch their tile into the L2 cache while the plan is still being made.
 template <bool TowardZero>
-__global__ void __launch_bounds__(encode_threads, 10)
+__global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
     encode_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch,
                   const Scratch scratch, int prefetching, Word* message) {
   __shared__ EncodeShared shared;
