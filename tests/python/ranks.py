@@ -29,6 +29,11 @@ class Rank:
     device: str  # "cpu" or "cuda:0"
 
 
+@dataclasses.dataclass(frozen=True)
+class Death:
+    exit_code: int | None  # Negative for a signal.
+
+
 class RankError(AssertionError):
     """A body raised, or its rank died or missed the deadline."""
 
@@ -82,25 +87,25 @@ class Ranks:
         self._connections = []
         self._folder = None
 
-    def run(self, body, *arguments, deadline=180, casualties=(), **keywords):
-        """Calls body(rank, *arguments, **keywords) on every rank, and returns the results in rank order.
-
-        The ranks in `casualties` are expected to die.
-        """
+    def run(self, body, *arguments, deadline=180, **keywords):
+        """Calls body(rank, *arguments, **keywords) on every rank, and returns the results in rank order."""
         if not self._processes:
             self._start()
         try:
-            # Plain pickle copies tensors, where multiprocessing's own would share their memory.
-            request = pickle.dumps((body, arguments, keywords))
-            for connection in self._connections:
-                connection.send_bytes(request)
-            results = self._collect(time.monotonic() + deadline, casualties)
+            return self._call(range(self.size), (body, arguments, keywords), deadline, may_die=False)
         except BaseException:
             self.close()
             raise
-        if casualties:
+
+    def run_after_killing(self, victim, body, deadline):
+        """Kills a running rank and calls body(rank) on the others. Gives the result or the Death of each."""
+        try:
+            self._processes[victim].kill()
+            self._processes[victim].join(30)
+            others = [index for index in range(self.size) if index != victim]
+            return self._call(others, (body, (), {}), deadline, may_die=True)
+        finally:
             self.close()
-        return results
 
     def close(self):
         for process in self._processes:
@@ -124,11 +129,13 @@ class Ranks:
             self._processes.append(process)
             self._connections.append(ours)
 
-    def _collect(self, end, casualties):
-        results = [None] * self.size
-        waiting = {
-            connection: index for index, connection in enumerate(self._connections) if index not in casualties
-        }
+    def _call(self, indices, call, deadline, may_die):
+        # Plain pickle copies tensors, where multiprocessing's own would share their memory.
+        request = pickle.dumps(call)
+        waiting = {self._connections[index]: index for index in indices}
+        for connection in waiting:
+            connection.send_bytes(request)
+        end, results = time.monotonic() + deadline, {}
         while waiting:
             ready = multiprocessing.connection.wait(list(waiting), max(0, end - time.monotonic()))
             if not ready:
@@ -138,8 +145,9 @@ class Ranks:
                 try:
                     results[index], failure = pickle.loads(connection.recv_bytes())
                 except (EOFError, ConnectionError):
-                    self._processes[index].join(5)
-                    failure = f"it died with exit code {self._processes[index].exitcode}"
+                    self._processes[index].join(30)
+                    results[index] = Death(self._processes[index].exitcode)
+                    failure = None if may_die else f"it died with exit code {results[index].exit_code}"
                 if failure:
                     raise RankError(f"rank {index}: {failure}")
-        return results
+        return [results[index] for index in indices]

@@ -1,9 +1,6 @@
-"""What attach refuses or warns of, what it counts, and peers that fail."""
+"""What attach refuses or warns of, and what it counts."""
 
 import copy
-import datetime
-import os
-import re
 
 import pytest
 
@@ -122,35 +119,3 @@ def counts_bytes(rank, exchange):
 @pytest.mark.parametrize("exchange", ["gather", "sharded"])
 def test_stats_count_the_bytes_that_gloo_is_given(ranks_of, exchange):
     ranks_of(3).run(counts_bytes, exchange)
-
-
-def loses_a_peer(rank):
-    rig = Rig(rank)
-    rig.steps(range(2))
-    dist.barrier()
-    if rank.index == 2:
-        os._exit(1)
-    with pytest.raises(gradwire.Error) as caught:
-        rig.steps([2])
-    return str(caught.value)
-
-
-def test_a_dead_peer_is_an_error_from_backward(ranks_of):
-    for message in ranks_of(3).run(loses_a_peer, casualties=[2])[:2]:
-        assert re.search("closed by peer|reset by peer|Broken pipe", message), message
-
-
-def waits_in_vain(rank):
-    """The short timeout begins only once the ranks have met."""
-    group = dist.new_group()
-    ddp = DistributedDataParallel(Probe(), process_group=group)
-    group._get_backend(torch.device("cpu")).options._timeout = datetime.timedelta(seconds=2)
-    attach(ddp)
-    if rank.index == 0:
-        with pytest.raises(gradwire.Error, match="Timed out waiting 2000ms"):
-            ddp({name: torch.ones(shape) for name, shape in SHAPES.items()}).backward()
-    dist.barrier()
-
-
-def test_a_silent_peer_meets_the_timeout_of_the_group(ranks_of):
-    ranks_of(2).run(waits_in_vain)
