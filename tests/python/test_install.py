@@ -1,11 +1,12 @@
 """Installs the package with pip, as a user would, and uses it from a new virtual environment.
 
 One wheel is built, offline. GRADWIRE_ALL_INSTALLS=1 adds the other routes, which use pip's index and compile
-the library anew; that from git takes the last commit.
+the library anew; that from git takes the last commit. They hide nvcc in a mount namespace of their own.
 """
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -53,6 +54,13 @@ except gradwire.Error as error:
     print(error)
 """
 
+HIDE_THE_TOOLKIT = """
+for toolkit in /usr/local/cuda*/; do [[ ! -d $toolkit ]] || mount -t tmpfs none "$toolkit"; done
+type -aP nvcc | while read -r nvcc; do mount --bind /dev/null "$nvcc"; done
+exec "$@"
+"""
+WITHOUT_NVCC = ("unshare", "--map-root-user", "--mount", "bash", "-ec", HIDE_THE_TOOLKIT, "-")
+
 all_routes = pytest.mark.skipif(
     not os.environ.get("GRADWIRE_ALL_INSTALLS"), reason="set GRADWIRE_ALL_INSTALLS=1"
 )
@@ -72,8 +80,8 @@ class Environment:
         self.python = folder / "bin" / "python"
         self.packages = next(folder.glob("lib/python*/site-packages"))
 
-    def install(self, *arguments, **variables):
-        run(sys.executable, "-m", "pip", "--python", self.python, "install", *arguments, **variables)
+    def install(self, *arguments, under=(), **variables):
+        run(*under, sys.executable, "-m", "pip", "--python", self.python, "install", *arguments, **variables)
 
     def run(self, code, **variables):
         return run(self.python, "-c", code, cwd=self.folder, **variables)
@@ -145,9 +153,30 @@ def build_sdist(folder):
 
 @all_routes
 @pytest.mark.parametrize("route", ["checkout", "sdist", "git"])
-def test_pip_installs_for_the_cpu_alone(route, tmp_path):
+def test_without_nvcc_pip_installs_for_the_cpu_alone(route, tmp_path):
     source = {"checkout": ROOT, "git": f"git+{ROOT.as_uri()}"}.get(route) or build_sdist(tmp_path)
     environment = Environment(tmp_path / "environment")
-    environment.install("--no-cache-dir", source, CMAKE_ARGS="", GRADWIRE_CUDA="OFF")
+    environment.install("--no-cache-dir", source, under=WITHOUT_NVCC, CMAKE_ARGS="", GRADWIRE_CUDA="AUTO")
     environment.run(AVERAGE)
     assert "has no CUDA back end" in environment.run(ASK_FOR_A_GPU)
+
+
+@all_routes
+def test_without_nvcc_a_demand_for_cuda_fails(tmp_path):
+    with pytest.raises(AssertionError, match="no nvcc 12 or newer"):
+        Environment(tmp_path).install(ROOT, under=WITHOUT_NVCC, CMAKE_ARGS="", GRADWIRE_CUDA="ON")
+
+
+@all_routes
+@pytest.mark.parametrize("variable", ["CUDA_HOME", "CUDACXX"])
+def test_a_toolkit_that_is_named_comes_before_that_on_the_path(variable, tmp_path):
+    if not shutil.which("nvcc"):
+        pytest.skip("there is no nvcc")
+    toolkit = tmp_path / "toolkit"
+    toolkit.symlink_to(Path(shutil.which("nvcc")).resolve().parents[1])
+    nvcc = toolkit / "bin" / "nvcc"
+    options = [f"-DGRADWIRE_{part}=OFF" for part in ("LINALG", "MPI", "NCCL", "PROGRAM", "TESTS")]
+    value = str(toolkit if variable == "CUDA_HOME" else nvcc)
+    output = run("cmake", "-S", ROOT, "-B", tmp_path / "build", "-LA", *options, **{variable: value})
+    assert "CUDA back end ON" in output
+    assert f"CUDAToolkit_NVCC_EXECUTABLE:FILEPATH={nvcc}" in output
