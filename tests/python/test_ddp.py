@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import os
 import random
 import time
@@ -200,6 +201,8 @@ def leaves_unused(rank, ddp, set_to_none):
     ],
 )
 def test_an_unused_parameter_loses_nothing(ranks, option, set_to_none):
+    if option and option not in inspect.signature(DistributedDataParallel).parameters:
+        pytest.skip(f"this PyTorch has no {option}")
     ranks.run(leaves_unused, {option: True} if option else {}, set_to_none)
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from small_model import all_equal, inputs, loss_of, network, of_all_ranks, through_a_file
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 
 from gradwire import Error
 from gradwire.torch.fsdp import attach
@@ -18,6 +18,8 @@ from gradwire.torch.fsdp import attach
 
 @pytest.fixture(params=["cpu", "cuda"])
 def ranks(request, ranks_of):
+    if not hasattr(FSDPModule, "set_all_reduce_hook"):
+        pytest.skip("this PyTorch has no set_all_reduce_hook")
     return ranks_of(4, request.param)
 
 
@@ -73,6 +75,8 @@ def follow_hybrid_sharding(rank, dtype, options, tolerance):
     [(torch.float32, {"exchange": "dense"}, 1e-6, 33), (torch.bfloat16, {}, 0.3, 1.25)],
 )
 def test_gradients_are_those_of_pytorchs_hybrid_sharding(ranks, dtype, options, tolerance, most_bits):
+    if ranks.device == "cpu" and torch.__version__.startswith("2.7."):
+        pytest.skip("this PyTorch's own hybrid sharding does not run on gloo")
     gradients, sent = zip(*ranks.run(follow_hybrid_sharding, dtype, options, tolerance), strict=True)
     assert all_equal(gradients[0::2]) and all_equal(gradients[1::2])
     assert 0 < 8 * max(sent) < most_bits * 128 * 256
@@ -131,3 +135,14 @@ def misuse(rank):
 
 def test_what_would_be_wrong_or_inactive_is_refused(ranks):
     ranks.run(misuse)
+
+
+def lacks_the_hook(rank):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(FSDPModule, "set_all_reduce_hook", raising=False)
+        with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.7"):
+            attach(sharded(rank), across(rank))
+
+
+def test_a_pytorch_without_the_hook_is_refused(ranks_of):
+    ranks_of(4).run(lacks_the_hook)

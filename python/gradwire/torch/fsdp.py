@@ -92,7 +92,9 @@ def _find_units(model: torch.nn.Module) -> dict[Any, _Unit]:
     if not modules:
         raise TypeError("the model is not sharded; call fully_shard on it first")
     if not hasattr(FSDPModule, "set_all_reduce_hook"):
-        raise RuntimeError(f"the FSDP2 of PyTorch {torch.__version__} has no set_all_reduce_hook")
+        raise RuntimeError(
+            f"gradwire needs PyTorch 2.7 or newer for FSDP2: {torch.__version__} has no set_all_reduce_hook"
+        )
 
     names = {parameter: name for name, parameter in model.named_parameters()}
     unclaimed = dict(names)
