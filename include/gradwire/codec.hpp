@@ -86,7 +86,7 @@ struct MessageInfo {
 ///
 /// encode and decode are ordered by their stream, never wait for the GPU, allocate nothing, and can be
 /// captured in a CUDA graph. Calls on one codec must not overlap. Tensors need only their type's alignment;
-/// messages are uint8 views aligned to 16 bytes.
+/// messages are uint8 views aligned to 16 bytes. A view that a call writes may overlap no other of that call.
 class Codec {
  public:
   Codec(Device device, std::vector<TensorSpec> tensors, const CodecOptions& options = {});

@@ -157,6 +157,7 @@ class Sharer {
   /// their mean over ranks; all ranks get the same bits. If any gradient holds inf or NaN, all become NaN on
   /// all ranks, and the next step is unharmed. It allocates nothing, and on NCCL does not wait for the GPU.
   /// With ND4J's codec it does wait, until the transport's deadline, so no CUDA graph can hold it.
+  /// The gradients may not overlap each other, so list tied weights once.
   void average(std::span<const View> gradients, Stream stream = nullptr);
 
   /// Collective. Groups the tensors with these indices for start. Residuals belong to tensors, so buckets may

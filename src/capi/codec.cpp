@@ -1,7 +1,6 @@
 #include "gradwire/codec.hpp"
 
 #include "capi/conversions.hpp"
-#include "capi/overlaps.hpp"
 #include "capi/status.hpp"
 
 namespace gw = gradwire;
@@ -14,7 +13,6 @@ struct gradwire_codec {
   // One per tensor, kept so that a step does not allocate.
   std::vector<gw::ConstView> gradients;
   std::vector<gw::View> results;
-  gw::capi::Overlaps overlaps;
 };
 
 namespace gradwire::capi {
@@ -39,7 +37,7 @@ gradwire_status gradwire_codec_create(gradwire_device device, const gradwire_ten
     gw::Codec made(place, gw::capi::specs_from(tensors, count), gw::capi::options_from(options));
     const std::size_t size = made.tensors().size();
     *codec = new gradwire_codec{place, std::move(made), std::vector<gw::ConstView>(size),
-                                std::vector<gw::View>(size), gw::capi::Overlaps(size)};
+                                std::vector<gw::View>(size)};
   });
 }
 
@@ -55,7 +53,6 @@ gradwire_status gradwire_codec_encode(gradwire_codec* codec, const gradwire_view
     gradwire_codec& self = required(codec, "codec");
     gw::capi::convert_views(gradients, count, "gradients", self.device, self.gradients);
     const gw::View target = gw::capi::message_view(message, bytes, "message", self.device);
-    gw::capi::Overlaps::refuse_between(target, self.gradients, "gradient");
     self.codec.encode(self.gradients, target, static_cast<gw::Stream>(stream));
   });
 }
@@ -67,8 +64,6 @@ gradwire_status gradwire_codec_decode(gradwire_codec* codec, const void* message
     gradwire_codec& self = required(codec, "codec");
     gw::capi::convert_views(results, count, "results", self.device, self.results);
     const gw::ConstView source = gw::capi::message_view(messages, bytes, "messages", self.device);
-    gw::capi::Overlaps::refuse_between(source, self.results, "result");
-    self.overlaps.refuse_among(self.results, "result");
     self.codec.decode(source, self.results, scale, static_cast<gw::Stream>(stream));
   });
 }

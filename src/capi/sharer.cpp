@@ -4,7 +4,6 @@
 #include <tuple>
 
 #include "capi/conversions.hpp"
-#include "capi/overlaps.hpp"
 #include "capi/status.hpp"
 #include "comm/together.hpp"
 
@@ -19,7 +18,6 @@ struct gradwire_sharer {
   std::shared_ptr<gw::Transport> transport;
   std::vector<gw::TensorSpec> tensors;
   std::vector<gw::View> gradients;  // One per tensor, kept so that a step does not allocate.
-  gw::capi::Overlaps overlaps;
 
   [[nodiscard]] const std::string& name(std::int64_t tensor) const {
     return tensors[gw::capi::index_from(tensor, tensors.size())].name;
@@ -31,7 +29,6 @@ struct gradwire_sharer {
     std::span<gw::View> front = std::span(gradients).first(std::min(wanted, gradients.size()));
     if (front.size() == wanted) {
       gw::capi::convert_views(given, count, "gradients", transport->device(), front);
-      overlaps.refuse_among(front, "gradient");
     }
     return front;
   }
@@ -149,7 +146,7 @@ gradwire_status gradwire_sharer_create(gradwire_transport* transport, const grad
       settings = gw::capi::sharer_options_from(options, over->device());
     });
     *sharer = new gradwire_sharer{gw::Sharer(over, specs, settings), over, specs,
-                                  std::vector<gw::View>(specs.size()), gw::capi::Overlaps(specs.size())};
+                                  std::vector<gw::View>(specs.size())};
   });
 }
 

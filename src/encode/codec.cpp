@@ -7,6 +7,7 @@
 #include "encode/coder.hpp"
 #include "encode/inspect.hpp"
 #include "encode/ledger.hpp"
+#include "encode/overlaps.hpp"
 #include "encode/tensors.hpp"
 #include "gradwire/buffer.hpp"
 
@@ -43,9 +44,10 @@ struct Codec::Impl {
       : device(on),
         tensors(std::move(specs)),
         ledger(device, tensors, static_cast<int>(layout.segments.size()), options),
-        coder(device, std::move(layout), with_residuals(ledger), options) {}
+        coder(device, std::move(layout), with_residuals(ledger), options),
+        overlaps(tensors.size()) {}
 
-  void check_decode(ConstView messages, std::span<const View> results, float scale) const {
+  void check_decode(ConstView messages, std::span<const View> results, float scale) {
     check_view_count(tensors.size(), results.size(), "result");
     for (std::size_t index = 0; index < results.size(); ++index) {
       check_tensor_view(tensors[index], results[index], device, "result");
@@ -57,12 +59,15 @@ struct Codec::Impl {
       fail(ErrorCode::bad_message, messages.size, " bytes are not one or more messages of ", bytes);
     }
     check_message_memory(messages, device);
+    Overlaps::refuse_between(messages, results, "result");
+    overlaps.refuse_among(results, "result");
   }
 
   Device device;
   std::vector<TensorSpec> tensors;
   native::Ledger ledger;
   native::Coder coder;
+  Overlaps overlaps;
 };
 
 Codec::Codec(Device device, std::vector<TensorSpec> tensors, const CodecOptions& options) {
@@ -91,6 +96,7 @@ void Codec::encode(std::span<const ConstView> gradients, View message, Stream st
          message_bytes());
   }
   check_message_memory(message, impl_->device);
+  Overlaps::refuse_between(message, gradients, "gradient");
   impl_->coder.encode(gradients, message, stream);
 }
 

@@ -5,6 +5,7 @@
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
+#include "encode/overlaps.hpp"
 #include "encode/tensors.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/handshake.hpp"
@@ -55,7 +56,8 @@ struct Sharer::Impl {
         meter(transport->device()),
         scheme(options.nd4j ? make_nd4j_scheme(*transport, meter, tensors, options, *options.nd4j)
                             : make_native_scheme(*transport, meter, tensors, nodes, options)),
-        steps(*transport, *scheme, meter, tensors.size()) {
+        steps(*transport, *scheme, meter, tensors.size()),
+        overlaps(tensors.size()) {
     make_whole();
   }
 
@@ -79,7 +81,7 @@ struct Sharer::Impl {
     }
   }
 
-  void check_gradients(const Steps::Plan& bucket, std::span<const View> gradients) const {
+  void check_gradients(const Steps::Plan& bucket, std::span<const View> gradients) {
     check_view_count(bucket.tensors.size(), gradients.size(), "gradient");
     for (std::size_t place = 0; place < gradients.size(); ++place) {
       const std::size_t index = bucket.tensors[place];
@@ -88,6 +90,7 @@ struct Sharer::Impl {
         fail(invalid, "tensor \"", tensors[index].name, "\" was already started in this step");
       }
     }
+    overlaps.refuse_among(gradients, "gradient");
   }
 
   void require_between_steps(const char* call) const {
@@ -137,6 +140,7 @@ struct Sharer::Impl {
   std::shared_ptr<Scheme> scheme;
   std::shared_ptr<Steps::Plan> whole;  ///< Null from when the caller makes buckets until average needs it.
   Steps steps;
+  Overlaps overlaps;
 };
 
 Sharer::Sharer(std::shared_ptr<Transport> transport, std::vector<TensorSpec> tensors,

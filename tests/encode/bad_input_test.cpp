@@ -53,6 +53,28 @@ TEST_P(BadInput, ARefusedCallChangesNothing) {
   EXPECT_EQ(stats.residual_norm, 0);
 }
 
+TEST_P(BadInput, WhatACallWritesMayNotOverlap) {
+  Codec codec(device(), {{"a", elements}, {"b", elements}});
+  const Buffer memory = Buffer::zeros(device(), DType::float32, std::int64_t{3} * elements);
+  const auto tensor_at = [&](std::int64_t first) { return memory.view().slice(first, elements); };
+  const View message{tensor_at(std::int64_t{2} * elements).data, codec.message_bytes(), DType::uint8,
+                     device()};
+  const auto encoding = [&](std::int64_t second) {
+    return [&, second] {
+      codec.encode(std::array<ConstView, 2>{tensor_at(0), tensor_at(second)}, message, stream());
+    };
+  };
+  const auto decoding = [&](std::int64_t second) {
+    return [&, second] { codec.decode(message, std::array{tensor_at(0), tensor_at(second)}, 1, stream()); };
+  };
+  EXPECT_THAT(encoding(elements + 1), fails_with(invalid, "gradient 1 and a message overlap"));
+  encoding(0)();
+  EXPECT_THAT(decoding(elements + 1), fails_with(invalid, "result 1 and a message overlap"));
+  EXPECT_THAT(decoding(elements - 1), fails_with(invalid, "results 0 and 1 overlap"));
+  decoding(elements)();
+  EXPECT_EQ(codec.stats(stream()).steps, 1);
+}
+
 TEST_P(BadInput, ForeignMessagesAreNamed) {
   CodecRig rig(device(), stream(), elements);
   const Floats gradient = GradientSource(Pattern::gaussian, elements, 1).next(elements);

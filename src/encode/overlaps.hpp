@@ -8,7 +8,7 @@
 #include "core/fail.hpp"
 #include "gradwire/view.hpp"
 
-namespace gradwire::capi {
+namespace gradwire {
 
 /// Refuses memory that one call would use twice, and so lose a part of. It allocates only when it is made.
 class Overlaps {
@@ -56,4 +56,4 @@ class Overlaps {
   std::vector<Range> ranges_;
 };
 
-}  // namespace gradwire::capi
+}  // namespace gradwire
