@@ -1,5 +1,7 @@
 // The threaded AVX2 path and the CUDA kernels against the plain reference, bit for bit.
 
+#include <unistd.h>
+
 #include "encode/codec_rig.hpp"
 
 namespace gradwire::test {
@@ -39,6 +41,20 @@ class Backends : public DeviceTest {
 
   CodecStats stats_;
 };
+
+TEST(Threads, AForkedChildWritesTheSameMessage) {
+  constexpr int elements = 100 * 4096;
+  const Floats gradient = GradientSource(Pattern::gaussian, elements, 1).next(elements);
+  const auto encode = [&] {
+    return CodecRig(Device::cpu(), nullptr, elements, {.threads = 3}).encode(gradient);
+  };
+  const Bytes message = encode();
+  const auto child = [&] {
+    alarm(60);
+    _exit(encode() == message ? 0 : 1);
+  };
+  EXPECT_EXIT(child(), testing::ExitedWithCode(0), "");
+}
 
 TEST_P(Backends, AgreeOnEveryPatternAndBudget) {
   constexpr int elements = (100 * 4096) + 1234;
