@@ -21,6 +21,7 @@ template <class... Parts>
 }
 
 /// For the files that stand in for CUDA code in a build without it.
-inline constexpr const char* built_without_cuda = "this build of gradwire has no CUDA back end";
+inline constexpr const char* built_without_cuda =
+    "this build of gradwire has no CUDA back end; build it again with nvcc";
 
 }  // namespace gradwire

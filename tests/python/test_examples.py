@@ -18,6 +18,7 @@ import pytest
 pytest.importorskip("torch")
 
 from frameworks import launched
+from torch.distributed.fsdp import FSDPModule
 
 from gradwire.torch.launch import _torchrun_variables
 
@@ -49,6 +50,8 @@ def test_it_learns_with_few_bytes(ranks_of, name, device):
     framework = name.removeprefix("with_")
     if framework in FRAMEWORKS and importlib.util.find_spec(framework) is None:
         pytest.skip(f"could not import {framework}")
+    if name == "fsdp2" and not hasattr(FSDPModule, "set_all_reduce_hook"):
+        pytest.skip("this PyTorch has no set_all_reduce_hook")
     check_report(ranks_of(4 if name == "fsdp2" else 3, device).run(run_main, name)[0])
 
 
