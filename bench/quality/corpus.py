@@ -1,23 +1,26 @@
 #!/usr/bin/env python3
-"""Makes a text corpus of the Python sources on this machine, and saves its tokens.
+"""Makes a text corpus of Python source, and saves its tokens.
 
-The same files give the same tokens. Machines with other packages get another corpus, and so other losses.
+By default pip downloads the wheels that corpus-wheels.txt pins, so every machine gets the same tokens.
 """
 
 import argparse
 import hashlib
+import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from zipfile import ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 DEFAULT_PATH = Path(__file__).resolve().parents[2] / "build" / "corpus.npz"
+WHEELS = Path(__file__).resolve().with_name("corpus-wheels.txt")
+DOWNLOAD_SECONDS = 900
 VOCABULARY = 4096
 END_OF_FILE = "<|end of file|>"
 LARGEST_FILE_BYTES = 200_000  # Larger files are mostly generated tables.
@@ -34,6 +37,20 @@ class Corpus:
     def describe(self) -> dict[str, int | str]:
         digest = hashlib.sha256(self.train.tobytes() + self.held_out.tobytes()).hexdigest()[:16]
         return {"train_tokens": len(self.train), "held_out_tokens": len(self.held_out), "sha256": digest}
+
+
+def unpack_wheels(requirements: Path, folder: Path) -> Path:
+    """Takes the wheels that suit every platform, since the others' sources may differ."""
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    options = ["--platform=any", "--python-version=3.12", f"--requirement={requirements}", f"--dest={folder}"]
+    try:
+        subprocess.run(download + options, check=True, timeout=DOWNLOAD_SECONDS)
+    except subprocess.SubprocessError as error:
+        raise ValueError(f"pip did not fetch what {requirements} pins; --sources takes folders") from error
+    for wheel in sorted(folder.glob("*.whl")):
+        with ZipFile(wheel) as archive:
+            archive.extractall(folder, [name for name in archive.namelist() if name.endswith(".py")])
+    return folder
 
 
 def choose_files(folders: list[Path], budget_bytes: int) -> list[Path]:
@@ -105,15 +122,15 @@ def load(path: Path) -> Corpus:
 
 
 def main() -> None:
-    installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")]
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=DEFAULT_PATH, help="(build/corpus.npz)")
-    add("--sources", type=Path, nargs="+", default=installed, help="folders (this Python's libraries)")
+    add("--sources", type=Path, nargs="+", help="folders to read in place of the wheels")
     add("--megabytes", type=float, default=70, help="of text, at most (70)")
     args = parser.parse_args()
     try:
-        corpus = build(args.sources, args.megabytes)
+        with TemporaryDirectory() as scratch:
+            corpus = build(args.sources or [unpack_wheels(WHEELS, Path(scratch))], args.megabytes)
         save(corpus, args.out)
     except (OSError, ValueError) as error:
         sys.exit(f"{parser.prog}: {error}")

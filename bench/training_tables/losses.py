@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from quality.study import METHODS, Row, good_rates, mean_of, parse, tuned_rate
 
@@ -79,6 +79,12 @@ def series_of(rows: list[Row], task: tuple[str, str]) -> list[Series]:
     return [each for each in found if each.seeds]
 
 
+def at_best_rates(rows: list[Row], task: tuple[str, str]) -> list[Series]:
+    """One series for each method and amount: the one with the most seeds, and of those the best."""
+    groups = groupby(series_of(rows, task), key=lambda each: (each.method, each.amount))
+    return [max(group, key=lambda each: (len(each.seeds), -each.gap("loss"))) for _, group in groups]
+
+
 def sweep_of(rows: list[Row], task: tuple[str, str]) -> dict[str, dict[float, float]]:
     """Seed 0 of dense and of the default budget, by learning rate."""
     sweep: dict[str, dict[float, float]] = {method: {} for method, _ in DEFAULTS}
@@ -145,7 +151,7 @@ def steps_to(curve: list[tuple[int, float]], goal: float) -> float | None:
 def time_table(rows: list[Row], compute_seconds: float) -> str:
     lines = []
     for margin in MARGINS:
-        for each in series_of(rows, MAIN_TASK):
+        for each in at_best_rates(rows, MAIN_TASK):
             goal = (1 + margin) * mean_curve([each.dense[seed] for seed in each.seeds])[-1][1]
             steps = steps_to(mean_curve([each.by_seed[seed] for seed in each.seeds]), goal)
             cells = ["not reached", *[""] * len(LINKS_GBIT)]
@@ -160,10 +166,8 @@ def time_table(rows: list[Row], compute_seconds: float) -> str:
 def target(rows: list[Row], task: tuple[str, str], method: str, limit: float, seeds: int) -> Target:
     """At the method's default budget. Update sharing gets its best rate. Too few seeds count as none."""
     key = key_of(task)
-    found = [
-        each for each in series_of(rows, task) if (each.method, each.amount) == (method, METHODS[method])
-    ]
-    best = max(found, key=lambda each: (len(each.seeds), -each.gap("loss")), default=None)
+    by_method = {(each.method, each.amount): each for each in at_best_rates(rows, task)}
+    best = by_method.get((method, METHODS[method]))
     count = len(best.seeds) if best else 0
     value = best.gap(key) if best and count >= seeds else None
     counted = f"{count} of {seeds}" if count < seeds else str(count)

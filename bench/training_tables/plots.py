@@ -64,7 +64,7 @@ def label_axes(axes: Any, title: str, x: str, y: str, ticks: list[float]) -> Non
 
 
 def draw_losses(rows: list[Row], path: Path) -> None:
-    series, sweep = losses.series_of(rows, losses.MAIN_TASK), losses.sweep_of(rows, losses.MAIN_TASK)
+    series, sweep = losses.at_best_rates(rows, losses.MAIN_TASK), losses.sweep_of(rows, losses.MAIN_TASK)
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(8, 3.4), layout="constrained")
         by_bits, by_rate = figure.subplots(1, 2)

@@ -5,6 +5,7 @@ import json
 import sys
 from contextlib import closing
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -113,6 +114,24 @@ def test_the_corpus_repeats_and_counts_copies_once(tmp_path):
     made = corpus.build([tmp_path], 1)
     assert made.describe() == corpus.build([tmp_path], 1).describe()
     assert [(part == made.train[-1]).sum() for part in (made.train, made.held_out)] == [38, 2]
+
+
+def test_the_corpus_takes_the_pinned_wheel_for_any_platform(tmp_path, monkeypatch):
+    for version, tag in [("1", "py3-none-any"), ("1", "py3-none-linux_x86_64"), ("2", "py3-none-any")]:
+        with ZipFile(tmp_path / f"text-{version}-{tag}.whl", "w") as wheel:
+            wheel.writestr("text/source.py", f"{version} {tag}")
+            info = f"text-{version}.dist-info"
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: text\nVersion: {version}\n")
+            wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", tmp_path.as_uri())
+    pins = tmp_path / "pins.txt"
+    pins.write_text("text==1\n")
+    folder = corpus.unpack_wheels(pins, tmp_path / "unpacked")
+    assert corpus.read_texts(corpus.choose_files([folder], 1000)) == ["1 py3-none-any"]
+    pins.write_text("text==3\n")
+    with pytest.raises(ValueError, match="pip did not fetch"):
+        corpus.unpack_wheels(pins, tmp_path / "other")
 
 
 @pytest.fixture

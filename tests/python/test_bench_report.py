@@ -44,6 +44,13 @@ def test_time_to_a_loss_counts_steps_and_bytes():
     assert "| 1.5% | gather | 1 | not reached |" in text
 
 
+def test_time_to_a_loss_lists_update_sharing_once_at_its_best_rate():
+    rows = [run("dense:1:0", 2), run("updates:2:0", 3), run("updates:3:0", 2), run("updates:4:0", 3)]
+    text = losses.time_table(rows, compute_seconds=0.1)
+    assert text.count("| 6.0% | update sharing, gather |") == 1
+    assert "not reached" not in text
+
+
 def test_step_times_are_judged_at_their_own_rate():
     times = {("none", 10): 100, ("gradwire", 10): 120, ("bfloat16", 10): 216, ("gradwire", 1): 300}
     rows = [{"method": method, "gbit": gbit, "milliseconds": ms} for (method, gbit), ms in times.items()]
