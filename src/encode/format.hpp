@@ -117,6 +117,10 @@ struct Segment {
   float ceiling = 0;     ///< No level may decode to more.
 
   [[nodiscard]] GRADWIRE_HD bool raw() const { return capacity == 0; }
+  /// The room for tiles, in bits an element.
+  [[nodiscard]] GRADWIRE_HD float bits() const {
+    return 32.0F * static_cast<float>(capacity) / static_cast<float>(elements);
+  }
   [[nodiscard]] GRADWIRE_HD int elements_in(int tile) const {
     const int left = elements - (tile * tile_elements);
     return left < tile_elements ? left : tile_elements;

@@ -39,8 +39,7 @@ GRADWIRE_HD bool has_fallen(History& history, float octave) {
 GRADWIRE_HD bool is_stale(const History& history, const Segment& segment, float step, float needed) {
   if (history.stale_steps > 0) return step > later_margin * needed;
   // With a residual, a step settles above what the gradient alone needs: the more so, the fewer the bits.
-  const float bits = 32.0F * static_cast<float>(segment.capacity) / static_cast<float>(segment.elements);
-  return step > first_margin * needed * std::fmin(std::fmax(2 / bits, 1.0F), 8.0F);
+  return step > first_margin * needed * std::fmin(std::fmax(2 / segment.bits(), 1.0F), 8.0F);
 }
 
 /// Counts a stale step, and when patience runs out has the next step clip the residual.

@@ -17,6 +17,10 @@ inline constexpr Word sparse_sample = 64;
 
 /// A step above this many times the largest magnitude gives way to that magnitude.
 inline constexpr float overshoot = 1.25F;
+/// Under this many bits an element, tiles that take turns wait so long that training suffers. There a step
+/// gives way only if it sends nothing, or `stale_margin` times as many entries as the gradient explains.
+inline constexpr float low_budget = 0.75F;
+inline constexpr float stale_margin = 8;
 /// A skipped step that raised the largest residual this many times was a blow-up.
 inline constexpr float blow_up = 4;
 
@@ -45,11 +49,29 @@ GRADWIRE_HD float fitting_step(const Histogram& histogram, const SizeModel& mode
   return step_at(too_fine + (1 << last_shift));
 }
 
-/// A step that fits only by sending next to nothing gives way to one that sends the largest magnitude.
-GRADWIRE_HD float step_that_sends(float fitting, float largest, bool toward_zero) {
+/// How many entries these gradients would cause if residuals were spread evenly over a step: the sum of
+/// min(magnitude / step, 1), by octaves.
+GRADWIRE_HD float entries_caused_by(const Histogram& gradients, float step) {
+  constexpr float middle_of_octave = 1.4F;
+  float entries = 0;
+  float share = 1;
+  GRADWIRE_KEEP_LOOP
+  for (int octave = 0; octave < 14; ++octave) {
+    share /= 2;
+    entries += share * gradients.above(middle_of_octave * share * step);
+  }
+  return entries;
+}
+
+/// A step that fits only by sending next to nothing new gives way to one that sends the largest magnitude.
+GRADWIRE_HD float step_that_sends(const Sample& sample, const Segment& segment, float fitting, float largest,
+                                  bool toward_zero) {
   constexpr float just_under = 1 - 0x1p-10F;
   if (toward_zero) return std::fmin(fitting, just_under * largest);
-  return fitting > overshoot * largest ? largest : fitting;
+  if (fitting <= overshoot * largest) return fitting;
+  if (segment.bits() >= low_budget || fitting >= 2 * largest) return largest;
+  const float caused = entries_caused_by(sample.gradients, fitting);
+  return stale_margin * caused > sample.sums.above(fitting / 2) ? fitting : largest;
 }
 
 /// Learns how far the prediction, which ignores how values cluster, was from the last step's real size.
@@ -136,7 +158,8 @@ GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segm
 
   Plan& plan = state.plan;
   const float ceiling = std::fmax(segment.ceiling * inverse_scale, min_step);
-  const float chosen = std::fmax(policy::step_that_sends(fitting, largest, method.toward_zero), finest);
+  const float chosen =
+      std::fmax(policy::step_that_sends(sample, segment, fitting, largest, method.toward_zero), finest);
   plan.step = method.fixed_step > 0 ? method.fixed_step : std::fmin(chosen, ceiling);
   plan.level_limit = static_cast<int>(std::fmin(std::fmax(ceiling / plan.step, 1.0F), float{max_level}));
   plan.toward_zero = method.toward_zero;

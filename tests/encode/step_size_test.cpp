@@ -211,6 +211,30 @@ TEST_P(StepSize, SlotsAreNearlyFullAndFewTilesWait) {
   }
 }
 
+TEST_P(StepSize, AtALowBudgetFewTilesWaitWhileTheGradientHoldsOrFallsALittle) {
+  constexpr int steps = 300;
+  constexpr int tiles = 25;
+  for (const Pattern pattern : {Pattern::gaussian, Pattern::heavy_tailed}) {
+    for (const double bits : {0.125, 0.25, 0.5}) {
+      CodecRig rig(device(), stream(), elements, {.bits = bits});
+      GradientSource source(pattern, elements, 19);
+      for (int step = 0; step < steps; ++step) rig.encode(source.next(elements, step < 200 ? 1.0F : 0.25F));
+      const CodecStats stats = rig.stats();
+      EXPECT_LT(stats.deferred_tiles, 0.02 * tiles * steps) << name_of(pattern) << " at " << bits;
+      // A residual is within half a step, and a step is sent for each step's worth of gradient.
+      EXPECT_LT(stats.residual_norm, norm(source.next(elements)) / (2 * stats.density));
+    }
+  }
+}
+
+TEST_P(StepSize, AtALowBudgetAStaleResidualStillDrains) {
+  CodecRig rig(device(), stream(), elements, {.bits = 0.25, .guard = false});
+  const std::vector<double> all =
+      errors(rig, Pattern::gaussian, 300, [](int step) { return step == 100 ? 1e4F : 1.0F; });
+  EXPECT_GT(all[105], 100 * all[99]);
+  EXPECT_LT(all.back(), 10 * all[99]);
+}
+
 GRADWIRE_ON_ALL_DEVICES(StepSize);
 
 }  // namespace
