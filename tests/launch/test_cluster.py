@@ -93,7 +93,9 @@ def test_every_ending_gives_its_status_and_leaves_nothing(namespaces, start, tmp
         return start(cluster(2, "sh", "-c", before + litter + script))
 
     succeeds, fails = run("true"), run("[ $RANK = 0 ] || exit 7; wait")
-    interrupted, terminated, killed = run("sleep 1000"), run("wait", before=save), run("wait")
+    interrupted, killed = run("sleep 1000"), run("wait")
+    # A plain `wait` would end before the trap ran, if its child got SIGTERM first.
+    terminated = run("while :; do sleep 0.1; done", before=save)
     for job, number in ((interrupted, signal.SIGINT), (terminated, signal.SIGTERM), (killed, signal.SIGKILL)):
         job.wait_until(lambda job=job: job.stdout == "ready\n" * 2, "the ranks run")
         assert len(job.processes()) > 4

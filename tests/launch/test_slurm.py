@@ -57,11 +57,12 @@ def test_real_slurm_starts_the_ranks_and_reports_a_failure(slurm, tmp_path):
 
 
 def test_real_slurm_warns_ahead_of_the_limit_and_requeues(slurm, tmp_path):
-    """Slurm looks at its limits every 30 s."""
-    rank = "[ ! -e saved$RANK ] || exec echo resumed; trap 'sleep 2; touch saved$RANK; exit 143' TERM; "
+    """Slurm looks at its limits every 30 s. Rank 2 saves last, so the others' exit sends it SIGTERM again."""
+    save = 'trap "" TERM; sleep $((RANK == 2 ? 5 : 1)); touch saved$RANK; exit 143'
+    rank = f"[ ! -e saved$RANK ] || exec echo resumed; trap '{save}' TERM; "
     report = slurm(f"""
-        {submit("sh", "-c", rank + "touch up$RANK; sleep 1000 & wait")}
-        await "[[ -e up0 && -e up3 ]]"; scontrol update job $job TimeLimit=2
+        {submit("sh", "-c", rank + "touch up$RANK; while :; do sleep 0.1; done")}
+        await "[[ -e up0 && -e up1 && -e up2 && -e up3 ]]"; scontrol update job $job TimeLimit=2
         await "ended $job"; scontrol show job $job""")
     assert "JobState=COMPLETED" in report and "Restarts=1" in report
     assert (tmp_path / "out1").read_text().splitlines().count("resumed") == 4
