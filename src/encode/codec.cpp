@@ -7,9 +7,9 @@
 #include "encode/coder.hpp"
 #include "encode/inspect.hpp"
 #include "encode/ledger.hpp"
-#include "encode/overlaps.hpp"
 #include "encode/tensors.hpp"
 #include "gradwire/buffer.hpp"
+#include "memory/overlaps.hpp"
 
 namespace gradwire {
 namespace {

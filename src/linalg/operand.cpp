@@ -1,10 +1,10 @@
 #include "linalg/operand.hpp"
 
 #include <algorithm>
-#include <functional>
 #include <limits>
 
 #include "core/fail.hpp"
+#include "memory/overlaps.hpp"
 
 namespace gradwire::linalg::detail {
 
@@ -44,10 +44,7 @@ void Operand::require_shape(std::int64_t rows, std::int64_t columns) const {
 
 void Operand::require_apart_from(const Operand& other) const {
   if (extent_ == 0 || other.extent_ == 0) return;
-  const float* mine = matrix_.storage.as<float>();
-  const float* theirs = other.matrix_.storage.as<float>();
-  const std::less<> before;
-  if (before(mine, theirs + other.extent_) && before(theirs, mine + extent_)) {
+  if (overlap(matrix_.storage.slice(0, extent_), other.matrix_.storage.slice(0, other.extent_))) {
     fail(invalid, routine_, ": ", name_, " overlaps ", other.name_);
   }
 }

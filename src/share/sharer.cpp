@@ -5,8 +5,8 @@
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
-#include "encode/overlaps.hpp"
 #include "encode/tensors.hpp"
+#include "memory/overlaps.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/handshake.hpp"
 #include "share/route.hpp"

@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "encode/nd4j/backend.hpp"
 #include "gradwire/buffer.hpp"
+#include "memory/overlaps.hpp"
 
 namespace gradwire::nd4j {
 namespace {
@@ -46,11 +47,7 @@ void check_message(ConstView message, Device device) {
 }
 
 void check_apart(ConstView one, ConstView other, std::string_view roles) {
-  const auto start = reinterpret_cast<std::uintptr_t>(one.data);
-  const auto other_start = reinterpret_cast<std::uintptr_t>(other.data);
-  if (std::max(start, other_start) < std::min(start + one.bytes(), other_start + other.bytes())) {
-    refuse("the ", roles, " overlap");
-  }
+  if (overlap(one, other)) refuse("the ", roles, " overlap");
 }
 
 void check_gradient_of(ConstView values, ConstView gradient, Device device) {
