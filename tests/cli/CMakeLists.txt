@@ -19,6 +19,13 @@ target_include_directories(faults PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(faults PRIVATE gradwire::mpi)
 gradwire_compile_options(faults)
 
+if(GRADWIRE_HAS_CUDA)
+  add_library(profiler MODULE profiler.cpp)
+  set_target_properties(profiler PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")
+  target_link_libraries(profiler PRIVATE CUDA::toolkit)
+  gradwire_compile_options(profiler)
+endif()
+
 # On the CPU each file is a test, so that CTest can run them side by side.
 set(pytest "${Python3_EXECUTABLE}" -B -m pytest -q -rs -p no:cacheprovider)
 add_test(NAME cli.cuda COMMAND ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}" -k cuda)
