@@ -1,18 +1,31 @@
 """Lets training frameworks run inside the shared ranks."""
 
 import contextlib
+import importlib.util
 import os
 import signal
 import sys
 from unittest import mock
 
+import pytest
 import ranks
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 # One import then serves all ranks. With CUDA, a framework might touch the driver, which no fork survives.
 if torch.version.cuda is None:
     frameworks = ["accelerate", "lightning.pytorch", "transformers.trainer"]
     ranks._context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", *frameworks])
+
+
+def require(framework):
+    if importlib.util.find_spec(framework) is None:
+        pytest.skip(f"could not import {framework}")
+
+
+def require_fsdp_hook():
+    if not hasattr(FSDPModule, "set_all_reduce_hook"):
+        pytest.skip("this PyTorch has no set_all_reduce_hook")
 
 
 @contextlib.contextmanager

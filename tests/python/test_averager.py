@@ -26,7 +26,7 @@ def flat(tensors):
 
 
 def owed(averager):
-    names = ("half", "scalar", "transposed")
+    names = ("half[20000]", "scalar[]", "transposed[200x300]")
     return flat({name: torch.from_numpy(averager._sharer.residual(name)) for name in names})
 
 
@@ -76,6 +76,9 @@ def resume(rank):
     state, residual = through_a_file(first.state_dict()), owed(first)
     with pytest.raises(ValueError if rank.index == 1 else gradwire.Error):
         second.load_state_dict({"rank1": {}} if rank.index == 1 else state)
+    turned = Averager({name: tensor.t() for name, tensor in tensors_of(0, 0, rank.device).items()})
+    with pytest.raises(gradwire.Error, match=r"transposed\[(200x300|300x200)\]"):
+        turned.load_state_dict(state)
     second.load_state_dict(state)
     assert torch.equal(run_round(rank, first, 1), run_round(rank, second, 1))
 

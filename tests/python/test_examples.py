@@ -1,7 +1,6 @@
 """Runs examples/*.py, and tests the helper that starts them under any launcher."""
 
 import contextlib
-import importlib.util
 import io
 import os
 import re
@@ -17,8 +16,7 @@ import pytest
 
 pytest.importorskip("torch")
 
-from frameworks import launched
-from torch.distributed.fsdp import FSDPModule
+from frameworks import launched, require, require_fsdp_hook
 
 from gradwire.torch.launch import _torchrun_variables
 
@@ -48,10 +46,10 @@ def run_main(rank, name):
 @pytest.mark.parametrize("name", DISTRIBUTED)
 def test_it_learns_with_few_bytes(ranks_of, name, device):
     framework = name.removeprefix("with_")
-    if framework in FRAMEWORKS and importlib.util.find_spec(framework) is None:
-        pytest.skip(f"could not import {framework}")
-    if name == "fsdp2" and not hasattr(FSDPModule, "set_all_reduce_hook"):
-        pytest.skip("this PyTorch has no set_all_reduce_hook")
+    if framework in FRAMEWORKS:
+        require(framework)
+    if name == "fsdp2":
+        require_fsdp_hook()
     check_report(ranks_of(4 if name == "fsdp2" else 3, device).run(run_main, name)[0])
 
 

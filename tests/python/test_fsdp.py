@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 
 import torch
 import torch.distributed as dist
+from frameworks import require_fsdp_hook
 from small_model import all_equal, inputs, loss_of, network, of_all_ranks, through_a_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
@@ -18,8 +19,7 @@ from gradwire.torch.fsdp import attach
 
 @pytest.fixture(params=["cpu", "cuda"])
 def ranks(request, ranks_of):
-    if not hasattr(FSDPModule, "set_all_reduce_hook"):
-        pytest.skip("this PyTorch has no set_all_reduce_hook")
+    require_fsdp_hook()
     return ranks_of(4, request.param)
 
 
@@ -94,6 +94,12 @@ def resume(rank):
         second.load_state_dict(of_all_ranks(state)[rank.index ^ 1])
     with pytest.raises(ValueError, match="differ in these sharded modules"):
         second.load_state_dict({"2": state["2"]})
+    wide, tall = (
+        attach(fully_shard(torch.nn.Linear(*sizes, bias=False), mesh=mesh_of(rank)["inside"]), across(rank))
+        for sizes in [(128, 64), (64, 128)]
+    )
+    with pytest.raises(Error, match=r"weight\[(64x128|128x64)\]"):
+        tall.load_state_dict(wide.state_dict())
     second.load_state_dict(state)
     for each in (model, resumed):
         train(rank, each, range(2, 4))

@@ -81,7 +81,7 @@ def test_it_learns_and_replicas_stay_equal_whatever_their_seeds_rates_and_unused
 
 def everything_of(model, optimizer):
     moments = [value.cpu().flatten() for state in optimizer.state.values() for value in state.values()]
-    residual = torch.from_numpy(optimizer._sharer.residual("parameter 2")).flatten()
+    residual = torch.from_numpy(optimizer._sharer.residual("parameter 2[255x255]")).flatten()
     return torch.cat([weights_of(model), *moments, residual])
 
 
@@ -140,6 +140,9 @@ def resume(rank):
     resumed.load_state_dict(weights)
     with pytest.raises(Error, match="rank"):
         second.load_state_dict({**state, "gradwire": of_all_ranks(state["gradwire"])[0]})
+    turned = [torch.nn.Parameter(parameter.detach().t().clone()) for parameter in model.parameters()]
+    with pytest.raises(Error, match=r"parameter 0\[(255x64|64x255)\]"):
+        UpdateSharingAdam(turned).load_state_dict(state)
     second.load_state_dict(state)
     train(rank, resumed, second, range(3, 6))
     assert torch.equal(everything_of(model, optimizer), everything_of(resumed, second))
@@ -164,6 +167,8 @@ def misuse(rank):
         optimizer.add_param_group({"params": network().parameters()})
     with pytest.raises(ValueError, match="not the state of"):
         optimizer.load_state_dict(torch.optim.Adam(model.parameters()).state_dict())
+    with pytest.raises(TypeError, match="use its state_dict"):
+        copy.deepcopy(optimizer)
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
     loss_of(wrapped, inputs(rank, 0)).backward()
     with pytest.warns(UserWarning, match="DistributedDataParallel"):

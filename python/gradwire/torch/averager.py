@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import gradwire
 from gradwire.torch import _replicas
+from gradwire.torch.parameters import key_of
 from gradwire.torch.process_group import current_stream, transport_of
 
 __all__ = ["Averager"]
@@ -31,7 +32,7 @@ class Averager:
         self._group = _replicas.group_or_world(group)
         self._device = _replicas.common_device(tensors)
         self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        specs = [gradwire.TensorSpec(name, tensor.numel()) for name, tensor in tensors.items()]
+        specs = [gradwire.TensorSpec(key_of(name, t.shape), t.numel()) for name, t in tensors.items()]
         self._sharer = _replicas.make_sharer(
             transport_of(self._group, self._device), specs, bits=bits, rollback=True, **sharer_options
         )
@@ -57,7 +58,7 @@ class Averager:
                 raise RuntimeError(f"{name} has been started in this round already")
         names = tuple(sorted(tensors))
         if names not in self._buckets:
-            self._buckets[names] = self._sharer.bucket(list(names))
+            self._buckets[names] = self._sharer.bucket([key_of(name, self._shapes[name]) for name in names])
         copies = [
             tensors[name].detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             for name in names

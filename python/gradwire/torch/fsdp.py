@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 import gradwire
 from gradwire.torch import _replicas
+from gradwire.torch.parameters import key_of
 from gradwire.torch.process_group import current_stream, transport_of
 
 __all__ = ["Handle", "attach"]
@@ -30,7 +31,8 @@ class _Unit:
         shard = f"shard {mesh.shard_mesh_rank} of {mesh.shard_mesh_size}"
         self.tensors = [
             gradwire.TensorSpec(
-                f"{names[member.sharded_param]}, {shard}", member.padded_sharded_param_size.numel()
+                f"{key_of(names[member.sharded_param], member.sharded_param.shape)}, {shard}",
+                member.padded_sharded_param_size.numel(),
             )
             for member in self._trained
         ]

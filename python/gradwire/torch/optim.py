@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 import gradwire
 from gradwire.torch import _replicas
+from gradwire.torch.parameters import key_of
 from gradwire.torch.process_group import current_stream, transport_of
 
 __all__ = ["UpdateSharingAdam", "local_update"]
@@ -76,7 +77,7 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
         self._updates = {p: self._zeros(p.shape) for p in trained.values()}
         # Each group's learning rate and weight decay. Tensors this small travel as float32.
         self._rates = [self._zeros((2,)) for _ in self.param_groups]
-        tensors = [gradwire.TensorSpec(name, p.numel()) for name, p in trained.items()]
+        tensors = [gradwire.TensorSpec(key_of(name, p.shape), p.numel()) for name, p in trained.items()]
         tensors += [gradwire.TensorSpec(f"rates {index}", 2) for index in range(len(self._rates))]
         options = {"bits": bits, "decay": decay, "rounding": "toward-zero", "exchange": "gather"}
         options |= sharer_options
@@ -85,6 +86,9 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
         )
         _replicas.copy_from_first_rank(everything.values(), self._group, self._device)
         self._has_compared_gradients = False
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("an UpdateSharingAdam cannot be copied or pickled: use its state_dict")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._is_built:

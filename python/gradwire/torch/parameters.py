@@ -10,6 +10,11 @@ from gradwire import TensorSpec
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
+def key_of(name: str, shape: torch.Size) -> str:
+    """A tensor's name in a Sharer. With the shape in it, a checkpoint of a transposed weight is refused."""
+    return f"{name}[{'x'.join(map(str, shape))}]"
+
+
 @dataclasses.dataclass(frozen=True)
 class Parameter:
     name: str
@@ -19,8 +24,7 @@ class Parameter:
 
     @property
     def key(self) -> str:
-        """Its name in the Sharer. With the shape in it, a checkpoint of a transposed weight is refused."""
-        return f"{self.name}[{'x'.join(map(str, self.tensor.shape))}]"
+        return key_of(self.name, self.tensor.shape)
 
     @property
     def dtype(self) -> str:
