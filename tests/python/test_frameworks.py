@@ -3,7 +3,6 @@
 Each `fit_*` trains up to step 4 with a loss scaler, and leaves or reads a checkpoint of step 2.
 """
 
-import importlib.util
 import shutil
 
 import pytest
@@ -12,7 +11,7 @@ pytest.importorskip("torch")
 
 import torch
 import torch.distributed as dist
-from frameworks import launched
+from frameworks import launched, require
 from small_model import all_equal, inputs, loss_of, network, weights_of
 
 import gradwire.torch
@@ -126,11 +125,6 @@ def fit_transformers(rank, folder, resumes, attaches=True):
 FITS = {"accelerate": fit_accelerate, "lightning": fit_lightning, "transformers": fit_transformers}
 
 
-def require(framework):
-    if importlib.util.find_spec(framework) is None:
-        pytest.skip(f"could not import {framework}")
-
-
 @pytest.fixture(params=FITS)
 def fit(request):
     require(request.param)
@@ -190,6 +184,25 @@ def test_lightning_keeps_the_mean_residual_with_more_ranks(ranks_of, tmp_path):
     saved = torch.stack(ranks_of(3).run(residual_at_the_checkpoint, tmp_path, resumes=False)).mean(0)
     loaded = torch.stack(ranks_of(4).run(residual_at_the_checkpoint, tmp_path, resumes=True)).mean(0)
     assert (loaded - saved).norm() < 1e-5 * saved.norm()
+
+
+def fit_in_stages(rank, folder):
+    with launched(rank):
+        model, _ = fit_lightning(rank, folder, resumes=False, max_epochs=1)
+        trainer, batches = model.trainer, torch.utils.data.DataLoader(range(SAVED_STEP))
+        trainer.fit_loop.max_epochs += 1
+        trainer.fit(model, batches)
+        assert torch.equal(weights_of(model), fit_by_hand(rank))
+
+        model.network[0].requires_grad_(False)
+        trainer.fit_loop.max_epochs += 1
+        with pytest.warns(UserWarning, match="residuals of the last fit are dropped"):
+            trainer.fit(model, batches)
+
+
+def test_lightning_keeps_the_residuals_from_one_fit_to_the_next(ranks, tmp_path):
+    require("lightning")
+    ranks.run(fit_in_stages, tmp_path)
 
 
 def resume_the_latest(rank, folder):

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -31,6 +32,7 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
     def __init__(self, *, save_state: bool = True, **options: Any) -> None:
         _frameworks.refuse_scaler(options)
         self._handle: gradwire.torch.Handle | None = None
+        self._module: Any = None
         self._save_state = save_state
         self._options = options
         self._loaded: list[Any] | None = None
@@ -52,10 +54,19 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
         if getattr(trainer.strategy, "_ddp_comm_hook", None) is not None:
             raise ValueError("the strategy has a ddp_comm_hook, and DDP takes only one")
         scaler = getattr(trainer.precision_plugin, "scaler", None)
+        # Each fit wraps the model anew, also one that goes on where the last one ended.
+        goes_on = trainer.global_step > 0 and trainer.ckpt_path is None and ddp.module is self._module
+        owed = self.handle.state_dict() if goes_on else None
         self._handle = gradwire.torch.attach(ddp, scaler=scaler, **self._options)
+        self._module = ddp.module
         states, self._loaded = self._loaded, None
         if states is not None:
             self._handle.load_state_dict(states[dist.get_rank() :: dist.get_world_size()])
+        elif owed is not None:
+            try:
+                self._handle.load_state_dict(owed)
+            except gradwire.Error as error:  # Other parameters may be frozen now.
+                warnings.warn(f"gradwire: the residuals of the last fit are dropped: {error}", stacklevel=1)
         elif trainer.ckpt_path is not None and self._save_state:
             _frameworks.warn_of_missing_state(str(trainer.ckpt_path))
 
