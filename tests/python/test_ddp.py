@@ -219,6 +219,22 @@ def test_the_old_gradient_of_an_unused_parameter_is_not_counted_again(ranks):
     ranks.run(keeps_an_old_gradient)
 
 
+def never_uses(rank):
+    earlier = Rig(rank)
+    earlier.steps(range(2))
+    rig = Rig(rank, ddp={**SMALL_BUCKETS, "static_graph": True})
+    rig.handle.load_state_dict(earlier.handle.state_dict())
+    owed = mean_over_ranks(rig.residuals())["b"]
+    for step in range(4):
+        rig.step(rig.inputs(step, without=("b",)))
+    assert owed.any() and rig.model.b.grad is None
+    torch.testing.assert_close(mean_over_ranks(rig.residuals())["b"], owed, rtol=0, atol=1e-5)
+
+
+def test_a_parameter_that_a_static_graph_never_uses_keeps_its_residual(ranks):
+    ranks.run(never_uses)
+
+
 def mixes_types(rank):
     shapes = {"a": (96, 128), "b": (128, 96), "c": (9000,), "empty": (0,), "scalar": ()}
     rig = Rig(rank, Probe(shapes, {"a": torch.bfloat16, "b": torch.float16}))
