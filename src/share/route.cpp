@@ -50,10 +50,10 @@ Route one_level(Exchange exchange, Tensors tensors, int ranks, double bits) {
     route.bytes_sent = (ranks - 1) * framed_bytes(total);
   } else {
     const Deal dealt = deal(tensors, ranks, bits);
-    route.bytes_sent =
-        busiest(message_bytes_by_owner(dealt, ranks, bits),
-                exchange == Exchange::sharded ? message_bytes_by_owner(dealt, ranks, return_bits(bits))
-                                              : std::vector<std::int64_t>(ranks));
+    const LegBits legs = leg_bits(exchange, bits, ranks);
+    route.bytes_sent = busiest(message_bytes_by_owner(dealt, ranks, legs.out),
+                               exchange == Exchange::sharded ? message_bytes_by_owner(dealt, ranks, legs.back)
+                                                             : std::vector<std::int64_t>(ranks));
   }
   return route;
 }

@@ -9,9 +9,21 @@
 // What the exchanges send. plan_route counts from these, and the exchanges are built on them.
 namespace gradwire {
 
-/// The budget of sharded's second leg. A second rounding costs quality, so it gets the most that keeps both
-/// legs, padding included, under three times the budget.
-inline double return_bits(double bits) { return std::min(1.875 * bits, max_fixed_step_bits); }
+/// Bits an element of the messages to owners, and of the sums that they return.
+struct LegBits {
+  double out;
+  double back;
+};
+
+/// Rounding twice costs quality, so sharded spends what keeps a rank's traffic, padding included, under three
+/// times the budget. No rank sends its own shard, which leaves P/(P - 1) for the others. Under 8 ranks that
+/// factor stays at 8/7: there much of each sum is the owner's and unrounded, and more would buy little.
+inline LegBits leg_bits(Exchange exchange, double bits, int owners) {
+  if (exchange == Exchange::reduce_scatter) return {bits, 0};
+  const double ranks = std::max(owners, 8);
+  const double out = std::min(bits * ranks / (ranks - 1), max_fixed_step_bits);
+  return {out, std::min(1.875 * out, max_fixed_step_bits)};
+}
 
 /// In two_level's float32 parts, each piece starts at a multiple of this, and the first follows a stamp.
 inline constexpr std::int64_t lane_alignment = 4;

@@ -25,6 +25,11 @@ std::vector<Stretch> stretches_of(const std::vector<Parcel>& parcels, int left_o
   return stretches;
 }
 
+LegBits legs_of(const Station& station) {
+  const Arrangement& arrangement = station.arrangement;
+  return leg_bits(arrangement.route.exchange, station.options.bits, arrangement.across.size());
+}
+
 View message_in(const Buffer& messages, const native::Coder& coder, int owner) {
   const std::vector<std::int64_t>& starts = coder.layout().message_starts;
   return messages.view().slice(starts[owner], starts[owner + 1] - starts[owner]);
@@ -39,8 +44,8 @@ class SumAtOwners {
         group_(station.arrangement.across),
         own_(parcels[group_.me].stretches),
         foreign_(stretches_of(parcels, group_.me)),
-        encoder_(station.coder(messages_of(parcels, group_.me), station.options.bits, hash)),
-        decoder_(station.coder({&parcels[group_.me].runs, 1}, station.options.bits, hash)),
+        encoder_(station.coder(messages_of(parcels, group_.me), legs_of(station).out, hash)),
+        decoder_(station.coder({&parcels[group_.me].runs, 1}, legs_of(station).out, hash)),
         outgoing_(Buffer::zeros(station.device(), DType::int32, encoder_.layout().message_words)),
         incoming_(station.device(), DType::int32, decoder_.layout().message_words * (group_.size() - 1)),
         sums_(Buffer::zeros(station.device(), DType::float32, parcels[group_.me].packed_elements)),
@@ -141,8 +146,8 @@ class Sharded final : public Exchanger {
         group_(station.arrangement.across),
         first_leg_(station, hash, parcels),
         stretches_(stretches_of(summed)),
-        encoder_(station.coder({&summed[group_.me].runs, 1}, return_bits(station.options.bits), hash)),
-        decoder_(station.coder(messages_of(summed), return_bits(station.options.bits), hash)),
+        encoder_(station.coder({&summed[group_.me].runs, 1}, legs_of(station).back, hash)),
+        decoder_(station.coder(messages_of(summed), legs_of(station).back, hash)),
         messages_(station.device(), DType::int32, decoder_.layout().message_words),
         headers_(station, group_, [&](int owner) { return message_of(owner); }),
         leg_(station.transport, false),

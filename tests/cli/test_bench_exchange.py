@@ -63,7 +63,7 @@ def test_every_row_is_verified_and_its_figures_agree(gradwire, device, transport
     share = (ranks - 1) / ranks
     bits = {name: 8 * row["bytes_sent"] / elements for name, row in rows.items()}
     assert bits["gather"] == pytest.approx(ranks - 1, rel=0.01)
-    assert 2 * share < bits["sharded"] < 3.05 * share
+    assert bits["sharded"] == pytest.approx((1 + 1.875) * 8 / 7 * share, rel=0.02)
     for name in ("dense", *baselines):
         assert bits[name] == pytest.approx(2 * share * (16 if "bf16" in name else 32), rel=1e-3)
     assert report["total_bytes_sent"] == sum(row["calls"] * row["bytes_sent"] for row in rows.values())

@@ -46,8 +46,8 @@ TEST(Routes, ShardedSendsAtMostThreeBitsAnElementOfGpt2) {
     const Route route = plan_route(tensors, nodes_of(ranks, 1), {.exchange = Exchange::sharded});
     const double bits = 8.0 * route.bytes_sent / elements_in(tensors);
     EXPECT_LE(bits, 3) << ranks << " ranks";
-    // One bit out and 1.875 back, for all but a rank's own share.
-    EXPECT_GE(bits, 2.8 * (ranks - 1) / ranks) << ranks << " ranks";
+    // One bit out and 1.875 back, and less where a rank's own shard is more than an eighth.
+    EXPECT_GE(bits, 2.8 * std::min(1.0, 8.0 / 7 * (ranks - 1) / ranks)) << ranks << " ranks";
   }
 }
 
