@@ -99,6 +99,8 @@ def misuse(rank):
     tensors = tensors_of(rank.index, 0, rank.device)
     with pytest.raises(TypeError, match=r"count is torch\.int64"):
         Averager({"count": torch.arange(3)})
+    with pytest.raises(TypeError, match="must map names to tensors, but is a list"):
+        Averager([torch.zeros(3)])
     averager = Averager(tensors)
     with pytest.raises(RuntimeError, match="no round"):
         averager.commit()

@@ -41,6 +41,8 @@ def refuses(rank):
     ddp.module.a.requires_grad_(True)
     with pytest.raises(ValueError, match="reduce-scatter"):
         attach(ddp, exchange="reduce-scatter")
+    with pytest.raises(gradwire.Error, match="exchange must be one of"):
+        attach(ddp, exchange=None)
     with pytest.raises(TypeError, match="GradScaler"):
         attach(ddp, scaler=1024.0)
     with pytest.raises(gradwire.Error, match="bits"):

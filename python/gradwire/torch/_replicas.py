@@ -20,6 +20,8 @@ def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 
 def common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
     """Where the tensors are. Refuses any that cannot be averaged."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors must map names to tensors, but is a {type(tensors).__name__}")
     for name, tensor in tensors.items():
         if hasattr(tensor, "device_mesh"):
             raise TypeError(f"{name} is a DTensor; only plain tensors, such as its to_local(), are averaged")

@@ -93,7 +93,7 @@ def attach(
     """
     ddp = find_ddp(ddp_model)
     parameters = parameters_of(ddp)
-    if exchange.replace("_", "-") == "reduce-scatter":
+    if exchange in ("reduce-scatter", "reduce_scatter"):
         raise ValueError("DDP needs the whole mean on every rank, which reduce-scatter does not give")
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
