@@ -83,24 +83,19 @@ def expand(pattern: str) -> list[Run]:
 
 # In order of importance.
 STUDY = (
-    "gpt:adamw:dense:2e-3,1e-3,4e-3,8e-3,5e-4:0",
-    "gpt:adamw:gather,sharded,dense:tuned:0,1",
-    "gpt:adamw:updates,updates-sharded:4e-3,6e-3,3e-3:0",
+    "gpt:adamw:dense:2e-3,1e-3,4e-3:0",
+    "gpt:adamw:gather,sharded,dense:tuned:0,1,2",
+    "gpt:adamw:updates,updates-sharded:4e-3:0",
     "cnn:sgd:dense:0.025,0.05,0.1,0.2,0.4:0",
     "cnn:sgd:dense,gather,sharded:tuned:0,1,2",
-    "gpt:adamw:gather,sharded:1e-3,4e-3,2e-3:0",
-    "gpt:adamw:gather@0.5,gather@0.25:tuned:0",
-    "gpt:adamw:powersgd,topk:tuned:0",
+    "gpt:adamw:gather,sharded:1e-3,4e-3:0",
+    "gpt:adamw:gather@0.5,gather@0.25,powersgd,topk:tuned:0",
     "cnn:sgd:gather@0.5,gather@0.25,powersgd,topk:tuned:0",
     "cnn:adamw:dense:1e-3,3e-3,1e-2,3e-2:0",
     "cnn:adamw:dense,gather,sharded:tuned:0,1,2",
-    "gpt:adamw:gather,sharded,dense:tuned:2",
     "gpt:sgd:dense:0.1,0.3,1:0",
     "gpt:sgd:sharded,dense:tuned:0,1,2",
-    "gpt:adamw:gather,sharded:8e-3,5e-4:0",
-    "cnn:sgd:gather,sharded:0.025,0.05,0.1,0.2,0.4:0",
-    "gpt:adamw:updates:4e-3:1",
-    "gpt:adamw:gather@2,sharded@0.5:tuned:0",
+    "cnn:sgd:gather,sharded:0.1,0.4:0",
     "gpt:sgd:gather:tuned:0,1,2",
 )
 
