@@ -65,6 +65,7 @@ missing_packages() {
         has_header mpi.h mpicxx || echo libopenmpi-dev
         has_command mpirun || echo openmpi-bin
         has_library openblas || echo libopenblas-dev
+        has_header lapacke.h || echo liblapacke-dev
         has_header CLI/CLI.hpp || echo libcli11-dev
         has_header nlohmann/json.hpp || echo nlohmann-json3-dev
         has_header fmt/core.h || echo libfmt-dev

@@ -71,6 +71,13 @@ template <class Range>
 /// and a host target is complete only, once the stream has been synchronised.
 void copy(ConstView from, View to, Stream stream);
 
+/// Like copy, between any two types, on one device. Each value becomes the nearest of the target's type, with
+/// ties to even. If the target has no place for one, the call names it and changes nothing: that is a finite
+/// value out of range (for bool, 0 to 1), inf or NaN for an integer, or an imaginary part for a real type.
+/// On a GPU it waits for `stream`, to check that, unless the types alone rule it out. The views must not
+/// overlap.
+void convert(ConstView from, View to, Stream stream);
+
 /// Sets every byte to zero, in stream order.
 void zero(View view, Stream stream);
 

@@ -1,6 +1,7 @@
 #include "gradwire/device.hpp"
 
 #include "core/deadline.hpp"
+#include "core/event.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
 
@@ -31,6 +32,12 @@ OwnedStream::~OwnedStream() {
 void synchronize(Device device, Stream stream, Seconds timeout) {
   if (device.is_cuda() && !poll_until(timeout, [&] { return gpu::is_idle(device, stream); })) {
     fail(ErrorCode::timeout, "work on ", name_of(device), " did not finish in ", timeout.count(), " s");
+  }
+}
+
+void Event::wait(Seconds timeout) const {
+  if (!poll_until(timeout, [&] { return is_done(); })) {
+    fail(ErrorCode::timeout, "work on ", name_of(device_), " did not finish in ", timeout.count(), " s");
   }
 }
 

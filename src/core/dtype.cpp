@@ -1,29 +1,20 @@
 #include "gradwire/dtype.hpp"
 
-#include <array>
-
 #include "core/fail.hpp"
 
 namespace gradwire {
-namespace {
 
-struct Traits {
-  std::string_view name;
-  std::size_t size;
-};
-
-const Traits& traits_of(DType dtype) {
-  static constexpr std::array<Traits, 6> table{
-      {{"float32", 4}, {"float16", 2}, {"bfloat16", 2}, {"float64", 8}, {"uint8", 1}, {"int32", 4}}};
-  const auto index = static_cast<std::size_t>(dtype);
-  if (index >= table.size()) fail(ErrorCode::invalid_argument, "unknown element type ", index);
-  return table[index];
+void detail::refuse_dtype(DType dtype) {
+  fail(ErrorCode::invalid_argument, "unknown element type ", static_cast<int>(dtype));
 }
 
-}  // namespace
-
-std::size_t size_of(DType dtype) { return traits_of(dtype).size; }
-
-std::string_view name_of(DType dtype) { return traits_of(dtype).name; }
+std::string_view name_of(DType dtype) {
+  static constexpr std::array<std::string_view, detail::ElementTypes::sizes.size()> names{
+      "float32", "float16", "bfloat16", "float64", "uint8", "int32",     "int8",      "int16",
+      "int64",   "uint16",  "uint32",   "uint64",  "bool",  "complex64", "complex128"};
+  const auto index = static_cast<std::size_t>(dtype);
+  if (index >= names.size()) detail::refuse_dtype(dtype);
+  return names[index];
+}
 
 }  // namespace gradwire

@@ -17,6 +17,10 @@ class Event {
   void record(Stream stream);
   /// Later work on `stream` waits for what was last recorded.
   void hold(Stream stream) const;
+  /// Whether what was last recorded has run. True if nothing was.
+  [[nodiscard]] bool is_done() const;
+  /// Blocks the host until is_done(). Throws ErrorCode::timeout past the deadline.
+  void wait(Seconds timeout = default_timeout) const;
 
  private:
   Device device_;

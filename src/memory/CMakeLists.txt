@@ -1,5 +1,6 @@
 gradwire_module(memory
-  SOURCES buffer.cpp file.cpp npy_header.cpp npy_reader.cpp npy_writer.cpp view.cpp workspace.cpp
-  CUDA_SOURCES cuda/gpu_memory.cpp
+  SOURCES buffer.cpp convert.cpp view.cpp workspace.cpp
+  CUDA_SOURCES cuda/convert.cu cuda/gpu_memory.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::core)
+add_subdirectory(files)

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "gradwire/device.hpp"
+#include "gradwire/view.hpp"
 
 // What the neutral code needs of CUDA's memory. cuda/ defines it.
 namespace gradwire::gpu {
@@ -12,5 +12,9 @@ namespace gradwire::gpu {
 [[nodiscard]] std::shared_ptr<void> allocate_pinned(Device device, std::size_t bytes);
 void copy(Device device, const void* from, void* to, std::size_t bytes, Stream stream);
 void zero(Device device, void* data, std::size_t bytes, Stream stream);
+
+/// Waits for the stream. The index of the first element that `to` has no place for, or from.size.
+[[nodiscard]] std::int64_t first_misfit(ConstView from, DType to, Stream stream);
+void convert(ConstView from, View to, Stream stream);
 
 }  // namespace gradwire::gpu

@@ -1,1 +1,2 @@
-gradwire_test(memory SOURCES buffer_test.cpp npy_test.cpp workspace_test.cpp)
+gradwire_test(memory SOURCES buffer_test.cpp convert_test.cpp workspace_test.cpp)
+add_subdirectory(files)

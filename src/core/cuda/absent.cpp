@@ -24,6 +24,7 @@ Event::Event(Device device) : device_(device) { require_available(device); }
 Event::~Event() {}
 void Event::record(Stream /*stream*/) { static_cast<void>(event_); }
 void Event::hold(Stream /*stream*/) const {}
+bool Event::is_done() const { return true; }
 
 TraceRange::TraceRange(const char* /*name*/) {}
 TraceRange::~TraceRange() {}

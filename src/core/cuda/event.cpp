@@ -26,4 +26,12 @@ void Event::hold(Stream stream) const {
   gpu::check(cudaStreamWaitEvent(stream, event_), "making a stream wait for an event");
 }
 
+bool Event::is_done() const {
+  if (event_ == nullptr) return true;
+  const cudaError_t status = cudaEventQuery(event_);
+  if (status == cudaErrorNotReady) return false;
+  gpu::check(status, "querying an event");
+  return true;
+}
+
 }  // namespace gradwire

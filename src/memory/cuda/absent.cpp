@@ -19,4 +19,12 @@ void zero(Device /*device*/, void* /*data*/, std::size_t /*bytes*/, Stream /*str
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 
+std::int64_t first_misfit(ConstView /*from*/, DType /*to*/, Stream /*stream*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
+void convert(ConstView /*from*/, View /*to*/, Stream /*stream*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
 }  // namespace gradwire::gpu

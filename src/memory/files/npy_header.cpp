@@ -1,4 +1,4 @@
-#include "memory/npy_header.hpp"
+#include "memory/files/npy_header.hpp"
 
 #include <algorithm>
 #include <bit>

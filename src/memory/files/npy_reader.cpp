@@ -7,7 +7,7 @@
 #include "gradwire/buffer.hpp"
 #include "gradwire/file.hpp"
 #include "gradwire/npy.hpp"
-#include "memory/npy_header.hpp"
+#include "memory/files/npy_header.hpp"
 
 namespace gradwire {
 namespace {

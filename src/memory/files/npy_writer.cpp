@@ -1,7 +1,7 @@
 #include "core/fail.hpp"
 #include "gradwire/file.hpp"
 #include "gradwire/npy.hpp"
-#include "memory/npy_header.hpp"
+#include "memory/files/npy_header.hpp"
 
 namespace gradwire {
 

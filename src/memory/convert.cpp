@@ -1,0 +1,87 @@
+#include <iomanip>
+
+#include "core/fail.hpp"
+#include "gradwire/buffer.hpp"
+#include "memory/gpu_memory.hpp"
+#include "memory/number.hpp"
+#include "memory/overlaps.hpp"
+
+namespace gradwire {
+namespace {
+
+/// The values of a type that are the first not to fit another.
+template <class T>
+std::array<Number, 4> extremes_of(T /*type*/) {
+  if constexpr (std::is_integral_v<T>) {
+    return {number_of(std::numeric_limits<T>::min()), number_of(std::numeric_limits<T>::max())};
+  } else {
+    const auto largest = [](auto part) -> double {
+      if constexpr (is_short_float<decltype(part)>) {
+        return widen(narrow<decltype(part)>(std::numeric_limits<float>::max()));
+      } else {
+        return std::numeric_limits<decltype(part)>::max();
+      }
+    };
+    const Number not_a_number{.real = std::numeric_limits<double>::quiet_NaN()};
+    if constexpr (is_complex<T>) {
+      return {not_a_number, {.real = largest(T{}.real)}, {.imaginary = 1}};
+    } else {
+      return {not_a_number, {.real = largest(T{})}};
+    }
+  }
+}
+
+bool always_fits(DType from, DType to) {
+  const auto extremes = with_element_type(from, [](auto type) { return extremes_of(type); });
+  return std::ranges::all_of(extremes, [to](const Number& number) { return fits(number, to); });
+}
+
+std::int64_t first_misfit(ConstView from, DType to, Stream stream) {
+  if (from.device.is_cuda()) return gpu::first_misfit(from, to, stream);
+  std::int64_t index = 0;
+  while (index < from.size && fits(read_number(from.data, from.dtype, index), to)) ++index;
+  return index;
+}
+
+std::string text_of(ConstView element) {
+  const Buffer on_host = Buffer::copy_of(element, Device::cpu());
+  const Number number = read_number(on_host.view().data, element.dtype, 0);
+  if (number.is_integer) return concat(number.negative ? "-" : "", number.magnitude);
+  const auto digits = std::setprecision(std::numeric_limits<double>::max_digits10);
+  return number.imaginary == 0 ? concat(digits, number.real)
+                               : concat(digits, number.real, std::showpos, number.imaginary, "i");
+}
+
+void check_pair(ConstView from, ConstView to) {
+  if (from.size != to.size || from.device != to.device) {
+    fail(ErrorCode::invalid_argument, "cannot convert ", from.size, " elements on ", name_of(from.device),
+         " to ", to.size, " on ", name_of(to.device));
+  }
+  if (overlap(from, to)) fail(ErrorCode::invalid_argument, "a conversion's source and target overlap");
+}
+
+}  // namespace
+
+void convert(ConstView from, View to, Stream stream) {
+  check_pair(from, to);
+  if (from.dtype == to.dtype) {
+    copy(from, to, stream);
+    return;
+  }
+  if (from.size == 0) return;
+  if (!always_fits(from.dtype, to.dtype)) {
+    if (const std::int64_t index = first_misfit(from, to.dtype, stream); index < from.size) {
+      fail(ErrorCode::invalid_argument, "element ", index, " is ", text_of(from.slice(index, 1)), ", which ",
+           name_of(to.dtype), " cannot hold");
+    }
+  }
+  if (to.device.is_cuda()) {
+    gpu::convert(from, to, stream);
+    return;
+  }
+  for (std::int64_t index = 0; index < from.size; ++index) {
+    write_number(read_number(from.data, from.dtype, index), to.data, to.dtype, index);
+  }
+}
+
+}  // namespace gradwire

@@ -1,0 +1,1 @@
+gradwire_test(array_files SOURCES npy_test.cpp)
