@@ -32,7 +32,7 @@ function(gradwire_program_sources)
 endfunction()
 
 gradwire_program_sources(
-  SOURCES command_line.cpp connection.cpp flags.cpp info.cpp main.cpp rank_paths.cpp
+  SOURCES command_line.cpp connection.cpp convert.cpp flags.cpp info.cpp main.cpp rank_paths.cpp
           replay/command.cpp replay/outcome.cpp report.cpp
   CUDA_SOURCES cuda/gpu.cpp
   NO_CUDA_SOURCES cuda/absent.cpp

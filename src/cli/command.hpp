@@ -56,6 +56,7 @@ class Tool : public Command {
 [[nodiscard]] std::unique_ptr<Command> make_encode_command();
 [[nodiscard]] std::unique_ptr<Command> make_decode_command();
 [[nodiscard]] std::unique_ptr<Command> make_inspect_command();
+[[nodiscard]] std::unique_ptr<Command> make_convert_command();
 [[nodiscard]] std::unique_ptr<Command> make_bench_codec_command();
 [[nodiscard]] std::unique_ptr<Command> make_bench_exchange_command();
 [[nodiscard]] std::unique_ptr<Command> make_plan_command();

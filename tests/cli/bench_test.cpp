@@ -115,10 +115,8 @@ TEST_P(BenchChecks, CodecRowsOfNanAreNotVerified) {
   const std::filesystem::path path = testing::TempDir() + "bench_test_" + name_of(device()) + ".npy";
   std::vector<float> values(5000, 1);
   values.back() = 0x1p127F;
-  NpyWriter writer(path, std::array<std::int64_t, 1>{5000}, DType::float32);
-  writer.append(view_of(values));
-  writer.commit();
-  NpyReader file(path);
+  save(path, view_of(values), {5000}, nullptr);
+  ArrayReader file(path);
   const auto machine = make_machine();
   std::vector<Measurement> rows;
   measure_native(*machine, Gradients::recorded(*machine, file, 5000), Layout::flat(5000), {{1}}, rows);

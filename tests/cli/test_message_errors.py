@@ -77,9 +77,9 @@ def test_the_native_format_names_a_value_that_it_cannot_take(refused, tmp_path, 
 
 def test_inputs_that_are_no_arrays_of_floats(refused, tmp_path):
     assert "No such file" in refused("encode", "absent.npy", "out")
-    assert "not a .npy file" in refused("encode", "message", "out")
+    assert "neither a .npy file" in refused("encode", "message", "out")
     np.save(tmp_path / "in.npy", np.arange(5))
-    assert "integers" in refused(*ENCODE)
+    assert "holds int64" in refused(*ENCODE)
 
 
 def test_nd4j_refuses_a_long_array_before_reading_it(gradwire, tmp_path):

@@ -241,6 +241,6 @@ def test_a_late_failure_on_one_rank_leaves_all_files_as_they_were(gradwire):
     save(gradwire, gradients)
     (gradwire.folder / "out0.npy").write_text("old")
     message = gradwire.error(*REPLAY, *CPU, ranks=2)
-    assert message == "rank 1: cannot read 'in1.npy': the value 1e+300 at index (4, 7) overflows float32"
+    assert message == "rank 1: cannot read 'in1.npy': the value 1e+300 at index (4, 7) does not fit float32"
     assert sorted(path.name for path in gradwire.folder.iterdir()) == ["in0.npy", "in1.npy", "out0.npy"]
     assert (gradwire.folder / "out0.npy").read_text() == "old"

@@ -39,13 +39,13 @@ def test_what_numpy_writes_is_read(gradwire, dtype, order, version):
 
 BAD_FILES = {
     "the file is empty": b"",
-    "not a .npy file: it starts with '1.0,2.0?'": b"1.0,2.0\xff",
+    "neither a .npy file nor an ND4J stream: it starts with '1.0,2.0?'": b"1.0,2.0\xff",
     "zip archive": saved(ARRAY, save=np.savez),
     "ends inside its header": saved(ARRAY)[:40],
     "truncated: shape (2, 3) of float32 needs 24 bytes of data, and it has 23": saved(ARRAY)[:-1],
     "more than one array": saved(ARRAY, ARRAY),
-    "integers of dtype '<i4'": saved(ARRAY.astype("<i4")),
-    "complex numbers": saved(ARRAY.astype(np.complex64)),
+    "holds int32, not float16": saved(ARRAY.astype("<i4")),
+    "holds complex64": saved(ARRAY.astype(np.complex64)),
     "pickled Python objects": saved(ARRAY.astype(object)),
     "structured dtype": saved(np.zeros((2, 3), [("g", "f4")])),
     "shape (6,), and replay needs (steps, n)": saved(ARRAY.ravel()),

@@ -15,7 +15,7 @@ endfunction()
 add_library(fuzz_entry OBJECT entry.cpp)
 gradwire_fuzz_settings(fuzz_entry)
 
-foreach(name npy native_message native_file nd4j_message checkpoint seeds)
+foreach(name array_file native_message native_file nd4j_message checkpoint seeds)
   if(NOT GRADWIRE_FUZZ)
     add_library(fuzz_${name} OBJECT ${name}.cpp)
   elseif(name STREQUAL "seeds")

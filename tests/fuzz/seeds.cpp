@@ -52,19 +52,35 @@ void add_arrays(Seeds& seeds) {
       file.append(version == 1 ? 1 : 3, '\0')
           .append(text)
           .append(12 * static_cast<std::size_t>(type[2] - '0'), '?');
-      seeds.add("npy", file);
+      seeds.add("array_file", file);
     }
+  }
+}
+
+void add_written_arrays(Seeds& seeds) {
+  const auto add = [&](ArrayFormat format, DType dtype, const cli::Shape& shape) {
+    ArrayWriter writer(seeds.next("array_file"), shape, dtype, format);
+    writer.append(Buffer::zeros(Device::cpu(), dtype, cli::tensors_for(shape).front().elements).view(),
+                  nullptr);
+    writer.commit();
+  };
+  for (const cli::Shape& shape : {cli::Shape{}, {0, 3}, {2, 1, 3, 2}}) {
+    for (const DType dtype : {DType::boolean, DType::int64, DType::complex64})
+      add(ArrayFormat::npy, dtype, shape);
+    for (const DType dtype : {DType::boolean, DType::uint64, DType::bfloat16})
+      add(ArrayFormat::nd4j, dtype, shape);
+    add(ArrayFormat::nd4j_buffer, DType::int64, shape);
+    add(ArrayFormat::nd4j32, DType::float64, shape);
+    add(ArrayFormat::nd4j32_buffer, DType::int32, shape);
   }
 }
 
 void add_files(Seeds& seeds, test::Pattern pattern, const cli::Shape& shape) {
   const auto size = static_cast<std::size_t>(cli::tensors_for(shape).front().elements);
   const std::vector<float> values = test::GradientSource(pattern, size, 1).next(size);
-  NpyWriter writer(seeds.scratch(), shape, DType::float32);
-  writer.append(view_of(values));
-  writer.commit();
+  save(seeds.scratch(), view_of(values), shape, nullptr);
 
-  NpyReader array(seeds.scratch());
+  ArrayReader array(seeds.scratch());
   seeds.add("native_file", cli::encode_to_budget(array, 1, 1).message);
   seeds.add("native_file", cli::encode_to_threshold(array, 0.25, 1).message);
   for (const nd4j::Format format : {nd4j::Format::threshold, nd4j::Format::bitmap}) {
@@ -92,6 +108,7 @@ void write_seeds(const fs::path& folder) {
   fs::create_directories(folder);
   Seeds seeds(folder);
   add_arrays(seeds);
+  add_written_arrays(seeds);
   for (const test::Pattern pattern :
        {test::Pattern::gaussian, test::Pattern::heavy_tailed, test::Pattern::mostly_zero}) {
     for (const cli::Shape& shape : {cli::Shape{}, {0, 3}, {4, 8}, {1100}, {3, 3000}})

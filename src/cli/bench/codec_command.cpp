@@ -3,6 +3,7 @@
 #include "cli/bench/codec_report.hpp"
 #include "cli/bench/codec_rows.hpp"
 #include "cli/command.hpp"
+#include "cli/float_input.hpp"
 #include "cli/gpu.hpp"
 #include "gradwire/error.hpp"
 #include "gradwire/nd4j.hpp"
@@ -26,7 +27,7 @@ class BenchCodec final : public Command {
     flags.choice("--device", device_, {"auto", "cpu", "cuda"}, "auto is cuda if there is a GPU");
     flags.count("--elements", elements_, most_elements,
                 "Only this size, such as 4096, 1e8 or 2^31+5 [default: two sizes, and GPT-2's tensors]");
-    flags.text("--input", "FILE", input_, "Take the data from a .npy file");
+    flags.text("--input", "FILE", input_, "Take the data from a .npy file or an ND4J stream");
     flags.choice("--codec", codec_, {"all", "native", "nd4j"}, "Only these rows; nd4j includes the peers");
     flags.number("--bits", bits_, min_bits, max_bits, "Only this native budget [default: 0.125 to 2]");
   }
@@ -41,7 +42,7 @@ class BenchCodec final : public Command {
     const std::unique_ptr<Machine> machine = make_machine(job);
     std::vector<Measurement> rows;
     if (!input_.empty()) {
-      NpyReader file(input_);
+      ArrayReader file = open_floats(input_);
       const std::int64_t elements = elements_.value_or(file.size());
       if (file.size() == 0) refuse(fmt::format("'{}' has no elements", input_));
       if (elements > file.size()) {

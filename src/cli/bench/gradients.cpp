@@ -46,9 +46,9 @@ Gradients Gradients::heavy_tailed(Machine& machine) {
   return {machine, "heavy-tailed", noise(), {.row_sigma = 0.7F}};
 }
 
-Gradients Gradients::recorded(Machine& machine, NpyReader& file, std::int64_t elements) {
+Gradients Gradients::recorded(Machine& machine, ArrayReader& file, std::int64_t elements) {
   const Buffer values(Device::cpu(), DType::float32, elements);
-  file.read(0, values.view());
+  file.read(0, values.view(), nullptr);
   return {machine, "input", values.view(), {.recorded = true}};
 }
 

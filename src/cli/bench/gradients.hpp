@@ -3,8 +3,8 @@
 #include <string>
 
 #include "cli/bench/machine.hpp"
+#include "gradwire/array_file.hpp"
 #include "gradwire/buffer.hpp"
-#include "gradwire/npy.hpp"
 
 namespace gradwire::cli::bench {
 
@@ -17,7 +17,7 @@ class Gradients {
   [[nodiscard]] static Gradients heavy_tailed(Machine& machine);
 
   /// The first `elements` of a file, which must be finite. They are gradient 0.
-  [[nodiscard]] static Gradients recorded(Machine& machine, NpyReader& file, std::int64_t elements);
+  [[nodiscard]] static Gradients recorded(Machine& machine, ArrayReader& file, std::int64_t elements);
 
   [[nodiscard]] const std::string& name() const { return name_; }
 

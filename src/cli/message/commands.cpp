@@ -9,6 +9,7 @@
 
 #include "cli/command.hpp"
 #include "cli/cores.hpp"
+#include "cli/float_input.hpp"
 #include "cli/message/encoder.hpp"
 #include "cli/message/file.hpp"
 #include "cli/rank_paths.hpp"
@@ -95,13 +96,13 @@ void tabulate(Report& report) {
 class Encode final : public Tool {
  public:
   [[nodiscard]] Help help() const override {
-    return {"encode", "Compress a .npy array into a message file",
+    return {"encode", "Compress an array into a message file",
             "gradwire encode grad.npy grad.gw --bits 0.5 --residual rest.npy\n"
             "gradwire encode grad.npy grad.nd4j --format nd4j-threshold --threshold 1e-3"};
   }
 
   void declare(Flags& flags) override {
-    flags.required_text("IN", "FILE", input_, "A .npy array of float16, float32 or float64");
+    flags.required_text("IN", "FILE", input_, "A floating-point array: .npy, or an ND4J stream");
     flags.required_text("OUT", "FILE", output_, "The message file to write");
     flags.choice("--format", format_, {native_name, list_name, bitmap_name}, "The message's format");
     flags.number("--bits", bits_, min_bits, max_bits,
@@ -126,14 +127,14 @@ class Encode final : public Tool {
   }
 
   void run_alone(Report& report) override {
-    NpyReader input(input_);
+    ArrayReader input = open_floats(input_);
     require_separate(output_, input_);
-    std::optional<NpyWriter> residual;
+    std::optional<ArrayWriter> residual;
     if (!residual_.empty()) {
       require_separate(residual_, input_);
       if (same_file(residual_, output_))
         refuse(fmt::format("--residual '{}' would overwrite the message", residual_));
-      residual.emplace(residual_, input.shape(), residual_type(input.dtype()));
+      residual.emplace(residual_, input.shape(), residual_type(input.dtype()), ArrayFormat::npy);
     }
 
     const Encoded encoded = encode(input);
@@ -152,7 +153,7 @@ class Encode final : public Tool {
   }
 
  private:
-  [[nodiscard]] Encoded encode(NpyReader& input) const {
+  [[nodiscard]] Encoded encode(ArrayReader& input) const {
     if (format_ != native_name) {
       const nd4j::Format format = format_ == list_name ? nd4j::Format::threshold : nd4j::Format::bitmap;
       return encode_nd4j(input, {.format = format, .threshold = *threshold_, .limit = limit_}, threads());
@@ -184,8 +185,8 @@ class Decode final : public Tool {
   void run_alone(Report& report) override {
     const Message message = read_message(input_);
     require_separate(output_, input_);
-    NpyWriter output(output_, message.shape(), DType::float32);
-    output.append(view_of(message.decode(threads()).get(), message.elements(), Device::cpu()));
+    ArrayWriter output(output_, message.shape(), DType::float32, ArrayFormat::npy);
+    output.append(view_of(message.decode(threads()).get(), message.elements(), Device::cpu()), nullptr);
     output.commit();
     describe(message, report.json());
     tabulate(report);

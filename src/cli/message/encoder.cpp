@@ -13,9 +13,9 @@
 namespace gradwire::cli {
 namespace {
 
-Buffer read_all(NpyReader& input, DType dtype) {
+Buffer read_all(ArrayReader& input, DType dtype) {
   Buffer values(Device::cpu(), dtype, input.size());
-  input.read(0, values.view());
+  input.read(0, values.view(), nullptr);
   return values;
 }
 
@@ -33,7 +33,7 @@ std::string index_text(std::int64_t flat, const Shape& shape) {
   return fmt::format("({}{})", fmt::join(index, ", "), index.size() == 1 ? "," : "");
 }
 
-Buffer read_for_native(NpyReader& input) {
+Buffer read_for_native(ArrayReader& input) {
   Buffer buffer = read_all(input, DType::float32);
   const std::span<float> values = floats_of(buffer);
   const auto bad = std::ranges::find_if_not(values, [](float value) { return std::abs(value) < 0x1p127F; });
@@ -63,7 +63,7 @@ void round_short_array(const Buffer& values, const CodecOptions& options) {
 }
 
 template <class T>
-Norms take_residual_as(NpyReader& input, const float* decoded, NpyWriter* residual) {
+Norms take_residual_as(ArrayReader& input, const float* decoded, ArrayWriter* residual) {
   constexpr std::int64_t chunk_elements = 1 << 16;
   // The square of a float64 can overflow a double.
   long double input_squares = 0;
@@ -71,26 +71,26 @@ Norms take_residual_as(NpyReader& input, const float* decoded, NpyWriter* residu
   std::vector<T> chunk;
   for (std::int64_t done = 0; done < input.size(); done += chunk_elements) {
     chunk.resize(static_cast<std::size_t>(std::min(chunk_elements, input.size() - done)));
-    input.read(done, view_of(chunk));
+    input.read(done, view_of(chunk), nullptr);
     for (T& value : chunk) {
       input_squares += static_cast<long double>(value) * value;
       // An element that sent nothing keeps its bits, even those of a NaN.
       if (const float sent = *decoded++; sent != 0) value -= sent;
       residual_squares += static_cast<long double>(value) * value;
     }
-    if (residual != nullptr) residual->append(view_of(chunk));
+    if (residual != nullptr) residual->append(view_of(chunk), nullptr);
   }
   return {static_cast<double>(std::sqrt(input_squares)), static_cast<double>(std::sqrt(residual_squares))};
 }
 
 }  // namespace
 
-Encoded encode_to_budget(NpyReader& input, double bits, int threads) {
+Encoded encode_to_budget(ArrayReader& input, double bits, int threads) {
   return encode_native(read_for_native(input), input.shape(),
                        {.bits = bits, .guard = false, .threads = threads});
 }
 
-Encoded encode_to_threshold(NpyReader& input, double threshold, int threads) {
+Encoded encode_to_threshold(ArrayReader& input, double threshold, int threads) {
   const Buffer values = read_for_native(input);
   CodecOptions options{.bits = max_fixed_step_bits, .step = 2 * threshold, .threads = threads};
   const auto roomy = std::get<MessageInfo>(encode_native(values, input.shape(), options).message.info());
@@ -99,7 +99,7 @@ Encoded encode_to_threshold(NpyReader& input, double threshold, int threads) {
   return encode_native(values, input.shape(), options);
 }
 
-Encoded encode_nd4j(NpyReader& input, const nd4j::EncodeOptions& options, int threads) {
+Encoded encode_nd4j(ArrayReader& input, const nd4j::EncodeOptions& options, int threads) {
   const Buffer words(Device::cpu(), DType::int32,
                      nd4j::max_message_words(options.format, input.size(), options.limit));
   const Buffer values = read_all(input, input.dtype());
@@ -110,7 +110,7 @@ Encoded encode_nd4j(NpyReader& input, const nd4j::EncodeOptions& options, int th
 
 DType residual_type(DType input) { return input == DType::float64 ? DType::float64 : DType::float32; }
 
-Norms take_residual(NpyReader& input, const Message& message, NpyWriter* residual, int threads) {
+Norms take_residual(ArrayReader& input, const Message& message, ArrayWriter* residual, int threads) {
   const Message::Values decoded = message.decode(threads);
   return residual_type(input.dtype()) == DType::float64
              ? take_residual_as<double>(input, decoded.get(), residual)

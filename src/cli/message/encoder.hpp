@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/message/message.hpp"
-#include "gradwire/npy.hpp"
+#include "gradwire/array_file.hpp"
 
 namespace gradwire::cli {
 
@@ -12,12 +12,12 @@ struct Encoded {
 
 // The two native encoders refuse an element that is not finite, or 2^127 or more in size, and name its index.
 
-[[nodiscard]] Encoded encode_to_budget(NpyReader& input, double bits, int threads);
+[[nodiscard]] Encoded encode_to_budget(ArrayReader& input, double bits, int threads);
 
 /// Rounds to multiples of twice the threshold, in the smallest message that defers nothing.
-[[nodiscard]] Encoded encode_to_threshold(NpyReader& input, double threshold, int threads);
+[[nodiscard]] Encoded encode_to_threshold(ArrayReader& input, double threshold, int threads);
 
-[[nodiscard]] Encoded encode_nd4j(NpyReader& input, const nd4j::EncodeOptions& options, int threads);
+[[nodiscard]] Encoded encode_nd4j(ArrayReader& input, const nd4j::EncodeOptions& options, int threads);
 
 /// L2 norms.
 struct Norms {
@@ -29,6 +29,7 @@ struct Norms {
 [[nodiscard]] DType residual_type(DType input);
 
 /// Subtracts the decoded message from the input, and appends that to `residual` unless it is null.
-[[nodiscard]] Norms take_residual(NpyReader& input, const Message& message, NpyWriter* residual, int threads);
+[[nodiscard]] Norms take_residual(ArrayReader& input, const Message& message, ArrayWriter* residual,
+                                  int threads);
 
 }  // namespace gradwire::cli

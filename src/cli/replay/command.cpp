@@ -9,11 +9,12 @@
 #include <vector>
 
 #include "cli/connection.hpp"
+#include "cli/float_input.hpp"
 #include "cli/rank_paths.hpp"
 #include "cli/replay/outcome.hpp"
+#include "gradwire/array_file.hpp"
 #include "gradwire/buffer.hpp"
 #include "gradwire/error.hpp"
-#include "gradwire/npy.hpp"
 
 namespace gradwire::cli {
 namespace replay {
@@ -23,8 +24,8 @@ namespace {
 constexpr std::int64_t max_steps = 1'000'000;
 constexpr const char* tensor_name = "gradient";
 
-NpyReader open_gradients(const std::filesystem::path& path) {
-  NpyReader reader(path);
+ArrayReader open_gradients(const std::filesystem::path& path) {
+  ArrayReader reader = open_floats(path);
   const std::vector<std::int64_t>& shape = reader.shape();
   const auto refuse = [&](std::string_view why) {
     throw Error(ErrorCode::invalid_argument,
@@ -51,16 +52,16 @@ class Replayer {
         sum_of_errors_(true_mean_.size()) {}
 
   /// Collective.
-  Step step(NpyReader& input, std::int64_t index, NpyWriter& output) {
-    input.read(index * host_.size(), host_.view());
-    input.read(index * host_.size(), view_of(true_mean_));
+  Step step(ArrayReader& input, std::int64_t index, ArrayWriter& output) {
+    input.read(index * host_.size(), host_.view(), nullptr);
+    input.read(index * host_.size(), view_of(true_mean_), nullptr);
     job_.sum(true_mean_);
     for (double& value : true_mean_) value /= job_.size();
 
     if (device_.is_cuda()) copy(host_.view(), gradient_.view(), stream_.get());
     exchange();
     if (device_.is_cuda()) download(gradient_.view());
-    output.append(host_.view());
+    output.append(host_.view(), nullptr);
 
     const std::int64_t sent_before = stats_.bytes_sent;
     stats_ = sharer_.stats(stream_.get());
@@ -83,9 +84,9 @@ class Replayer {
 
   [[nodiscard]] const Route& route() const { return sharer_.route(); }
 
-  void write_residual(NpyWriter& output) {
+  void write_residual(ArrayWriter& output) {
     download(sharer_.residual(tensor_name));
-    output.append(host_.view());
+    output.append(host_.view(), nullptr);
   }
 
   /// Collective.
@@ -152,7 +153,7 @@ class Replay final : public Command {
 
   void declare(Flags& flags) override {
     flags.required_text("INPUT", "FILE", input_.pattern,
-                        ".npy array of shape (steps, n); {rank} is the rank");
+                        "A .npy or ND4J array of shape (steps, n); {rank} is the rank");
     flags.required_text(out_.flag, "FILE", out_.pattern, "Each step's result: float32, (steps, n)");
     flags.text(residual_.flag, "FILE", residual_.pattern,
                "What the rank still owes at the end: float32, (n,)");
@@ -168,14 +169,16 @@ class Replay final : public Command {
     const bool keep_residual = !residual_.pattern.empty();
     const std::array outputs{out_, residual_};
     require_separate_outputs(job, input_, std::span(outputs).first(keep_residual ? 2 : 1));
-    NpyReader input = open_gradients(input_.of(job.rank()));
+    ArrayReader input = open_gradients(input_.of(job.rank()));
     const std::int64_t steps = input.shape()[0];
     const std::int64_t elements = input.shape()[1];
     job.require_same("the input's shape (steps, n)", fmt::format("({}, {})", steps, elements));
 
-    NpyWriter out(out_.of(job.rank()), input.shape(), DType::float32);
-    std::optional<NpyWriter> residual;
-    if (keep_residual) residual.emplace(residual_.of(job.rank()), std::array{elements}, DType::float32);
+    ArrayWriter out(out_.of(job.rank()), input.shape(), DType::float32, ArrayFormat::npy);
+    std::optional<ArrayWriter> residual;
+    if (keep_residual) {
+      residual.emplace(residual_.of(job.rank()), std::vector{elements}, DType::float32, ArrayFormat::npy);
+    }
     if (!save_.empty()) require_writable_directory(save_, elements * std::int64_t{sizeof(float)});
     job.require_same("--load", load_.empty() ? "" : "a directory");
     job.require_same("--save", save_.empty() ? "" : "a directory");

@@ -6,28 +6,32 @@
 #include <optional>
 #include <utility>
 
-#include "core/fail.hpp"
-
-namespace gradwire::npy {
+namespace gradwire::array_file {
 namespace {
 
 constexpr std::string_view magic = "\x93NUMPY";
-constexpr std::size_t max_dimensions = 64;
-constexpr std::int64_t max_elements = std::int64_t{1} << 59;
 constexpr char native_order = std::endian::native == std::endian::little ? '<' : '>';
 constexpr char foreign_order = native_order == '<' ? '>' : '<';
 
-template <class... Parts>
-[[noreturn]] void reject(const Parts&... parts) {
-  fail(ErrorCode::bad_message, parts...);
-}
+struct TypeCode {
+  std::string_view code;
+  DType dtype;
+};
 
-/// A short, printable quotation of bytes from a file.
-std::string quote(std::string_view bytes) {
-  std::string text(bytes.substr(0, 24));
-  std::ranges::replace_if(text, [](char byte) { return byte < ' ' || byte > '~'; }, '?');
-  return concat('\'', text, '\'');
-}
+constexpr auto type_codes = std::to_array<TypeCode>({{"f2", DType::float16},
+                                                     {"f4", DType::float32},
+                                                     {"f8", DType::float64},
+                                                     {"i1", DType::int8},
+                                                     {"i2", DType::int16},
+                                                     {"i4", DType::int32},
+                                                     {"i8", DType::int64},
+                                                     {"u1", DType::uint8},
+                                                     {"u2", DType::uint16},
+                                                     {"u4", DType::uint32},
+                                                     {"u8", DType::uint64},
+                                                     {"b1", DType::boolean},
+                                                     {"c8", DType::complex64},
+                                                     {"c16", DType::complex128}});
 
 /// The tokens of the few Python literals that a header holds.
 class Tokens {
@@ -75,8 +79,8 @@ class Tokens {
     return false;
   }
 
-  std::vector<std::int64_t> shape() {
-    std::vector<std::int64_t> values;
+  Shape shape() {
+    Shape values;
     expect("(");
     items(")", [&] {
       if (values.size() == max_dimensions) reject("the array has more than ", max_dimensions, " dimensions");
@@ -106,13 +110,12 @@ class Tokens {
 
 std::string_view kind_of(std::string_view type) {
   switch (type.empty() ? '\0' : type.front()) {
-    case 'b':
-      return "booleans";
-    case 'i':
-    case 'u':
-      return "integers";
+    case 'f':
     case 'c':
-      return "complex numbers";
+      return "numbers in extended precision";
+    case 'm':
+    case 'M':
+      return "times";
     case 'O':
       return "pickled Python objects";
     case 'S':
@@ -125,33 +128,27 @@ std::string_view kind_of(std::string_view type) {
   }
 }
 
-void set_element_type(Header& header, std::string_view descr) {
+DType element_type(std::string_view descr) {
   const bool has_order = descr.find_first_of("<>=|") == 0;
-  const std::string_view type = descr.substr(has_order ? 1 : 0);
-  header.swap_bytes = descr.starts_with(foreign_order);
-  if (type == "f2") {
-    header.dtype = DType::float16;
-  } else if (type == "f4") {
-    header.dtype = DType::float32;
-  } else if (type == "f8") {
-    header.dtype = DType::float64;
-  } else {
-    reject("it holds ", kind_of(type), " of dtype ", quote(descr), ", not float16, float32 or float64");
+  const std::string_view code = descr.substr(has_order ? 1 : 0);
+  const auto* found = std::ranges::find(type_codes, code, &TypeCode::code);
+  if (found == type_codes.end()) {
+    reject("it holds ", kind_of(code), " of dtype ", quote(descr), ", for which gradwire has no type");
   }
+  return found->dtype;
 }
 
-Header parse_dictionary(std::string_view text) {
+Layout parse_dictionary(std::string_view text) {
   std::optional<std::string_view> descr;
   std::optional<bool> fortran_order;
-  std::optional<std::vector<std::int64_t>> shape;
+  std::optional<Shape> shape;
   Tokens tokens(text);
   tokens.expect("{");
   tokens.items("}", [&] {
     const std::string_view key = tokens.string();
     tokens.expect(":");
     if (key == "descr" && !descr) {
-      if (tokens.accept("["))
-        reject("it holds records of a structured dtype, not float16, float32 or float64");
+      if (tokens.accept("[")) reject("it holds records of a structured dtype, not plain numbers");
       descr = tokens.string();
     } else if (key == "fortran_order" && !fortran_order) {
       fortran_order = tokens.boolean();
@@ -166,18 +163,20 @@ Header parse_dictionary(std::string_view text) {
   if (!fortran_order) reject("the header lacks the key 'fortran_order'");
   if (!shape) reject("the header lacks the key 'shape'");
 
-  Header header{.fortran_order = *fortran_order, .shape = *shape, .elements = count_elements(*shape)};
-  if (header.elements < 0) reject("the shape ", format_tuple(header.shape), " is too large");
-  set_element_type(header, *descr);
-  return header;
+  const std::int64_t elements = count_elements(*shape);
+  if (elements < 0) reject("the shape ", format_tuple(*shape), " is too large");
+  return {.dtype = element_type(*descr),
+          .swap_bytes = descr->starts_with(foreign_order),
+          .shape = *shape,
+          .strides = *fortran_order ? fortran_strides(*shape) : c_strides(*shape),
+          .elements = elements};
 }
 
 }  // namespace
 
-Header parse_header(std::string_view start) {
-  if (start.empty()) reject("the file is empty");
-  if (start.starts_with("PK")) reject("it is a zip archive, as .npz and .pt files are; use numpy.save");
-  if (!start.starts_with(magic)) reject("it is not a .npy file: it starts with ", quote(start));
+bool is_npy(std::string_view start) { return start.starts_with(magic); }
+
+Layout parse_npy_header(std::string_view start) {
   const auto byte_at = [&](std::size_t index) -> std::size_t {
     if (index >= start.size()) reject("the file ends inside its header");
     return static_cast<unsigned char>(start[index]);
@@ -198,37 +197,24 @@ Header parse_header(std::string_view start) {
   }
   if (end > start.size()) reject("the file ends inside its header");
 
-  Header header = parse_dictionary(start.substr(text_offset, length));
-  header.data_offset = static_cast<std::int64_t>(end);
-  return header;
+  Layout layout = parse_dictionary(start.substr(text_offset, length));
+  layout.data_offset = static_cast<std::int64_t>(end);
+  return layout;
 }
 
-std::string format_header(std::span<const std::int64_t> shape, DType dtype) {
+std::string format_npy_header(const Shape& shape, DType dtype) {
+  const auto* type = std::ranges::find(type_codes, dtype, &TypeCode::dtype);
+  if (type == type_codes.end()) {
+    fail(ErrorCode::invalid_argument, ".npy has no ", name_of(dtype),
+         "; convert it to float32, which is exact, or write an ND4J stream");
+  }
   constexpr std::size_t data_alignment = 64;
   constexpr std::size_t text_offset = magic.size() + 4;
-  std::string text = concat("{'descr': '", native_order, 'f', size_of(dtype),
+  std::string text = concat("{'descr': '", size_of(dtype) == 1 ? '|' : native_order, type->code,
                             "', 'fortran_order': False, 'shape': ", format_tuple(shape), ", }");
   text.append(data_alignment - 1 - ((text_offset + text.size()) % data_alignment), ' ').push_back('\n');
   return concat(magic, '\1', '\0', static_cast<char>(text.size() & 0xFFU),
                 static_cast<char>(text.size() >> 8), text);
 }
 
-std::int64_t count_elements(std::span<const std::int64_t> shape) {
-  if (shape.size() > max_dimensions) return -1;
-  std::int64_t product = 1;
-  bool empty = false;
-  for (const std::int64_t dimension : shape) {
-    if (dimension < 0 || dimension > max_elements / product) return -1;
-    empty = empty || dimension == 0;
-    product *= std::max<std::int64_t>(dimension, 1);
-  }
-  return empty ? 0 : product;
-}
-
-std::string format_tuple(std::span<const std::int64_t> values) {
-  std::string text;
-  for (const std::int64_t value : values) text += concat(text.empty() ? "" : ", ", value);
-  return concat('(', text, values.size() == 1 ? ",)" : ")");
-}
-
-}  // namespace gradwire::npy
+}  // namespace gradwire::array_file

@@ -1,1 +1,1 @@
-gradwire_test(array_files SOURCES npy_test.cpp)
+gradwire_test(array_files SOURCES array_file_test.cpp)

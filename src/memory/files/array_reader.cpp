@@ -1,0 +1,195 @@
+#include <algorithm>
+#include <cstring>
+
+#include "gradwire/file.hpp"
+#include "memory/files/nd4j_header.hpp"
+#include "memory/files/npy_header.hpp"
+#include "memory/number.hpp"
+
+namespace gradwire {
+namespace array_file {
+namespace {
+
+std::span<std::byte> bytes_of(View view) { return {static_cast<std::byte*>(view.data), view.bytes()}; }
+
+Layout parse_header(std::string_view start, std::int64_t file_bytes) {
+  if (is_npy(start)) return parse_npy_header(start);
+  if (is_nd4j(start)) return parse_nd4j_header(start, file_bytes);
+  if (start.empty()) reject("the file is empty");
+  if (start.starts_with("PK")) {
+    reject(
+        "it is a zip archive, as .npz, .pt and DL4J's model files are; use numpy.save, or unzip the array");
+  }
+  reject("it is neither a .npy file nor an ND4J stream: it starts with ", quote(start));
+}
+
+Layout read_layout(const InputFile& file) {
+  std::string start(static_cast<std::size_t>(std::min(file.bytes(), max_header_bytes)), '\0');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  try {
+    Layout layout = parse_header(start, file.bytes());
+    const std::int64_t wanted = layout.elements * static_cast<std::int64_t>(size_of(layout.dtype));
+    const std::int64_t found = file.bytes() - layout.data_offset;
+    if (found != wanted) {
+      reject(found < wanted ? "it is truncated" : "it holds more than one array, or is damaged", ": shape ",
+             format_tuple(layout.shape), " of ", name_of(layout.dtype), " needs ", wanted,
+             " bytes of data, and it has ", found);
+    }
+    // A dimension of 1 is never stepped along, so its stride must not decide the order, nor overflow.
+    const Shape in_c_order = c_strides(layout.shape);
+    for (std::size_t axis = 0; axis < layout.shape.size(); ++axis) {
+      if (layout.shape[axis] == 1) layout.strides[axis] = in_c_order[axis];
+    }
+    return layout;
+  } catch (const Error& error) {
+    fail(error.code(), "cannot read '", file.path().string(), "': ", error.what());
+  }
+}
+
+/// The index along each axis of the element that comes `flat`-th in C order.
+Shape unravel(std::int64_t flat, const Shape& shape) {
+  Shape index(shape.size());
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    index[axis] = flat % shape[axis];
+    flat /= shape[axis];
+  }
+  return index;
+}
+
+/// Fills `target` from a file's whole data, starting at the element that comes `offset`-th in C order.
+void gather_in_c_order(const std::byte* data, const Layout& layout, std::int64_t offset, View target) {
+  const Shape& shape = layout.shape;
+  const Shape& strides = layout.strides;
+  const std::size_t width = size_of(target.dtype);
+  Shape index = unravel(offset, shape);
+  std::int64_t position = 0;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) position += index[axis] * strides[axis];
+  const std::span<std::byte> bytes = bytes_of(target);
+  for (std::size_t at = 0; at < bytes.size(); at += width) {
+    std::memcpy(&bytes[at], data + (static_cast<std::size_t>(position) * width), width);
+    for (std::size_t axis = shape.size(); axis-- > 0;) {
+      position += strides[axis];
+      if (++index[axis] < shape[axis]) break;
+      position -= strides[axis] * shape[axis];
+      index[axis] = 0;
+    }
+  }
+}
+
+/// False for the usual conversions that no value can fail, which then need no pass to check them.
+bool needs_check(DType from, DType to) {
+  if (from == to) return false;
+  if (is_complex_type(from)) return true;
+  return to != DType::float64 && (to != DType::float32 || from == DType::float64);
+}
+
+std::string text_of(const Number& number) {
+  if (number.is_integer) return concat(number.negative ? "-" : "", number.magnitude);
+  return number.imaginary == 0 ? concat(number.real)
+                               : concat(number.real, std::showpos, number.imaginary, 'i');
+}
+
+/// A view of `size` elements in host memory, for which `buffer` grows or changes its type if it must.
+View scratch(Buffer& buffer, DType dtype, std::int64_t size) {
+  if (buffer.size() < size || buffer.view().dtype != dtype) buffer = Buffer(Device::cpu(), dtype, size);
+  return buffer.view().slice(0, size);
+}
+
+}  // namespace
+}  // namespace array_file
+
+struct ArrayReader::Impl {
+  explicit Impl(const std::filesystem::path& path)
+      : file(path),
+        layout(array_file::read_layout(file)),
+        in_c_order(layout.strides == array_file::c_strides(layout.shape)) {}
+
+  /// `target` is on the CPU, and has the file's type.
+  View fetch(std::int64_t offset, View target) {
+    const std::span<std::byte> bytes = array_file::bytes_of(target);
+    if (in_c_order) {
+      file.read(layout.data_offset + (offset * static_cast<std::int64_t>(size_of(layout.dtype))), bytes);
+    } else {
+      if (whole.size() == 0) {
+        Buffer loaded(Device::cpu(), layout.dtype, layout.elements);
+        file.read(layout.data_offset, array_file::bytes_of(loaded.view()));
+        whole = std::move(loaded);
+      }
+      array_file::gather_in_c_order(array_file::bytes_of(whole.view()).data(), layout, offset, target);
+    }
+    if (layout.swap_bytes) array_file::swap_bytes(target);
+    if (layout.dtype == DType::boolean) {
+      for (std::byte& byte : bytes) byte = std::min(byte, std::byte{1});
+    }
+    return target;
+  }
+
+  View fetch_chunk(std::int64_t offset, std::int64_t count) {
+    return fetch(offset, array_file::scratch(stored, layout.dtype, count));
+  }
+
+  void check_fit(std::int64_t offset, std::int64_t count, DType dtype) {
+    const View values = fetch_chunk(offset, count);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const Number number = read_number(values.data, values.dtype, i);
+      if (fits(number, dtype)) continue;
+      fail(ErrorCode::invalid_argument, "cannot read '", file.path().string(), "': the value ",
+           array_file::text_of(number), " at index ",
+           array_file::format_tuple(array_file::unravel(offset + i, layout.shape)), " does not fit ",
+           name_of(dtype));
+    }
+  }
+
+  void read_chunk(std::int64_t offset, View target, Stream stream) {
+    const View on_host =
+        target.device.is_cuda() ? array_file::scratch(outgoing, target.dtype, target.size) : target;
+    if (target.dtype == layout.dtype) {
+      fetch(offset, on_host);
+    } else {
+      convert(fetch_chunk(offset, target.size), on_host, nullptr);
+    }
+    if (!target.device.is_cuda()) return;
+    copy(on_host, target, stream);
+    synchronize(target.device, stream);
+  }
+
+  InputFile file;
+  array_file::Layout layout;
+  bool in_c_order;
+  Buffer whole;     ///< The data of a file that is not in C order.
+  Buffer stored;    ///< Elements of the file's type on their way to another.
+  Buffer outgoing;  ///< Elements on their way to a GPU.
+};
+
+ArrayReader::ArrayReader(const std::filesystem::path& path) : impl_(std::make_unique<Impl>(path)) {}
+ArrayReader::ArrayReader(ArrayReader&&) noexcept = default;
+ArrayReader& ArrayReader::operator=(ArrayReader&&) noexcept = default;
+ArrayReader::~ArrayReader() = default;
+
+ArrayFormat ArrayReader::format() const { return impl_->layout.format; }
+const std::vector<std::int64_t>& ArrayReader::shape() const { return impl_->layout.shape; }
+std::int64_t ArrayReader::size() const { return impl_->layout.elements; }
+DType ArrayReader::dtype() const { return impl_->layout.dtype; }
+
+void ArrayReader::read(std::int64_t offset, View target, Stream stream) {
+  constexpr std::int64_t chunk = array_file::chunk_elements;
+  detail::check_range(offset, target.size, size());
+  if (array_file::needs_check(dtype(), target.dtype)) {
+    for (std::int64_t done = 0; done < target.size; done += chunk) {
+      impl_->check_fit(offset + done, std::min(chunk, target.size - done), target.dtype);
+    }
+  }
+  for (std::int64_t done = 0; done < target.size; done += chunk) {
+    impl_->read_chunk(offset + done, target.slice(done, std::min(chunk, target.size - done)), stream);
+  }
+}
+
+Array load(const std::filesystem::path& path, Device device) {
+  ArrayReader reader(path);
+  Buffer data(device, reader.dtype(), reader.size());
+  const OwnedStream stream(device);
+  reader.read(0, data.view(), stream.get());
+  return {std::move(data), reader.shape()};
+}
+
+}  // namespace gradwire

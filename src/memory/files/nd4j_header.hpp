@@ -1,0 +1,20 @@
+#pragma once
+
+// ND4J's streams, apart from files. A record is an allocation mode, a count, a type and the elements, all
+// big-endian. A buffer stream is one record. An array stream is a record of its shape, and one of its data.
+
+#include "memory/files/layout.hpp"
+
+namespace gradwire::array_file {
+
+[[nodiscard]] bool is_nd4j(std::string_view start);
+
+/// `start` is the first max_header_bytes of a file that is_nd4j, or all of a shorter one. Throws
+/// ErrorCode::bad_message.
+[[nodiscard]] Layout parse_nd4j_header(std::string_view start, std::int64_t file_bytes);
+
+/// All that precedes the data of an array in C order. Throws ErrorCode::invalid_argument for a type or a
+/// shape that the format has no place for.
+[[nodiscard]] std::string format_nd4j_header(const Shape& shape, DType dtype, ArrayFormat format);
+
+}  // namespace gradwire::array_file
