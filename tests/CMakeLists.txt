@@ -26,6 +26,11 @@ add_library(gradwire_test_support STATIC support/heap_counter.cpp)
 target_include_directories(gradwire_test_support PUBLIC . "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(gradwire_test_support PUBLIC gradwire::memory GTest::gmock GTest::gtest)
 gradwire_compile_options(gradwire_test_support)
+if(GRADWIRE_HAS_CUDA)
+  target_sources(gradwire_test_support PRIVATE support/stall.cu)
+else()
+  target_sources(gradwire_test_support PRIVATE support/stall_absent.cpp)
+endif()
 
 # gradwire_test_program(NAME SOURCES ... [CUDA_SOURCES ...] [USES targets...])
 # Builds bin/tests/NAME_test. The sources or USES provide main.

@@ -21,6 +21,10 @@ class Buffer {
 
   /// Page-locked host memory, which every GPU can also address. Its views are on the CPU.
   [[nodiscard]] static Buffer pinned(Device gpu, DType dtype, std::int64_t size);
+  /// Host memory that `device` can address: pinned for a GPU, and ordinary for the CPU.
+  [[nodiscard]] static Buffer on_host(Device device, DType dtype, std::int64_t size);
+  /// Someone else's memory, aligned as it comes. The buffer and its slices keep `owner` alive.
+  [[nodiscard]] static Buffer borrowed(View view, std::shared_ptr<void> owner = nullptr);
   /// Memory that is zero, for every stream, when the call returns.
   [[nodiscard]] static Buffer zeros(Device device, DType dtype, std::int64_t size);
   /// A copy of `source` that is complete, for every stream, when the call returns.

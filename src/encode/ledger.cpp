@@ -37,8 +37,7 @@ Ledger::Ledger(Device device, std::span<const TensorSpec> tensors, int states, c
       dropped_(Buffer::zeros(device, DType::float32, tracks_dropped_ ? starts_.back() : 0)),
       states_(place_records(std::vector<SegmentState>(states), device)),
       totals_(place_records(std::vector<Totals>(1), device)),
-      faults_(device.is_cuda() ? Buffer::pinned(device, DType::uint8, sizeof(Faults))
-                               : Buffer(device, DType::uint8, sizeof(Faults))),
+      faults_(Buffer::on_host(device, DType::uint8, sizeof(Faults))),
       squares_(device, DType::float64, 1),
       memory_{.states = records_in<SegmentState>(states_),
               .dropped = tracks_dropped_ ? dropped_.view().as<float>() : nullptr,

@@ -56,6 +56,18 @@ Buffer Buffer::pinned(Device gpu, DType dtype, std::int64_t size) {
   return {std::move(owner), view};
 }
 
+Buffer Buffer::on_host(Device device, DType dtype, std::int64_t size) {
+  return device.is_cuda() ? pinned(device, dtype, size) : Buffer(device, dtype, size);
+}
+
+Buffer Buffer::borrowed(View view, std::shared_ptr<void> owner) {
+  if (view.size < 0 || (view.data == nullptr && view.size > 0)) {
+    fail(ErrorCode::invalid_argument, "cannot borrow ", view.size, " ", name_of(view.dtype), " elements",
+         view.data == nullptr ? " at null" : "");
+  }
+  return {std::move(owner), view};
+}
+
 Buffer Buffer::zeros(Device device, DType dtype, std::int64_t size) {
   Buffer buffer(device, dtype, size);
   const OwnedStream stream(device);

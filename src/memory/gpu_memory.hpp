@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 
@@ -12,6 +13,11 @@ namespace gradwire::gpu {
 [[nodiscard]] std::shared_ptr<void> allocate_pinned(Device device, std::size_t bytes);
 void copy(Device device, const void* from, void* to, std::size_t bytes, Stream stream);
 void zero(Device device, void* data, std::size_t bytes, Stream stream);
+
+using IpcHandle = std::array<std::byte, 64>;
+/// `data` is the start of an allocation.
+[[nodiscard]] IpcHandle export_memory(Device device, void* data);
+[[nodiscard]] std::shared_ptr<void> import_memory(Device device, const IpcHandle& handle);
 
 /// Waits for the stream. The index of the first element that `to` has no place for, or from.size.
 [[nodiscard]] std::int64_t first_misfit(ConstView from, DType to, Stream stream);

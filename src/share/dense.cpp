@@ -4,21 +4,29 @@
 namespace gradwire {
 namespace {
 
+std::int64_t elements_of(const Station& station, const BucketSpec& bucket) {
+  std::int64_t elements = 0;
+  for (const std::size_t tensor : bucket.tensors) elements += station.tensors[tensor].elements;
+  return elements;
+}
+
 /// A bucket goes through one float32 all-reduce, followed by a place for each rank's stamp.
 class Dense final : public Exchanger {
  public:
   Dense(const Station& station, const BucketSpec& bucket)
-      : station_(station), stamp_{bucket.hash, station.ledger.memory().totals} {
+      : station_(station),
+        stamp_{bucket.hash, station.ledger.memory().totals},
+        scratch_(station.device(),
+                 {{DType::float32, elements_of(station, bucket) + station.transport.size()}}) {
     std::int64_t elements = 0;
     for (const std::size_t tensor : bucket.tensors) {
       const std::int64_t length = station.tensors[tensor].elements;
       stretches_.push_back({stretches_.size(), 0, length, elements, station.ledger.residual_start(tensor)});
       elements += length;
     }
-    packed_ = Buffer(station.device(), DType::float32, elements + station.transport.size());
     stamps_ = Stamps(station, station.arrangement.across,
-                     [&](int rank) { return packed_.view().slice(elements + rank, 1); });
-    station.transport.reserve(packed_.view().bytes());
+                     [&](int rank) { return packed_.slice(elements + rank, 1); });
+    station.transport.reserve(packed_.bytes());
   }
 
   void run(std::span<const View> gradients, Stream stream) override {
@@ -26,7 +34,7 @@ class Dense final : public Exchanger {
     const Device device = station_.device();
     const native::CodecMemory& memory = station_.ledger.memory();
     Verdict* verdict = station_.verdict;
-    auto* packed = packed_.view().as<float>();
+    auto* packed = packed_.as<float>();
     station_.meter.time(Phase::encode, stream, [&] {
       // Dividing first keeps the sum from overflowing.
       run_pass(device, Pack{verdict, infinity_bits, station_.mean_factor(), packed, memory.residuals},
@@ -34,8 +42,8 @@ class Dense final : public Exchanger {
       run_pass(device, PostStamps{stamps_.count(), stamps_.places(), transport.rank(), stamp_, verdict},
                stream);
     });
-    station_.meter.time(Phase::exchange, stream, [&] { transport.all_reduce(packed_.view(), stream); },
-                        {.bytes_sent = ring_bytes(packed_.size(), transport.size())});
+    station_.meter.time(Phase::exchange, stream, [&] { transport.all_reduce(packed_, stream); },
+                        {.bytes_sent = ring_bytes(packed_.size, transport.size())});
     station_.meter.time(Phase::decode, stream, [&] {
       run_pass(device, CheckStamps{stamps_.count(), stamps_.places(), stamp_, stamps_.findings()}, stream);
       run_pass(device, Unpack{verdict, packed, memory.dropped}, stretches_, gradients, stream);
@@ -46,7 +54,8 @@ class Dense final : public Exchanger {
   const Station& station_;
   Stamp stamp_;
   std::vector<Stretch> stretches_;
-  Buffer packed_;
+  BucketScratch scratch_;
+  View packed_ = scratch_[0];
   Stamps stamps_;
 };
 

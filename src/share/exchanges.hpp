@@ -5,6 +5,7 @@
 #include "encode/coder.hpp"
 #include "encode/ledger.hpp"
 #include "share/arrangement.hpp"
+#include "share/bucket_scratch.hpp"
 #include "share/scheme.hpp"
 
 namespace gradwire {

@@ -13,12 +13,12 @@ class Gather final : public Exchanger {
         group_(station.arrangement.across),
         stretches_(std::move(parcel.stretches)),
         coder_(station.coder({&parcel.runs, 1}, station.options.bits, hash)),
-        messages_(station.device(), DType::uint8, coder_.layout().bytes() * group_.size()),
+        scratch_(station.device(), {{DType::uint8, coder_.layout().bytes() * group_.size()}}),
         headers_(station, group_, [&](int member) { return message_of(member); }),
         inputs_(stretches_.size()),
         results_(stretches_.size()) {
     if (group_.size() == station.transport.size()) {
-      station.transport.reserve(messages_.view().bytes());
+      station.transport.reserve(messages_.bytes());
       return;
     }
     among_some_.emplace(station.transport, false);
@@ -41,7 +41,7 @@ class Gather final : public Exchanger {
     if (among_some_) {
       among_some_->run(meter, stream);
     } else {
-      meter.time(Phase::exchange, stream, [&] { station_.transport.all_gather(messages_.view(), stream); },
+      meter.time(Phase::exchange, stream, [&] { station_.transport.all_gather(messages_, stream); },
                  {.bytes_sent = coder_.layout().bytes() * (group_.size() - 1)});
     }
     meter.time(Phase::decode, stream, [&] {
@@ -49,20 +49,21 @@ class Gather final : public Exchanger {
           station_.device(),
           MergeHeaders{headers_.count(), headers_.places(), coder_.layout().hash, true, headers_.findings()},
           stream);
-      coder_.decode(messages_.view(), results_, station_.mean_factor(), stream);
+      coder_.decode(messages_, results_, station_.mean_factor(), stream);
     });
   }
 
  private:
   [[nodiscard]] View message_of(int member) const {
-    return messages_.view().slice(member * coder_.layout().bytes(), coder_.layout().bytes());
+    return messages_.slice(member * coder_.layout().bytes(), coder_.layout().bytes());
   }
 
   const Station& station_;
   const Group& group_;
   std::vector<Stretch> stretches_;
   native::Coder coder_;
-  Buffer messages_;
+  BucketScratch scratch_;
+  View messages_ = scratch_[0];
   Headers headers_;
   std::optional<Leg> among_some_;
   std::vector<ConstView> inputs_;

@@ -30,9 +30,9 @@ LegBits legs_of(const Station& station) {
   return leg_bits(arrangement.route.exchange, station.options.bits, arrangement.across.size());
 }
 
-View message_in(const Buffer& messages, const native::Coder& coder, int owner) {
+View message_in(View messages, const native::Coder& coder, int owner) {
   const std::vector<std::int64_t>& starts = coder.layout().message_starts;
-  return messages.view().slice(starts[owner], starts[owner + 1] - starts[owner]);
+  return messages.slice(starts[owner], starts[owner + 1] - starts[owner]);
 }
 
 /// The first leg: each owner gets the sum over ranks of its pieces. Every rank sends every owner at least a
@@ -46,15 +46,14 @@ class SumAtOwners {
         foreign_(stretches_of(parcels, group_.me)),
         encoder_(station.coder(messages_of(parcels, group_.me), legs_of(station).out, hash)),
         decoder_(station.coder({&parcels[group_.me].runs, 1}, legs_of(station).out, hash)),
-        outgoing_(Buffer::zeros(station.device(), DType::int32, encoder_.layout().message_words)),
-        incoming_(station.device(), DType::int32, decoder_.layout().message_words * (group_.size() - 1)),
-        sums_(Buffer::zeros(station.device(), DType::float32, parcels[group_.me].packed_elements)),
+        scratch_(station.device(), {{DType::int32, encoder_.layout().message_words},
+                                    {DType::int32, decoder_.layout().message_words * (group_.size() - 1)},
+                                    {DType::float32, parcels[group_.me].packed_elements}}),
         sent_headers_(station, group_, [&](int owner) { return message_in(outgoing_, encoder_, owner); }),
         received_headers_(station, group_, [&](int member) { return message_from(member); }),
         leg_(station.transport, false),
         inputs_(foreign_.size()) {
-    for (const Stretch& stretch : own_)
-      sum_views_.push_back(sums_.view().slice(stretch.packed, stretch.elements));
+    for (const Stretch& stretch : own_) sum_views_.push_back(sums_.slice(stretch.packed, stretch.elements));
     for (int member = 0; member < group_.size(); ++member) {
       if (member == group_.me) continue;
       leg_.add(group_.ranks[member], message_in(outgoing_, encoder_, member), message_from(member));
@@ -69,7 +68,7 @@ class SumAtOwners {
       inputs_[index] = foreign_[index].in(gradients);
     station_.meter.time(Phase::encode, stream, [&] {
       if (scans) run_pass(device, Scan{station_.verdict}, own_, gradients, stream);
-      encoder_.encode(inputs_, outgoing_.view(), stream);
+      encoder_.encode(inputs_, outgoing_, stream);
       run_pass(device, SpreadHeader{group_.size(), sent_headers_.places(), station_.verdict}, stream);
     });
     leg_.run(station_.meter, stream);
@@ -80,16 +79,16 @@ class SumAtOwners {
                             received_headers_.findings()},
                stream);
       if (group_.size() > 1) {
-        decoder_.decode(incoming_.view(), sum_views_, 1, stream);
+        decoder_.decode(incoming_, sum_views_, 1, stream);
       } else {
-        zero(sums_.view(), stream);
+        zero(sums_, stream);
       }
       run_pass(device, AddOwn{station_.verdict, sums()}, own_, gradients, stream);
     });
   }
 
   [[nodiscard]] const std::vector<Stretch>& own() const { return own_; }
-  [[nodiscard]] float* sums() const { return sums_.view().as<float>(); }
+  [[nodiscard]] float* sums() const { return sums_.as<float>(); }
   [[nodiscard]] const std::vector<View>& sum_views() const { return sum_views_; }
 
  private:
@@ -97,7 +96,7 @@ class SumAtOwners {
   [[nodiscard]] View message_from(int member) const {
     if (member == group_.me) return message_in(outgoing_, encoder_, member);
     const std::int64_t words = decoder_.layout().message_words;
-    return incoming_.view().slice((member - (member > group_.me ? 1 : 0)) * words, words);
+    return incoming_.slice((member - (member > group_.me ? 1 : 0)) * words, words);
   }
 
   const Station& station_;
@@ -106,9 +105,10 @@ class SumAtOwners {
   std::vector<Stretch> foreign_;
   native::Coder encoder_;
   native::Coder decoder_;
-  Buffer outgoing_;
-  Buffer incoming_;
-  Buffer sums_;
+  BucketScratch scratch_;
+  View outgoing_ = scratch_[0];
+  View incoming_ = scratch_[1];
+  View sums_ = scratch_[2];
   Headers sent_headers_;
   Headers received_headers_;
   Leg leg_;
@@ -148,7 +148,7 @@ class Sharded final : public Exchanger {
         stretches_(stretches_of(summed)),
         encoder_(station.coder({&summed[group_.me].runs, 1}, legs_of(station).back, hash)),
         decoder_(station.coder(messages_of(summed), legs_of(station).back, hash)),
-        messages_(station.device(), DType::int32, decoder_.layout().message_words),
+        scratch_(station.device(), {{DType::int32, decoder_.layout().message_words}}),
         headers_(station, group_, [&](int owner) { return message_of(owner); }),
         leg_(station.transport, false),
         sums_(first_leg_.sum_views().begin(), first_leg_.sum_views().end()),
@@ -174,7 +174,7 @@ class Sharded final : public Exchanger {
           device,
           MergeHeaders{group_.size(), headers_.places(), decoder_.layout().hash, true, headers_.findings()},
           stream);
-      decoder_.decode(messages_.view(), results_, station_.mean_factor(), stream);
+      decoder_.decode(messages_, results_, station_.mean_factor(), stream);
     });
   }
 
@@ -187,7 +187,8 @@ class Sharded final : public Exchanger {
   std::vector<Stretch> stretches_;
   native::Coder encoder_;
   native::Coder decoder_;
-  Buffer messages_;
+  BucketScratch scratch_;
+  View messages_ = scratch_[0];
   Headers headers_;
   Leg leg_;
   std::vector<ConstView> sums_;

@@ -1,3 +1,5 @@
+#include <optional>
+
 #include "share/exchanges.hpp"
 #include "share/route.hpp"
 
@@ -26,9 +28,13 @@ class TwoLevel final : public Exchanger {
       }
       part_starts_.push_back(end);
     }
-    parts_ = Buffer::zeros(station.device(), DType::float32, part_starts_.back());
-    received_ = Buffer(station.device(), DType::float32, part(node_.me).size * (node_.size() - 1));
-    for (const Shard& shard : own) lane_views_.push_back(parts_.view().slice(shard.first, shard.elements));
+    const std::int64_t own_part = part_starts_[node_.me + 1] - part_starts_[node_.me];
+    scratch_.emplace(station.device(),
+                     std::initializer_list<ScratchSpec>{{DType::float32, part_starts_.back()},
+                                                        {DType::float32, own_part * (node_.size() - 1)}});
+    parts_ = (*scratch_)[0];
+    received_ = (*scratch_)[1];
+    for (const Shard& shard : own) lane_views_.push_back(parts_.slice(shard.first, shard.elements));
 
     part_stamps_ = Stamps(station, node_, [&](int lane) { return part(lane); });
     received_stamps_ = Stamps(station, node_, [&](int member) { return part_from(member); });
@@ -45,7 +51,7 @@ class TwoLevel final : public Exchanger {
     const Device device = station_.device();
     Meter& meter = station_.meter;
     Verdict* verdict = station_.verdict;
-    auto* packed = parts_.view().as<float>();
+    auto* packed = parts_.as<float>();
     meter.time(Phase::encode, stream, [&] {
       // What passes cannot overflow a node's sum, so all lanes reach the same verdict before they encode.
       const float limit = float_of(native::overflow_bits) / static_cast<float>(node_.size());
@@ -57,7 +63,7 @@ class TwoLevel final : public Exchanger {
       check(received_stamps_, stream);
       const View own = part(node_.me);
       const Stretch pieces{0, lane_alignment, own.size - lane_alignment, lane_alignment};
-      run_pass(device, SumParts{own.as<float>(), received_.view().as<float>(), own.size, node_.size() - 1},
+      run_pass(device, SumParts{own.as<float>(), received_.as<float>(), own.size, node_.size() - 1},
                {&pieces, 1}, {&own, 1}, stream);
     });
     across_nodes_->run(lane_views_, stream);
@@ -71,14 +77,14 @@ class TwoLevel final : public Exchanger {
 
  private:
   [[nodiscard]] View part(int lane) const {
-    return parts_.view().slice(part_starts_[lane], part_starts_[lane + 1] - part_starts_[lane]);
+    return parts_.slice(part_starts_[lane], part_starts_[lane + 1] - part_starts_[lane]);
   }
 
   /// What a member of the node has for this rank's lane.
   [[nodiscard]] View part_from(int member) const {
     const View own = part(node_.me);
     if (member == node_.me) return own;
-    return received_.view().slice((member - (member > node_.me ? 1 : 0)) * own.size, own.size);
+    return received_.slice((member - (member > node_.me ? 1 : 0)) * own.size, own.size);
   }
 
   void check(const Stamps& stamps, Stream stream) const {
@@ -92,8 +98,9 @@ class TwoLevel final : public Exchanger {
   std::unique_ptr<Exchanger> across_nodes_;
   std::vector<Stretch> stretches_;
   std::vector<std::int64_t> part_starts_{0};
-  Buffer parts_;
-  Buffer received_;
+  std::optional<BucketScratch> scratch_;
+  View parts_;
+  View received_;
   std::vector<View> lane_views_;
   Stamps part_stamps_;
   Stamps received_stamps_;

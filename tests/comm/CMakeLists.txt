@@ -54,13 +54,13 @@ endfunction()
 
 gradwire_ranks_test(comm
   SOURCES in_process_test.cpp transport_test.cpp watchdog_test.cpp
-  CUDA_SOURCES stall.cu stream_order_test.cpp)
+  CUDA_SOURCES stream_order_test.cpp)
 
 if(GRADWIRE_MPI)
   gradwire_test_program(mpi SOURCES mpi_test.cpp USES gradwire_test_ranks)
   gradwire_mpi_test(comm.mpi 3 mpi_test --mpi)
   if(GRADWIRE_HAS_CUDA)
-    gradwire_test_program(nccl CUDA_SOURCES nccl_test.cpp stall.cu USES gradwire_test_ranks)
+    gradwire_test_program(nccl CUDA_SOURCES nccl_test.cpp USES gradwire_test_ranks)
     gradwire_mpi_test(comm.nccl.cuda 3 nccl_test --mpi)
   endif()
 endif()

@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <thread>
 
-#include "comm/stall.hpp"
 #include "comm/tagged.hpp"
 #include "core/cuda/runtime.hpp"
 #include "support/ranks_mpi.hpp"
+#include "support/stall.hpp"
 
 // Runs under mpirun with 3 ranks.
 namespace gradwire::test {

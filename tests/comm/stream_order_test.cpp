@@ -1,5 +1,5 @@
-#include "comm/stall.hpp"
 #include "comm/tagged.hpp"
+#include "support/stall.hpp"
 
 namespace gradwire::test {
 namespace {

@@ -27,6 +27,28 @@ TEST_P(Buffers, AreAlignedAndCounted) {
   EXPECT_THAT(download<std::uint8_t>(buffer.view(), stream()), ElementsAre(0, 0, 0));
 }
 
+TEST_P(Buffers, ABorrowedOneKeepsItsOwnerAndFreesNothing) {
+  auto owner = std::make_shared<Buffer>(upload<std::int16_t>({1, 2, 3}, device()));
+  const std::weak_ptr<Buffer> watched = owner;
+  static_cast<void>(Buffer::borrowed(owner->view()));
+  Buffer part = Buffer::borrowed(owner->view(), owner).slice(1, 2);
+  owner.reset();
+  EXPECT_THAT(download<std::int16_t>(part.view(), stream()), ElementsAre(2, 3));
+  EXPECT_FALSE(watched.expired());
+  part = {};
+  EXPECT_TRUE(watched.expired());
+  EXPECT_THAT([] { return Buffer::borrowed({nullptr, 1}); }, fails_with(ErrorCode::invalid_argument, "null"));
+}
+
+TEST_P(Buffers, TheDeviceCanAddressOneOnTheHost) {
+  const Buffer on_host = Buffer::on_host(device(), DType::float64, 2);
+  ASSERT_EQ(on_host.view().device, Device::cpu());
+  auto* values = on_host.view().as<double>();
+  convert(upload<float>({1, 2}, device()).view(), view_of(values, 2, device()), stream());
+  synchronize(device(), stream());
+  EXPECT_THAT(std::vector(values, values + 2), ElementsAre(1, 2));
+}
+
 TEST_P(Buffers, BadRequestsNameTheCause) {
   const Buffer buffer(device(), DType::float32, 4);
   constexpr auto invalid = ErrorCode::invalid_argument;

@@ -1,7 +1,7 @@
 gradwire_ranks_test(share
   SOURCES bucket_test.cpp conservation_test.cpp nd4j_policy_test.cpp nd4j_test.cpp sharer_test.cpp
           traffic_test.cpp transaction_test.cpp
-  CUDA_SOURCES ../comm/stall.cu stream_test.cpp
+  CUDA_SOURCES stream_test.cpp
   USES gradwire::share)
 
 if(GRADWIRE_MPI)

@@ -1,7 +1,7 @@
 #include <cuda_runtime_api.h>
 
-#include "comm/stall.hpp"
 #include "share/sharer_rig.hpp"
+#include "support/stall.hpp"
 
 namespace gradwire::test {
 namespace {

@@ -80,7 +80,7 @@ Trainer::Trainer(const std::shared_ptr<Transport>& transport, const Dataset& dat
       shares_updates_(settings.sharing.nd4j.has_value()),
       stream_(device_),
       context_(device_, stream_.get()),
-      workspace_(device_, workspace_bytes(), stream_.get()),
+      workspace_(device_, WorkspaceOptions::fixed(workspace_bytes()), stream_.get()),
       training_(data.training, device_),
       test_(data.test, device_),
       tally_(Buffer::zeros(device_, DType::float32, global_batch * tally_columns)),

@@ -104,8 +104,7 @@ struct Codec::Impl {
     if (options.threads < 0) refuse("threads is ", options.threads);
     require_available(device);
     constexpr std::int64_t bytes = sizeof(Report);
-    report_memory =
-        device.is_cuda() ? Buffer::pinned(device, DType::uint8, bytes) : Buffer(device, DType::uint8, bytes);
+    report_memory = Buffer::on_host(device, DType::uint8, bytes);
     report = new (report_memory.view().data) Report;
     backend = device.is_cuda()
                   ? make_cuda_backend(largest, *report, device)

@@ -19,6 +19,14 @@ void zero(Device /*device*/, void* /*data*/, std::size_t /*bytes*/, Stream /*str
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 
+IpcHandle export_memory(Device /*device*/, void* /*data*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
+std::shared_ptr<void> import_memory(Device /*device*/, const IpcHandle& /*handle*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
 std::int64_t first_misfit(ConstView /*from*/, DType /*to*/, Stream /*stream*/) {
   fail(ErrorCode::unavailable, built_without_cuda);
 }

@@ -1,5 +1,7 @@
 #include "memory/gpu_memory.hpp"
 
+#include <bit>
+
 #include "core/cuda/runtime.hpp"
 #include "core/fail.hpp"
 
@@ -28,6 +30,29 @@ void copy(Device device, const void* from, void* to, std::size_t bytes, Stream s
 void zero(Device device, void* data, std::size_t bytes, Stream stream) {
   const DeviceScope scope(device);
   check(cudaMemsetAsync(data, 0, bytes, stream), "cudaMemsetAsync");
+}
+
+IpcHandle export_memory(Device device, void* data) {
+  const DeviceScope scope(device);
+  cudaIpcMemHandle_t handle{};
+  check(cudaIpcGetMemHandle(&handle, data), "sharing GPU memory");
+  return std::bit_cast<IpcHandle>(handle);
+}
+
+std::shared_ptr<void> import_memory(Device device, const IpcHandle& handle) {
+  const DeviceScope scope(device);
+  void* data = nullptr;
+  check(
+      cudaIpcOpenMemHandle(&data, std::bit_cast<cudaIpcMemHandle_t>(handle), cudaIpcMemLazyEnablePeerAccess),
+      "opening shared GPU memory");
+  return {data, [device](void* opened) {
+            try {
+              const DeviceScope where_opened(device);
+              static_cast<void>(cudaIpcCloseMemHandle(opened));
+            } catch (const Error&) {
+              // CUDA has shut down or failed, and the mapping is gone with it.
+            }
+          }};
 }
 
 }  // namespace gradwire::gpu

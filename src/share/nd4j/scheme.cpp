@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "gradwire/buffer.hpp"
+#include "share/bucket_scratch.hpp"
 #include "share/handshake.hpp"
 #include "share/nd4j/policy.hpp"
 #include "share/nd4j/sizes.hpp"
@@ -39,15 +40,14 @@ class Nd4jScheme final : public Scheme {
         sizes_(transport),
         residual_(Buffer::zeros(device_, DType::float32, elements())),
         dropped_(Buffer::zeros(device_, DType::float32, tracks_dropped_ ? elements() : 0)),
-        flat_(device_, DType::float32, elements()),
-        messages_(device_, DType::int32, transport.size() * policy_.bitmap_words()),
+        scratch_(device_,
+                 {{DType::float32, elements()}, {DType::int32, transport.size() * policy_.bitmap_words()}}),
         tallies_(Buffer::zeros(device_, DType::uint8, tally_bytes * slots)),
-        on_host_(device_.is_cuda() ? Buffer::pinned(device_, DType::uint8, tally_bytes)
-                                   : Buffer(device_, DType::uint8, tally_bytes)) {
+        on_host_(Buffer::on_host(device_, DType::uint8, tally_bytes)) {
     received_.reserve(static_cast<std::size_t>(transport.size()));
     outgoing_.resize(static_cast<std::size_t>(transport.size()));
     incoming_.resize(outgoing_.size());
-    transport.reserve(2 * messages_.view().bytes());
+    transport.reserve(2 * messages_.bytes());
   }
 
   [[nodiscard]] const Route& route() const override { return route_; }
@@ -133,7 +133,7 @@ class Nd4jScheme final : public Scheme {
       const View& gradient = gradients[index];
       run(gradient.size,
           SurveyGradient{gradient.data, gradient.dtype, start_of(residual_, index), policy_.threshold(),
-                         start_of(flat_, index)},
+                         flat_from(index)},
           scratch, stream);
     }
     const Tally found = read(scratch, stream);
@@ -146,14 +146,14 @@ class Nd4jScheme final : public Scheme {
     if (!sizes_.all_finite()) {
       ++skipped_steps_;
       if (tracks_dropped_) {
-        run(elements(), DropGradient{.flat = start_of(flat_, 0), .dropped = start_of(dropped_, 0)}, scratch,
+        run(elements(), DropGradient{.flat = flat_from(0), .dropped = start_of(dropped_, 0)}, scratch,
             stream);
       }
       return;
     }
     // Even with nothing to send, this adds the gradient to the residual. The limit only bounds the room.
     const bool list = message_.format == nd4j::Format::threshold;
-    codec_.encode(residual_.view(), flat_.view(), slot_of(transport_.rank()),
+    codec_.encode(residual_.view(), flat_, slot_of(transport_.rank()),
                   {.format = message_.format,
                    .threshold = policy_.threshold(),
                    .limit = list ? std::optional(policy_.bitmap_words() - nd4j::header_words) : std::nullopt},
@@ -184,8 +184,7 @@ class Nd4jScheme final : public Scheme {
     if (sizes_.all_finite()) sum_messages(stream);
     for (std::size_t index = 0; index < results.size(); ++index) {
       const View& result = results[index];
-      run(result.size,
-          WriteResult{result.data, result.dtype, start_of(flat_, index), scale_, !sizes_.all_finite()},
+      run(result.size, WriteResult{result.data, result.dtype, flat_from(index), scale_, !sizes_.all_finite()},
           scratch, stream);
     }
   }
@@ -207,8 +206,8 @@ class Nd4jScheme final : public Scheme {
     nd4j::DecodeOptions options;
     if (std::ranges::all_of(received_, is_bitmap)) options.format = nd4j::Format::bitmap;
     if (std::ranges::none_of(received_, is_bitmap)) options.format = nd4j::Format::threshold;
-    zero(flat_.view(), stream);
-    if (!received_.empty()) codec_.decode(received_, flat_.view(), options, stream);
+    zero(flat_, stream);
+    if (!received_.empty()) codec_.decode(received_, flat_, options, stream);
   }
 
   template <class Step>
@@ -237,11 +236,12 @@ class Nd4jScheme final : public Scheme {
   [[nodiscard]] std::int64_t elements() const { return starts_.back(); }
   [[nodiscard]] View tally(int slot) const { return tallies_.view().slice(slot * tally_bytes, tally_bytes); }
   [[nodiscard]] View slot_of(int rank) const {
-    return messages_.view().slice(rank * policy_.bitmap_words(), policy_.bitmap_words());
+    return messages_.slice(rank * policy_.bitmap_words(), policy_.bitmap_words());
   }
   [[nodiscard]] View part_of(const Buffer& all, std::size_t index) const {
     return all.view().slice(starts_[index], starts_[index + 1] - starts_[index]);
   }
+  [[nodiscard]] float* flat_from(std::size_t index) const { return flat_.as<float>() + starts_[index]; }
   [[nodiscard]] float* start_of(const Buffer& all, std::size_t index) const {
     return all.view().as<float>() + starts_[index];
   }
@@ -260,8 +260,9 @@ class Nd4jScheme final : public Scheme {
   MessageSizes sizes_;
   Buffer residual_;
   Buffer dropped_;
-  Buffer flat_;  ///< The gradient until it is encoded, and then the sum of the messages.
-  Buffer messages_;
+  BucketScratch scratch_;
+  View flat_ = scratch_[0];  ///< The gradient until it is encoded, and then the sum of the messages.
+  View messages_ = scratch_[1];
   Buffer tallies_;
   Buffer on_host_;
   std::vector<ConstView> outgoing_;

@@ -1,5 +1,5 @@
-#include "comm/stall.hpp"
 #include "core/cuda/runtime.hpp"
+#include "support/stall.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -19,9 +19,7 @@ __global__ void spin(volatile std::int32_t* state, std::uint64_t longest) {
 
 }  // namespace
 
-Stall::Stall(Device gpu, Seconds longest, Stream stream)
-    : pinned_(Buffer::pinned(gpu, DType::int32, 1)), state_(pinned_.view().as<std::int32_t>()) {
-  *state_ = holding;
+void Stall::launch(Device gpu, Seconds longest, Stream stream) {
   const gpu::DeviceScope scope(gpu);
   spin<<<1, 1, 0, stream>>>(state_, static_cast<std::uint64_t>(longest.count() * 1e9));
   gpu::check(cudaGetLastError(), "launching the spin kernel");
