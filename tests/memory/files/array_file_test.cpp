@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "support/devices.hpp"
+#include "support/stall.hpp"
 
 // tests/cli checks every type against NumPy, and against ND4J streams that Python assembles. These cases
 // cover unusual and damaged files, and the calls that the program does not make.
@@ -334,6 +335,7 @@ TEST_P(ArrayFileOnDevice, DataIsSavedWholeAndInStreamOrder) {
   const Buffer source = upload(values, device());
   for (const fs::path& path : paths_) {
     const Buffer data = Buffer::zeros(device(), DType::int64, count);
+    const Stall stall(device(), Seconds{0.05}, stream());
     copy(source.view(), data.view(), stream());
     save(path, data.view(), {1, count}, stream());
     EXPECT_EQ(ArrayReader(path).format(), path == paths_[0] ? ArrayFormat::npy : ArrayFormat::nd4j);
