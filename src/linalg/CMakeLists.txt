@@ -2,17 +2,24 @@
 find_library(OPENBLAS_LIBRARY openblas)
 find_path(OPENBLAS_INCLUDE_DIR openblas_config.h
   PATH_SUFFIXES openblas-pthread openblas-openmp openblas-serial openblas)
-if(NOT OPENBLAS_LIBRARY OR NOT OPENBLAS_INCLUDE_DIR)
-  message(FATAL_ERROR "GRADWIRE_LINALG needs OpenBLAS: sudo apt-get install libopenblas-dev")
+find_library(LAPACKE_LIBRARY lapacke)
+find_path(LAPACKE_INCLUDE_DIR lapacke.h)
+if(NOT (OPENBLAS_LIBRARY AND OPENBLAS_INCLUDE_DIR AND LAPACKE_LIBRARY AND LAPACKE_INCLUDE_DIR))
+  message(FATAL_ERROR "GRADWIRE_LINALG needs OpenBLAS and LAPACKE: sudo apt-get install libopenblas-dev liblapacke-dev")
+endif()
+
+# The libraries under linear algebra. OpenBLAS comes first, so that LAPACKE calls its LAPACK.
+add_library(gradwire_blas INTERFACE)
+target_include_directories(gradwire_blas SYSTEM INTERFACE "${OPENBLAS_INCLUDE_DIR}" "${LAPACKE_INCLUDE_DIR}")
+target_link_libraries(gradwire_blas INTERFACE "${OPENBLAS_LIBRARY}" "${LAPACKE_LIBRARY}")
+if(GRADWIRE_HAS_CUDA)
+  target_link_libraries(gradwire_blas INTERFACE CUDA::cublas CUDA::cusolver)
 endif()
 
 gradwire_module(linalg
-  SOURCES context.cpp elementwise.cpp gemm.cpp operand.cpp cpu/backend.cpp
-  CUDA_SOURCES cuda/backend.cpp cuda/elementwise.cu
+  SOURCES arguments.cpp elementwise.cpp engine.cpp gemm.cpp level1.cpp level2.cpp solvers.cpp
+          cpu/blas.cpp cpu/kernels.cpp cpu/solver.cpp
+  CUDA_SOURCES cuda/blas.cpp cuda/kernels.cu cuda/solver.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::memory)
-target_include_directories(gradwire_linalg SYSTEM PRIVATE "${OPENBLAS_INCLUDE_DIR}")
-target_link_libraries(gradwire_linalg PRIVATE "${OPENBLAS_LIBRARY}")
-if(GRADWIRE_HAS_CUDA)
-  target_link_libraries(gradwire_linalg PRIVATE CUDA::cublas)
-endif()
+target_link_libraries(gradwire_linalg PRIVATE gradwire_blas)

@@ -1,53 +1,158 @@
-#include <utility>
+#include <cmath>
 
-#include "linalg/operand.hpp"
+#include "linalg/arguments.hpp"
 
 namespace gradwire::linalg {
 namespace {
 
+using detail::Arguments;
+using detail::FoldCall;
+using detail::MapCall;
 using detail::Operand;
-using detail::strided;
+using detail::Types;
 
-Operand checked_output(const Context& context, ConstMatrix a, Matrix out) {
-  const Operand input(context, "apply", "a", a);
-  const Operand output(context, "apply", "out", out);
+bool is_same_matrix(ConstMatrix one, ConstMatrix other) {
+  const detail::Lines first = detail::rows_of(one);
+  const detail::Lines second = detail::rows_of(other);
+  return first.data == second.data && first.line_stride == second.line_stride && first.step == second.step;
+}
+
+/// Returns out's operand.
+Operand check_map(Arguments& arguments, ConstMatrix a, Matrix out) {
+  const Operand input = arguments.check("a", a);
+  const Operand output = arguments.check("out", out);
   output.require_shape(a.rows, a.columns);
-  output.require_same_or_apart_from(input);
+  if (!is_same_matrix(a, out)) output.require_apart_from(input);
   return output;
 }
 
-void run(Context& context, Binary op, ConstMatrix a, detail::Strided<const float> b, float scalar,
-         Matrix out) {
-  if (out.rows == 0 || out.columns == 0) return;
-  if (out.layout == Layout::column_major) {
-    a = a.transposed();
-    out = out.transposed();
-    std::swap(b.row_stride, b.column_stride);
-  }
-  detail::Backend::of(context).apply({op, out.rows, out.columns, strided(a), b, scalar, strided(out)});
+void copy_transposed(Context& context, const char* routine, ConstMatrix a, Matrix out, bool conjugate) {
+  Arguments arguments(context, routine, Types::real_or_complex);
+  const Operand input = arguments.check("a", a);
+  const Operand output = arguments.check("out", out);
+  output.require_shape(a.columns, a.rows);
+  output.require_apart_from(input);
+  arguments.engine().copy(a.transposed(), out, {.conjugate = conjugate});
+}
+
+FoldCall counting(Comparison comparison, double value) {
+  using enum detail::Relation;
+  constexpr std::array<unsigned, 6> relations_of{
+      less, less | equal, equal, less | greater | unordered, greater | equal, greater};
+  const unsigned relations = relations_of[static_cast<std::size_t>(comparison)];
+  if (!std::isnan(value)) return {.kind = FoldCall::Kind::count, .relations = relations, .value = value};
+  // The elements that equal NaN are those that are unordered with 0.
+  const unsigned nans = (relations & equal) != 0 ? unordered : 0;
+  const unsigned numbers = (relations & unordered) != 0 ? less | equal | greater : 0;
+  return {.kind = FoldCall::Kind::count, .relations = nans | numbers, .value = 0};
 }
 
 }  // namespace
 
+Scalar get(Context& context, ConstMatrix a, std::int64_t row, std::int64_t column) {
+  Arguments arguments(context, "get", Types::real_or_complex);
+  arguments.check("a", a);
+  return arguments.engine().read(a.block(row, column, 1, 1).storage.slice(0, 1));
+}
+
+void set(Context& context, Matrix a, std::int64_t row, std::int64_t column, Scalar value) {
+  Arguments arguments(context, "set", Types::real_or_complex);
+  arguments.check("a", a);
+  arguments.check("value", value);
+  arguments.engine().fill(a.block(row, column, 1, 1), value);
+}
+
+void fill(Context& context, Matrix a, Scalar value) {
+  Arguments arguments(context, "fill", Types::real_or_complex);
+  arguments.check("a", a);
+  arguments.check("value", value);
+  arguments.engine().fill(a, value);
+}
+
+void copy(Context& context, ConstMatrix a, Matrix out) {
+  Arguments arguments(context, "copy", Types::real_or_complex);
+  check_map(arguments, a, out);
+  arguments.engine().copy(a, out);
+}
+
+void transpose(Context& context, ConstMatrix a, Matrix out) {
+  copy_transposed(context, "transpose", a, out, false);
+}
+
+void adjoint(Context& context, ConstMatrix a, Matrix out) {
+  copy_transposed(context, "adjoint", a, out, true);
+}
+
+void apply(Context& context, Unary op, ConstMatrix a, Matrix out) {
+  Arguments arguments(context, "apply", Types::real);
+  arguments.check_choice("op", op, Unary::atanh);
+  check_map(arguments, a, out);
+  arguments.engine().map({.kind = MapCall::Kind::unary, .unary = op}, a, {}, out);
+}
+
 void apply(Context& context, Binary op, ConstMatrix a, ConstMatrix b, Matrix out) {
-  const Operand output = checked_output(context, a, out);
-  const Operand other(context, "apply", "b", b);
+  Arguments arguments(context, "apply", Types::real);
+  arguments.check_choice("op", op, Binary::where_positive);
+  const Operand output = check_map(arguments, a, out);
+  const Operand other = arguments.check("b", b);
   other.require_shape(b.rows == 1 ? 1 : a.rows, b.columns == 1 ? 1 : a.columns);
-  output.require_same_or_apart_from(other);
-  run(context, op, a, strided(b), 0, out);
+  if (!is_same_matrix(b, out)) output.require_apart_from(other);
+  arguments.engine().map({.kind = MapCall::Kind::binary, .binary = op}, a, b, out);
 }
 
 void apply(Context& context, Binary op, ConstMatrix a, double b, Matrix out) {
-  checked_output(context, a, out);
-  run(context, op, a, {}, static_cast<float>(b), out);
+  Arguments arguments(context, "apply", Types::real);
+  arguments.check_choice("op", op, Binary::where_positive);
+  check_map(arguments, a, out);
+  arguments.engine().map({.kind = MapCall::Kind::binary, .binary = op, .scalar = b}, a, {}, out);
+}
+
+void reduce(Context& context, Reduction reduction, ConstMatrix a, View result, Nans nans) {
+  static_assert(static_cast<int>(Reduction::max_magnitude) ==
+                static_cast<int>(FoldCall::Kind::max_magnitude));
+  Arguments arguments(context, "reduce", Types::real);
+  arguments.check_choice("reduction", reduction, Reduction::max_magnitude);
+  const Operand input = arguments.check("a", a);
+  const DType dtype = result.dtype == DType::float32 ? DType::float32 : DType::float64;
+  arguments.check("result", result, dtype, 1).require_apart_from(input);
+  arguments.engine().fold({.kind = static_cast<FoldCall::Kind>(reduction), .skip_nans = nans == Nans::skip},
+                          a, result);
+}
+
+double reduce(Context& context, Reduction reduction, ConstMatrix a, Nans nans) {
+  detail::Engine& engine = detail::Engine::of(context);
+  Workspace::Scope scope(engine.workspace);
+  const View result = scope.allocate(DType::float64, 1).view();
+  reduce(context, reduction, a, result, nans);
+  return engine.read(result).real();
+}
+
+void count_if(Context& context, ConstMatrix a, Comparison comparison, double value, View result) {
+  Arguments arguments(context, "count_if", Types::real);
+  arguments.check_choice("comparison", comparison, Comparison::greater);
+  const Operand input = arguments.check("a", a);
+  arguments.check("result", result, DType::int64, 1).require_apart_from(input);
+  arguments.engine().fold(counting(comparison, value), a, result);
+}
+
+std::int64_t count_if(Context& context, ConstMatrix a, Comparison comparison, double value) {
+  Workspace::Scope scope(detail::Engine::of(context).workspace);
+  const View result = scope.allocate(DType::int64, 1).view();
+  count_if(context, a, comparison, value, result);
+  std::int64_t count = 0;
+  detail::fetch(result, view_of(&count, 1, Device::cpu()), context.stream());
+  return count;
 }
 
 void sum_columns(Context& context, ConstMatrix a, Matrix out) {
-  const Operand input(context, "sum_columns", "a", a);
-  const Operand output(context, "sum_columns", "out", out);
+  Arguments arguments(context, "sum_columns", Types::real);
+  const Operand input = arguments.check("a", a);
+  const Operand output = arguments.check("out", out);
   output.require_shape(1, a.columns);
   output.require_apart_from(input);
-  if (a.columns > 0) detail::Backend::of(context).sum_columns({a.rows, a.columns, strided(a), strided(out)});
+  if (a.columns == 0) return;
+  arguments.engine().kernels->sum_columns(
+      {arguments.dtype(), {a.rows, a.columns}, detail::rows_of(a), detail::rows_of(out)});
 }
 
 }  // namespace gradwire::linalg

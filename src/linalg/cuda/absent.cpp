@@ -3,7 +3,15 @@
 
 namespace gradwire::linalg::detail {
 
-std::unique_ptr<Backend> make_cuda_backend(Device /*device*/, Stream /*stream*/) {
+std::unique_ptr<Blas> make_cuda_blas(Device /*device*/, Stream /*stream*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
+std::unique_ptr<Solver> make_cuda_solver(Device /*device*/, Stream /*stream*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
+std::unique_ptr<Kernels> make_cuda_kernels(Device /*device*/, Stream /*stream*/) {
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 
