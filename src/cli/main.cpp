@@ -62,6 +62,7 @@ int run(int argc, const char* const* argv) {
   commands.push_back(make_convert_command());
   commands.push_back(make_bench_codec_command());
   commands.push_back(make_bench_exchange_command());
+  commands.push_back(make_bench_memory_command());
   commands.push_back(make_plan_command());
   const Request request = parse_command_line(argc, argv, commands);
 

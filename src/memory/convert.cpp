@@ -1,3 +1,5 @@
+#include "memory/convert.hpp"
+
 #include <iomanip>
 
 #include "core/fail.hpp"
@@ -31,16 +33,21 @@ std::array<Number, 4> extremes_of(T /*type*/) {
   }
 }
 
-bool always_fits(DType from, DType to) {
-  const auto extremes = with_element_type(from, [](auto type) { return extremes_of(type); });
-  return std::ranges::all_of(extremes, [to](const Number& number) { return fits(number, to); });
-}
-
-std::int64_t first_misfit(ConstView from, DType to, Stream stream) {
-  if (from.device.is_cuda()) return gpu::first_misfit(from, to, stream);
-  std::int64_t index = 0;
-  while (index < from.size && fits(read_number(from.data, from.dtype, index), to)) ++index;
-  return index;
+/// Calls `loop` with the types. Those of the usual pairs are constants, so that it compiles without switches.
+template <class Loop>
+void with_usual_pairs(DType from, DType to, Loop loop) {
+  const auto try_pair = [&](auto usual_from, auto usual_to) {
+    if (from != usual_from || to != usual_to) return false;
+    loop(usual_from, usual_to);
+    return true;
+  };
+  constexpr std::integral_constant<DType, DType::float32> single;
+  const auto try_both_ways = [&](auto other) { return try_pair(other, single) || try_pair(single, other); };
+  if (try_both_ways(std::integral_constant<DType, DType::float64>{})) return;
+  if (try_pair(std::integral_constant<DType, DType::float16>{}, single)) return;
+  if (try_pair(std::integral_constant<DType, DType::bfloat16>{}, single)) return;
+  if (try_pair(std::integral_constant<DType, DType::uint8>{}, single)) return;
+  loop(from, to);
 }
 
 std::string text_of(ConstView element) {
@@ -62,6 +69,22 @@ void check_pair(ConstView from, ConstView to) {
 
 }  // namespace
 
+bool always_fits(DType from, DType to) {
+  const auto extremes = with_element_type(from, [](auto type) { return extremes_of(type); });
+  return std::ranges::all_of(extremes, [to](const Number& number) { return fits(number, to); });
+}
+
+std::int64_t first_misfit(ConstView from, DType to, Stream stream) {
+  if (from.device.is_cuda()) return gpu::first_misfit(from, to, stream);
+  std::int64_t misfit = 0;
+  with_usual_pairs(from.dtype, to, [&](auto source, auto target) __attribute__((flatten)) {
+    std::int64_t index = 0;
+    while (index < from.size && fits(read_number(from.data, source, index), target)) ++index;
+    misfit = index;
+  });
+  return misfit;
+}
+
 void convert(ConstView from, View to, Stream stream) {
   check_pair(from, to);
   if (from.dtype == to.dtype) {
@@ -79,9 +102,11 @@ void convert(ConstView from, View to, Stream stream) {
     gpu::convert(from, to, stream);
     return;
   }
-  for (std::int64_t index = 0; index < from.size; ++index) {
-    write_number(read_number(from.data, from.dtype, index), to.data, to.dtype, index);
-  }
+  with_usual_pairs(from.dtype, to.dtype, [=](auto source, auto target) __attribute__((flatten)) {
+    for (std::int64_t index = 0; index < from.size; ++index) {
+      write_number(read_number(from.data, source, index), to.data, target, index);
+    }
+  });
 }
 
 }  // namespace gradwire

@@ -19,6 +19,12 @@ target_include_directories(faults PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(faults PRIVATE gradwire::mpi)
 gradwire_compile_options(faults)
 
+find_package(ZLIB REQUIRED)
+add_executable(pca_example "${PROJECT_SOURCE_DIR}/examples/pca.cpp")
+target_link_libraries(pca_example PRIVATE gradwire::linalg gradwire::mpi ZLIB::ZLIB)
+gradwire_compile_options(pca_example)
+gradwire_optimize_lightly(pca_example)
+
 if(GRADWIRE_HAS_CUDA)
   add_library(profiler MODULE profiler.cpp)
   set_target_properties(profiler PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")

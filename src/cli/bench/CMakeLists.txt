@@ -15,3 +15,5 @@ gradwire_program_sources(
   SOURCES codec_command.cpp codec_report.cpp contender.cpp exchange_command.cpp exchange_report.cpp
           exchange_rows.cpp
   USES gradwire::bench)
+
+add_subdirectory(memory)

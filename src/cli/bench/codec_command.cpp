@@ -1,10 +1,10 @@
 #include <fmt/core.h>
 
+#include "cli/bench/choose_machine.hpp"
 #include "cli/bench/codec_report.hpp"
 #include "cli/bench/codec_rows.hpp"
 #include "cli/command.hpp"
 #include "cli/float_input.hpp"
-#include "cli/gpu.hpp"
 #include "gradwire/error.hpp"
 #include "gradwire/nd4j.hpp"
 
@@ -39,7 +39,7 @@ class BenchCodec final : public Command {
   void run(Job& job, Report& report) override {
     if (job.size() > 1) job.note("bench codec measures rank 0 alone");
     if (job.rank() != 0) return;
-    const std::unique_ptr<Machine> machine = make_machine(job);
+    const std::unique_ptr<Machine> machine = choose_machine(device_, job);
     std::vector<Measurement> rows;
     if (!input_.empty()) {
       ArrayReader file = open_floats(input_);
@@ -75,16 +75,6 @@ class BenchCodec final : public Command {
   [[nodiscard]] bool with_native() const { return codec_ != "nd4j"; }
   [[nodiscard]] bool with_nd4j(std::int64_t elements) const {
     return codec_ != "native" && elements <= nd4j::max_elements;
-  }
-
-  [[nodiscard]] std::unique_ptr<Machine> make_machine(const Job& job) const {
-    if (device_ == "cpu") return make_cpu_machine(job.threads());
-    if (const CudaInfo cuda = cuda_info(); cuda.gpus.empty()) {
-      if (device_ == "auto") return make_cpu_machine(job.threads());
-      throw Error(ErrorCode::unavailable, "--device cuda needs a GPU: " + cuda.why_unavailable);
-    }
-    static_cast<void>(claim_gpu(Device::cuda()));
-    return make_cuda_machine(Device::cuda());
   }
 
   [[nodiscard]] std::vector<std::int64_t> sizes(Device device) const {

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "gradwire/file.hpp"
+#include "memory/convert.hpp"
 #include "memory/files/nd4j_header.hpp"
 #include "memory/files/npy_header.hpp"
 #include "memory/number.hpp"
@@ -76,13 +77,6 @@ void gather_in_c_order(const std::byte* data, const Layout& layout, std::int64_t
   }
 }
 
-/// False for the usual conversions that no value can fail, which then need no pass to check them.
-bool needs_check(DType from, DType to) {
-  if (from == to) return false;
-  if (is_complex_type(from)) return true;
-  return to != DType::float64 && (to != DType::float32 || from == DType::float64);
-}
-
 std::string text_of(const Number& number) {
   if (number.is_integer) return concat(number.negative ? "-" : "", number.magnitude);
   return number.imaginary == 0 ? concat(number.real)
@@ -130,9 +124,8 @@ struct ArrayReader::Impl {
 
   void check_fit(std::int64_t offset, std::int64_t count, DType dtype) {
     const View values = fetch_chunk(offset, count);
-    for (std::int64_t i = 0; i < count; ++i) {
+    if (const std::int64_t i = first_misfit(values, dtype, nullptr); i < count) {
       const Number number = read_number(values.data, values.dtype, i);
-      if (fits(number, dtype)) continue;
       fail(ErrorCode::invalid_argument, "cannot read '", file.path().string(), "': the value ",
            array_file::text_of(number), " at index ",
            array_file::format_tuple(array_file::unravel(offset + i, layout.shape)), " does not fit ",
@@ -174,7 +167,7 @@ DType ArrayReader::dtype() const { return impl_->layout.dtype; }
 void ArrayReader::read(std::int64_t offset, View target, Stream stream) {
   constexpr std::int64_t chunk = array_file::chunk_elements;
   detail::check_range(offset, target.size, size());
-  if (array_file::needs_check(dtype(), target.dtype)) {
+  if (!always_fits(dtype(), target.dtype)) {
     for (std::int64_t done = 0; done < target.size; done += chunk) {
       impl_->check_fit(offset + done, std::min(chunk, target.size - done), target.dtype);
     }

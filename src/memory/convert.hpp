@@ -1,0 +1,13 @@
+#pragma once
+
+#include "gradwire/view.hpp"
+
+namespace gradwire {
+
+/// Whether `to` has a place for every value of `from`.
+[[nodiscard]] bool always_fits(DType from, DType to);
+
+/// The index of the first element that `to` has no place for, or from.size. On a GPU it waits for the stream.
+[[nodiscard]] std::int64_t first_misfit(ConstView from, DType to, Stream stream);
+
+}  // namespace gradwire
