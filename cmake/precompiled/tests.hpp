@@ -4,8 +4,6 @@
 #include <gtest/gtest.h>
 
 #include <fstream>
-#include <numeric>
 #include <random>
-#include <thread>
 
 #include "standard.hpp"

@@ -11,3 +11,4 @@ target_include_directories(gradwire_capi PUBLIC "${PROJECT_SOURCE_DIR}/include" 
 target_link_libraries(gradwire_capi PRIVATE gradwire::share)
 target_link_options(gradwire_capi PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
 gradwire_compile_options(gradwire_capi)
+gradwire_share_headers(gradwire_capi plain)

@@ -4,4 +4,4 @@ gradwire_module(core
   CUDA_SOURCES cuda/event.cpp cuda/runtime.cpp cuda/trace.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
   USES Threads::Threads)
-target_compile_definitions(gradwire_core PRIVATE GRADWIRE_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(device.cpp PROPERTIES COMPILE_DEFINITIONS GRADWIRE_VERSION="${PROJECT_VERSION}")

@@ -1,15 +1,12 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-
-gradwire_module(bench
+gradwire_module(bench OPENMP
   SOURCES buckets.cpp gradients.cpp ledger.cpp measurement.cpp native_rows.cpp nd4j_rows.cpp cpu/floors.cpp
           cpu/machine.cpp
   CUDA_SOURCES cuda/machine.cu cuda/peers.cu
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::encode gradwire::nd4j fmt::fmt)
-target_link_libraries(gradwire_bench PRIVATE OpenMP::OpenMP_CXX)
 
 # Without this the compiler cannot vectorise the checks' selects. Results are the same.
-set_source_files_properties(cpu/machine.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(cpu/machine.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)
 
 gradwire_program_sources(
   SOURCES codec_command.cpp codec_report.cpp contender.cpp exchange_command.cpp exchange_report.cpp

@@ -8,6 +8,7 @@ gradwire_module(trainer
   USES gradwire::linalg gradwire::share fmt::fmt ZLIB::ZLIB)
 
 # Without these the compiler cannot vectorise the optimizers' square roots and selects. Results are the same.
-set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
+set_source_files_properties(cpu/kernels.cpp PROPERTIES
+  COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 
 gradwire_program_sources(SOURCES command.cpp epochs.cpp sharing_flags.cpp USES gradwire::trainer)

@@ -1,7 +1,5 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-gradwire_module(nd4j
+gradwire_module(nd4j OPENMP
   SOURCES codec.cpp inspect.cpp cpu/backend.cpp
   CUDA_SOURCES cuda/backend.cu
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::memory)
-target_link_libraries(gradwire_nd4j PRIVATE OpenMP::OpenMP_CXX)
