@@ -1,3 +1,5 @@
+#include "linalg/kernels/fold.hpp"
+#include "linalg/kernels/map.hpp"
 #include "linalg/stage.hpp"
 
 namespace gradwire::test {
@@ -291,6 +293,32 @@ TEST_P(Elementwise, WrongShapesTypesAndOverlapsAreRefused) {
 }
 
 GRADWIRE_ON_ALL_DEVICES(Elementwise);
+
+// The CPU runs a kernel from start to end. Here it is cut up as on a GPU.
+TEST(Kernels, TasksAndSharesCoverEachElementOnce) {
+  namespace inner = linalg::detail;
+  for (const inner::Extent extent : {inner::Extent{1, 1003}, {7, 45}, {90, 3}}) {
+    const std::int64_t leading = extent.length + 2;
+    std::vector<float> values(extent.lines * leading);
+    const inner::Lines lines{values.data(), leading, 1};
+    const inner::Map<float, inner::BinaryPack> map({.scalar = 1, .extent = extent, .a = lines, .out = lines},
+                                                   {Binary::add});
+    for (std::int64_t task = map.tasks() - 1; task >= 0; --task) map(task);
+    double expected = 0;
+    for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+      ASSERT_EQ(values[i], i % leading < extent.length ? 1 : 0) << i;
+      expected += values[i] * static_cast<float>(i + 1);
+      values[i] = static_cast<float>(i + 1);
+    }
+
+    const inner::Fold<float, inner::FoldCall::Kind::sum> fold({.extent = extent, .a = lines});
+    for (const std::int64_t shares : {5, 12, 29, 512}) {
+      double total = 0;
+      for (std::int64_t first = 0; first < shares; ++first) total += fold.share(first, shares);
+      EXPECT_EQ(total, expected) << extent.lines << " lines in " << shares << " shares";
+    }
+  }
+}
 
 }  // namespace
 }  // namespace gradwire::test

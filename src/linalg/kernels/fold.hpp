@@ -80,14 +80,14 @@ class Fold {
   }
 
  private:
-  using Term = std::conditional_t<kind == Kind::sum, double, T>;
+  using Term = std::conditional_t<kind == Kind::sum, double, std::conditional_t<kind == Kind::count, int, T>>;
 
   [[nodiscard]] GRADWIRE_HD Term term_of(T element) const {
     if constexpr (kind == Kind::count) {
-      unsigned relation = unordered;
-      if (element < value_) relation = less;
-      if (element == value_) relation = equal;
-      if (element > value_) relation = greater;
+      // Without branches, which a CPU could not predict.
+      const unsigned relation = (unsigned{element < value_} * less) | (unsigned{element == value_} * equal) |
+                                (unsigned{element > value_} * greater) |
+                                (unsigned{is_nan(element)} * unordered);
       return (relation & relations_) != 0 ? 1 : 0;
     } else {
       if (kind == Kind::min) element = -element;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstring>
+
 #include "linalg/kernels/operations.hpp"
 
 namespace gradwire::linalg::detail {
@@ -50,14 +52,17 @@ class Map {
     if (line < extent_.lines && pack < packs_in<T>(extent_.length)) run(line, pack);
   }
 
-  /// Runs every task. It does without the division that finds a task's line, where it can.
-  void run_in_order() const {
-    if (line_bits_ > 0 || extent_.lines == 1) {
+  /// Runs every task, on the CPU. Lines without a stride get a loop that the compiler can vectorise.
+  [[gnu::flatten]] void run_in_order() const {
+    if (a_.step > 1 || b_.step > 1 || out_.step > 1) {
       for (std::int64_t task = 0, end = tasks(); task < end; ++task) (*this)(task);
       return;
     }
+    const std::int64_t whole = extent_.length / Pack<T>::size;
     for (std::int64_t line = 0; line < extent_.lines; ++line) {
-      for (std::int64_t pack = 0; pack < tiles_across_; ++pack) run(line, pack);
+      if (whole > 0)
+        operation_.with_constant([&](auto operation) { run_whole_packs(operation, line, whole); });
+      if (whole < tiles_across_) run(line, whole);
     }
   }
 
@@ -67,6 +72,25 @@ class Map {
     const Pack<T> a = a_.data == nullptr ? scalar_ : a_.load(place);
     const Pack<T> b = b_.data == nullptr ? scalar_ : b_.load(place);
     out_.store(place, operation_(a, b, place));
+  }
+
+  template <class Constant>
+  void run_whole_packs(Constant operation, std::int64_t line, std::int64_t count) const {
+    const auto first_pack = [&](Strided<T> input) {
+      return input.data == nullptr ? scalar_ : input.load({line, 0, Pack<T>::size});
+    };
+    const auto start = [&](Strided<T> input) { return input.step == 1 ? &input(line, 0) : nullptr; };
+    Pack<T> a = first_pack(a_);
+    Pack<T> b = first_pack(b_);
+    const T* from_a = start(a_);
+    const T* from_b = start(b_);
+    T* to = &out_(line, 0);
+    for (std::int64_t position = 0; position < count * Pack<T>::size; position += Pack<T>::size) {
+      if (from_a != nullptr) std::memcpy(&a, from_a + position, sizeof a);
+      if (from_b != nullptr) std::memcpy(&b, from_b + position, sizeof b);
+      const Pack<T> result = operation(a, b, {line, position, Pack<T>::size});
+      std::memcpy(to + position, &result, sizeof result);
+    }
   }
 
   Pack<T> scalar_{};

@@ -7,11 +7,12 @@
 #ifdef __CUDACC__
 #define GRADWIRE_HD_OUTLINED __host__ __device__ __attribute__((noinline))
 #else
-#define GRADWIRE_HD_OUTLINED
+#define GRADWIRE_HD_OUTLINED __attribute__((noinline))
 #endif
 
-// The element-wise operations. Each makes a pack of the output from packs of the inputs. The operation is
-// chosen once a pack, at run time, which costs nothing beside memory and keeps the kernels few.
+// The element-wise operations. Each makes a pack of the output from packs of the inputs. A GPU chooses the
+// operation once a pack, which costs nothing beside memory and keeps the kernels few. The CPU chooses outside
+// its loop: with_constant calls `body` with an equal operation whose fields the compiler knows.
 namespace gradwire::linalg::detail {
 
 /// a, or the scalar. b is the scalar too.
@@ -40,6 +41,11 @@ struct CopyPack {
       }
     }
     return a;
+  }
+
+  void with_constant(const auto& body) const {
+    if (copying.conjugate || copying.scale || copying.hermitian) return body(*this);
+    body(CopyPack{});
   }
 };
 
@@ -77,6 +83,8 @@ struct UnaryPack {
   GRADWIRE_HD Pack<T> operator()(const Pack<T>& a, const Pack<T>& /*b*/, Place /*place*/) const {
     return evaluate(op, a);
   }
+
+  void with_constant(const auto& body) const { body(*this); }
 };
 
 template <class T>
@@ -106,6 +114,18 @@ struct BinaryPack {
       default: return each(a, b, [](T x, T y) { return y > 0 ? x : T{}; });
     }
     // clang-format on
+  }
+
+  void with_constant(const auto& body) const {
+    const auto when = [&](Binary constant) {
+      if (op == constant) body(BinaryPack{constant});
+    };
+    when(Binary::add);
+    when(Binary::subtract);
+    when(Binary::multiply);
+    when(Binary::divide);
+    when(Binary::max);
+    when(Binary::where_positive);
   }
 };
 
