@@ -60,6 +60,7 @@ class Tool : public Command {
 [[nodiscard]] std::unique_ptr<Command> make_bench_codec_command();
 [[nodiscard]] std::unique_ptr<Command> make_bench_exchange_command();
 [[nodiscard]] std::unique_ptr<Command> make_bench_memory_command();
+[[nodiscard]] std::unique_ptr<Command> make_bench_linalg_command();
 [[nodiscard]] std::unique_ptr<Command> make_plan_command();
 
 }  // namespace gradwire::cli

@@ -63,6 +63,7 @@ int run(int argc, const char* const* argv) {
   commands.push_back(make_bench_codec_command());
   commands.push_back(make_bench_exchange_command());
   commands.push_back(make_bench_memory_command());
+  commands.push_back(make_bench_linalg_command());
   commands.push_back(make_plan_command());
   const Request request = parse_command_line(argc, argv, commands);
 

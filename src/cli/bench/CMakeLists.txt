@@ -14,3 +14,4 @@ gradwire_program_sources(
   USES gradwire::bench)
 
 add_subdirectory(memory)
+add_subdirectory(linalg)
