@@ -23,9 +23,3 @@ gradwire_module(linalg
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::memory)
 target_link_libraries(gradwire_linalg PRIVATE gradwire_blas)
-
-# The libraries and these two files pass over the elements. The rest checks arguments.
-gradwire_precompile(gradwire_linalg standard)
-gradwire_optimize_lightly(gradwire_linalg)
-set_source_files_properties(cpu/kernels.cpp gemm.cpp PROPERTIES
-  COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
