@@ -65,7 +65,8 @@ class MirroredBuffer {
   /// Takes `contents`, on which no work may be pending, as its side: the host's if it is in host memory.
   MirroredBuffer(Device device, Buffer contents);
 
-  // The device's side, for work on `stream`. These do not wait, once both sides are allocated.
+  // The device's side, for work on `stream`. Once both sides are allocated these wait only for another
+  // thread's access, or for an upload from a buffer that was taken over and is not pinned.
   [[nodiscard]] Reading read(Stream stream) const;
   [[nodiscard]] Writing write(Stream stream, Contents contents = Contents::keep);
 

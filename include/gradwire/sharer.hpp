@@ -23,8 +23,8 @@ enum class Exchange : std::uint8_t {
   /// equally many ranks, more than one each; otherwise one level is used, and Route::notice says so.
   two_level,
   dense,  ///< Plain float32 all-reduce.
-  /// The first half of sharded, for sharded optimizers: a rank gets the mean only in its Sharer::shard of
-  /// each gradient, and the rest is left as it was.
+  /// Like the first half of sharded, for sharded optimizers: a rank gets the mean only in its Sharer::shard
+  /// of each gradient, and the rest is left as it was.
   reduce_scatter,
 };
 

@@ -72,7 +72,8 @@ struct WorkspaceStats {
   std::size_t spilled = 0;  ///< Now outside the workspace.
   std::size_t held = 0;     ///< The same, for requests that outgrew a cyclic workspace's block.
   std::int64_t requests = 0;
-  std::int64_t spills = 0;  ///< Requests so far that were spilled or held.
+  std::int64_t spills = 0;          ///< Requests so far that were spilled or held.
+  std::int64_t failed_growths = 0;  ///< For lack of memory. The workspace then keeps its size, and spills.
   std::int64_t cycles = 0;
 };
 
@@ -115,8 +116,9 @@ class WorkspaceCore;
 /// and its copies. The handle must not outlive the workspace.
 class Scratch {
  public:
-  /// From this thread's current scope, whose memory must be on `device`. Ordinary if there is none.
-  [[nodiscard]] static Scratch make(Device device, DType dtype, std::int64_t size);
+  /// For work on `stream`. From this thread's current scope, which must have that device's memory and that
+  /// stream. Ordinary if there is none.
+  [[nodiscard]] static Scratch make(Device device, DType dtype, std::int64_t size, Stream stream);
 
   /// Throws once the scope has ended, even if a newer one has the same address. A view that was taken before
   /// is not checked, so keep the handle and not the view.
@@ -127,7 +129,7 @@ class Scratch {
   /// A mirrored workspace's other side, which `copy` fills. Otherwise view(), if that is in host memory.
   [[nodiscard]] View host_view() const;
 
-  // Copies of view() that outlast its scope, made after the work on the scope's stream. They wait for that
+  // Copies of view() that outlast its scope, made after the work on its stream. They wait for that
   // work, unless they go from one scope to another in the memory of one GPU.
   [[nodiscard]] Buffer detach() const;
   /// In the scope that is around this one, or in ordinary memory if there is none.
@@ -138,14 +140,16 @@ class Scratch {
  private:
   friend class Workspace;
   Scratch(detail::ScopeId scope, View view) : scope_(scope), view_(view) {}
-  explicit Scratch(Buffer ordinary);
+  Scratch(Buffer ordinary, Stream stream);
 
   [[nodiscard]] static Scratch in(detail::ScopeId scope, DType dtype, std::int64_t size);
   [[nodiscard]] Scratch copy_to(detail::ScopeId scope) const;
+  void wait() const;
 
   detail::ScopeId scope_;
   View view_;
   std::shared_ptr<Buffer> ordinary_;
+  Stream ordinary_stream_ = nullptr;
 };
 
 /// An arena for the temporaries of one stream. When a scope ends, its memory is handed out again at once:
@@ -218,7 +222,7 @@ class Workspace {
   /// The workspace of this thread's current scope, or null.
   [[nodiscard]] static Workspace* current();
 
-  /// Between cycles: grows to hold the largest so far.
+  /// Between cycles: grows to hold the largest so far, or throws.
   void learn();
 
   [[nodiscard]] Device device() const;

@@ -13,13 +13,15 @@ add_library(gradwire_blas INTERFACE)
 target_include_directories(gradwire_blas SYSTEM INTERFACE "${OPENBLAS_INCLUDE_DIR}" "${LAPACKE_INCLUDE_DIR}")
 target_link_libraries(gradwire_blas INTERFACE "${OPENBLAS_LIBRARY}" "${LAPACKE_LIBRARY}")
 if(GRADWIRE_HAS_CUDA)
-  target_link_libraries(gradwire_blas INTERFACE CUDA::cublas CUDA::cusolver)
+  target_link_libraries(gradwire_blas INTERFACE ${CMAKE_DL_LIBS})
 endif()
 
 gradwire_module(linalg
   SOURCES arguments.cpp elementwise.cpp engine.cpp gemm.cpp level1.cpp level2.cpp solvers.cpp
           cpu/blas.cpp cpu/kernels.cpp cpu/solver.cpp
-  CUDA_SOURCES cuda/blas.cpp cuda/kernels.cu cuda/solver.cpp
+  CUDA_SOURCES cuda/blas.cpp cuda/kernels.cu cuda/late.cpp cuda/solver.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire::memory)
 target_link_libraries(gradwire_linalg PRIVATE gradwire_blas)
+set_source_files_properties(cuda/late.cpp PROPERTIES
+  COMPILE_DEFINITIONS GRADWIRE_TOOLKIT_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")

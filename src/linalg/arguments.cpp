@@ -69,6 +69,7 @@ void Operand::require_apart_from(const Operand& other) const {
 
 Operand Arguments::check(const char* name, ConstMatrix matrix, std::optional<DType> dtype) {
   Operand operand = start(name, matrix.storage, matrix.rows, matrix.columns, dtype);
+  check_choice("layout", matrix.layout, Layout::column_major);
   const ConstMatrix lines = matrix.layout == Layout::row_major ? matrix : matrix.transposed();
   require_leading(operand, matrix.leading, std::max<std::int64_t>(1, lines.columns));
   place(operand, matrix.storage, {lines.rows, lines.columns}, matrix.leading);
@@ -86,6 +87,7 @@ Operand Arguments::check(const char* name, ConstVector vector, std::optional<DTy
 
 Operand Arguments::check(const char* name, ConstBanded matrix) {
   Operand operand = start(name, matrix.storage, matrix.rows, matrix.columns, {});
+  check_choice("layout", matrix.layout, Layout::column_major);
   if (matrix.below < 0 || matrix.above < 0) {
     operand.refuse(" cannot have ", matrix.below, " diagonals below and ", matrix.above, " above");
   }
@@ -100,6 +102,7 @@ Operand Arguments::check(const char* name, ConstBanded matrix) {
 
 Operand Arguments::check(const char* name, ConstPacked matrix) {
   Operand operand = start(name, matrix.storage, matrix.order, matrix.order, {});
+  check_choice("layout", matrix.layout, Layout::column_major);
   limit(operand, "an order", matrix.order);
   const std::int64_t size = matrix.order * (matrix.order + 1) / 2;
   limit(operand, "a span", size);

@@ -104,8 +104,12 @@ struct MapCall {
   Lines out;
 };
 
-/// How an element can stand to a value, as bits of a set.
-enum Relation : std::uint8_t { less = 1, equal = 2, greater = 4, unordered = 8 };
+/// The elements from `low` to `high`, or all others, and then NaN too. The bounds are of the elements' type.
+struct Interval {
+  double low = 0;
+  double high = 0;
+  bool outside = false;
+};
 
 /// a may be empty.
 struct FoldCall {
@@ -113,8 +117,7 @@ struct FoldCall {
 
   Kind kind;
   bool skip_nans = false;
-  unsigned relations = 0;  ///< To `value`, of the elements that are counted.
-  double value = 0;
+  Interval counted;
   DType dtype = DType::float32;
   Extent extent;
   Lines a;

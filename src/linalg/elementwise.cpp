@@ -35,16 +35,28 @@ void copy_transposed(Context& context, const char* routine, ConstMatrix a, Matri
   arguments.engine().copy(a.transposed(), out, {.conjugate = conjugate});
 }
 
-FoldCall counting(Comparison comparison, double value) {
-  using enum detail::Relation;
-  constexpr std::array<unsigned, 6> relations_of{
-      less, less | equal, equal, less | greater | unordered, greater | equal, greater};
-  const unsigned relations = relations_of[static_cast<std::size_t>(comparison)];
-  if (!std::isnan(value)) return {.kind = FoldCall::Kind::count, .relations = relations, .value = value};
-  // The elements that equal NaN are those that are unordered with 0.
-  const unsigned nans = (relations & equal) != 0 ? unordered : 0;
-  const unsigned numbers = (relations & unordered) != 0 ? less | equal | greater : 0;
-  return {.kind = FoldCall::Kind::count, .relations = nans | numbers, .value = 0};
+/// Each comparison is one interval, so a kernel needs only two tests for an element.
+template <class T>
+detail::Interval interval_of(Comparison comparison, T value) {
+  constexpr T inf = std::numeric_limits<T>::infinity();
+  constexpr detail::Interval nothing{inf, -inf};
+  const bool differs = comparison == Comparison::not_equal;
+  if (std::isnan(value)) {
+    if (comparison == Comparison::less || comparison == Comparison::greater) return nothing;
+    return {-inf, inf, !differs};
+  }
+  switch (comparison) {
+    case Comparison::less:
+      return value == -inf ? nothing : detail::Interval{-inf, std::nextafter(value, -inf)};
+    case Comparison::less_equal:
+      return {-inf, value};
+    case Comparison::greater_equal:
+      return {value, inf};
+    case Comparison::greater:
+      return value == inf ? nothing : detail::Interval{std::nextafter(value, inf), inf};
+    default:
+      return {value, value, differs};
+  }
 }
 
 }  // namespace
@@ -121,10 +133,8 @@ void reduce(Context& context, Reduction reduction, ConstMatrix a, View result, N
 
 double reduce(Context& context, Reduction reduction, ConstMatrix a, Nans nans) {
   detail::Engine& engine = detail::Engine::of(context);
-  Workspace::Scope scope(engine.workspace);
-  const View result = scope.allocate(DType::float64, 1).view();
-  reduce(context, reduction, a, result, nans);
-  return engine.read(result).real();
+  reduce(context, reduction, a, engine.answer<double>(), nans);
+  return engine.wait_for_answer<double>();
 }
 
 void count_if(Context& context, ConstMatrix a, Comparison comparison, double value, View result) {
@@ -132,16 +142,16 @@ void count_if(Context& context, ConstMatrix a, Comparison comparison, double val
   arguments.check_choice("comparison", comparison, Comparison::greater);
   const Operand input = arguments.check("a", a);
   arguments.check("result", result, DType::int64, 1).require_apart_from(input);
-  arguments.engine().fold(counting(comparison, value), a, result);
+  const detail::Interval counted = arguments.dtype() == DType::float32
+                                       ? interval_of(comparison, static_cast<float>(value))
+                                       : interval_of(comparison, value);
+  arguments.engine().fold({.kind = FoldCall::Kind::count, .counted = counted}, a, result);
 }
 
 std::int64_t count_if(Context& context, ConstMatrix a, Comparison comparison, double value) {
-  Workspace::Scope scope(detail::Engine::of(context).workspace);
-  const View result = scope.allocate(DType::int64, 1).view();
-  count_if(context, a, comparison, value, result);
-  std::int64_t count = 0;
-  detail::fetch(result, view_of(&count, 1, Device::cpu()), context.stream());
-  return count;
+  const detail::Engine& engine = detail::Engine::of(context);
+  count_if(context, a, comparison, value, engine.answer<std::int64_t>());
+  return engine.wait_for_answer<std::int64_t>();
 }
 
 void sum_columns(Context& context, ConstMatrix a, Matrix out) {

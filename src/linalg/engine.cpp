@@ -55,7 +55,8 @@ Engine::Engine(Device device, Stream stream)
       host_workspace(Device::cpu(), growing(), nullptr),
       blas(device.is_cuda() ? make_cuda_blas(device, stream) : make_cpu_blas()),
       solver(device.is_cuda() ? make_cuda_solver(device, stream) : make_cpu_solver()),
-      kernels(device.is_cuda() ? make_cuda_kernels(device, stream) : make_cpu_kernels()) {}
+      kernels(device.is_cuda() ? make_cuda_kernels(device, stream) : make_cpu_kernels()),
+      answer_(Buffer::on_host(device, DType::int64, 1)) {}
 
 Engine& Engine::of(Context& context) {
   if (!context.engine_) fail(ErrorCode::invalid_argument, "the context was moved from");

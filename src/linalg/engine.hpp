@@ -27,11 +27,25 @@ class Engine {
   /// Waits for one real or complex element.
   [[nodiscard]] Scalar read(ConstView element) const;
 
+  /// One T in host memory, which a kernel can write without a copy after it.
+  template <class T>
+  [[nodiscard]] View answer() const {
+    return view_of(static_cast<T*>(answer_.view().data), 1, workspace.device());
+  }
+  template <class T>
+  [[nodiscard]] T wait_for_answer() const {
+    synchronize(workspace.device(), workspace.stream());
+    return *answer<T>().template as<T>();
+  }
+
   Workspace workspace;
   Workspace host_workspace;
   std::unique_ptr<Blas> blas;
   std::unique_ptr<Solver> solver;
   std::unique_ptr<Kernels> kernels;
+
+ private:
+  Buffer answer_;
 };
 
 /// Copies to host memory, and waits.

@@ -32,6 +32,7 @@ class Level2 {
         call_{.routine = routine.code, .dtype = arguments_.dtype(), .triangle = triangle},
         scope_(arguments_.engine().workspace) {
     std::visit([&](auto view) { describe(view); }, a);
+    arguments_.check_choice("triangle", call_.triangle, Triangle::upper);
     call_.m = static_cast<int>(rows_);
     call_.n = static_cast<int>(columns_);
     if (layout_ == Layout::row_major) {
@@ -53,6 +54,7 @@ class Level2 {
 
   void triangular(Op op, Diagonal diagonal, Vector x) {
     require_one_triangle();
+    arguments_.check_choice("diagonal", diagonal, Diagonal::unit);
     check("x", x, rows_).require_apart_from(matrix_);
     const bool conjugate = use(op);
     if (x.size == 0) return;

@@ -82,6 +82,7 @@ Outcome eigensolve(Context& context, Triangle triangle, ConstMatrix a, Vector va
                           .vectors = vectors.has_value(),
                           .values = found.data});
   if (info > 0) return {Status::not_converged, info};
+  if (!is_finite(context, matrix_of(vector_of(found)))) return {Status::overflow};
   engine.copy(matrix_of(vector_of(found)), matrix_of(values));
   if (vectors) engine.copy(work, *vectors);
   synchronize(context.device(), context.stream());
@@ -109,8 +110,9 @@ Outcome getrf(Context& context, Matrix a, View pivots) {
                           .a = array_of(work),
                           .pivots = pivots.as<std::int64_t>()});
   if (by_rows) engine.copy(work, a);
-  synchronize(context.device(), context.stream());
-  return {info == 0 ? Status::success : Status::singular, info};
+  const bool finite = is_finite(context, a);
+  if (info > 0) return {Status::singular, info};
+  return {finite ? Status::success : Status::overflow};
 }
 
 void getrs(Context& context, Op op, ConstMatrix factors, ConstView pivots, Matrix b) {

@@ -145,3 +145,10 @@ def test_cuda_on_some_ranks_only_is_announced(gradwire):
     assert result.returncode == 0, result.stderr
     assert "no GPU for rank 1" in result.stderr
     assert "on cpu over mpi" in result.stdout
+
+
+def test_the_program_starts_without_cublas_and_cusolver(gradwire):
+    loaded = gradwire.run("--help", env={"LD_DEBUG": "files"}).stderr
+    assert "libopenblas" in loaded
+    assert "libcublas" not in loaded
+    assert "libcusolver" not in loaded

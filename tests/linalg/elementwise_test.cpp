@@ -208,6 +208,42 @@ TEST_P(Elementwise, MaxDoesNotDependOnMin) {
   EXPECT_EQ(reduce(context(), Reduction::max, row_of({-3, -1})), -1);
 }
 
+TEST_P(Elementwise, CountsAgreeWithTheOperatorsAtTheEdgesOfTheType) {
+  const std::vector<double> edges{-inf, -0x1.FFFFFEp127, -0x1p-149, -0.0, 0, 0x1p-149, 1, 1 + 0x1p-23, inf};
+  for (const DType dtype : real_types) {
+    const Matrix a = row_of(Values(edges.begin(), edges.end()), dtype);
+    for (const double value : edges) {
+      std::array<std::int64_t, 6> expected{};
+      std::array<std::int64_t, 6> found{};
+      for (int k = 0; k < 6; ++k) {
+        for (const double x : edges) {
+          expected[k] +=
+              std::array{x<value, x <= value, x == value, x != value, x >= value, x> value}[k] ? 1 : 0;
+        }
+        found[k] = count_if(context(), a, static_cast<Comparison>(k), value);
+      }
+      EXPECT_EQ(found, expected) << value;
+    }
+  }
+}
+
+TEST_P(Elementwise, ATransposeOfSeveralTilesLeavesThePadding) {
+  constexpr std::int64_t rows = 70;
+  constexpr std::int64_t columns = 131;
+  Values source(rows * (columns + 1));
+  std::iota(source.begin(), source.end(), 0.0);
+  Values expected(columns * (rows + 2), -1);
+  for (std::int64_t i = 0; i < rows; ++i) {
+    for (std::int64_t j = 0; j < columns; ++j)
+      expected[(j * (rows + 2)) + i] = source[(i * (columns + 1)) + j];
+  }
+  for (const DType dtype : {DType::float32, DType::float64, DType::complex64, DType::complex128}) {
+    const Matrix out{place(dtype, Values(expected.size(), -1)), columns, rows, Layout::row_major, rows + 2};
+    transpose(context(), Matrix{place(dtype, source), rows, columns, Layout::row_major, columns + 1}, out);
+    EXPECT_TRUE(values_of(out.storage) == expected) << name_of(dtype);
+  }
+}
+
 TEST_P(Elementwise, NanFollowsTheStatedRules) {
   for (const DType dtype : real_types) {
     for (std::size_t where = 0; where < 6; ++where) {
@@ -303,7 +339,8 @@ TEST(Kernels, TasksAndSharesCoverEachElementOnce) {
     const inner::Lines lines{values.data(), leading, 1};
     const inner::Map<float, inner::BinaryPack> map({.scalar = 1, .extent = extent, .a = lines, .out = lines},
                                                    {Binary::add});
-    for (std::int64_t task = map.tasks() - 1; task >= 0; --task) map(task);
+    for (std::int64_t task = map.tasks() - 1; task >= 0; --task)
+      extent.lines == 1 ? map(task) : map.run_in_tiles(task);
     double expected = 0;
     for (std::int64_t i = 0; i < std::ssize(values); ++i) {
       ASSERT_EQ(values[i], i % leading < extent.length ? 1 : 0) << i;

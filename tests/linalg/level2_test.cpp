@@ -270,6 +270,12 @@ TEST_P(Level2, BadArgumentsAreNamed) {
   const auto multiplying = [&](Op op, Scalar alpha, Vector x, Vector y) {
     return [=, this] { gemv(context(), op, alpha, wide, x, 0, y); };
   };
+  expect_refusal("layout 2 is unknown",
+                 [&] { gemv(context(), Op::none, 1, matrix_of(memory, 2, 3, Layout{2}), three, 0, two); });
+  expect_refusal("triangle 9 is unknown",
+                 [&] { trmv(context(), Triangle{9}, Op::none, Diagonal::unit, square, two); });
+  expect_refusal("diagonal 9 is unknown",
+                 [&] { trmv(context(), Triangle::lower, Op::none, Diagonal{9}, square, two); });
   expect_refusal("gemv: x must have size 3, not 2", multiplying(Op::none, 1, two, two));
   expect_refusal("gemv: y must have size 3, not 2", multiplying(Op::transpose, 1, two, two));
   expect_refusal("gemv: y must be float32, not complex64", multiplying(Op::none, 1, three, complex));

@@ -149,6 +149,15 @@ TEST_P(Solvers, ASingularMatrixIsAnOutcomeWithTheSameFactorsInBothLayouts) {
   }
 }
 
+TEST_P(Solvers, AResultBeyondTheTypeIsNoSuccess) {
+  const Matrix a = matrix_of(place(DType::float32, {3e38, 3e38, -3e38, 3e38}), 2, 2);
+  EXPECT_EQ(getrf(context(), a, place(DType::int64, {0, 0})), Outcome{Status::overflow});
+  const Matrix symmetric = matrix_of(place(DType::float32, Values(4, 3e38)), 2, 2);
+  const Vector values = vector_of(place(DType::float32, {7, 7}));
+  EXPECT_FALSE(syev(context(), Triangle::lower, symmetric, values).ok());
+  EXPECT_EQ(values_of(values.storage), (Values{7, 7}));
+}
+
 TEST_P(Solvers, InfAndNanAreAnOutcomeAndChangeNothing) {
   const View pivots = place(DType::int64, {0, 0, 0});
   const Vector values = vector_of(place(DType::float32, {7, 7, 7}));

@@ -1,11 +1,13 @@
 // How workspaces size themselves, and which is current. The configurations are those of ND4J's tests, with
 // its 8-byte rounding replaced by ours.
 
+#include <deque>
 #include <thread>
 
 #include "gradwire/workspace.hpp"
 #include "support/devices.hpp"
 #include "support/heap_counter.hpp"
+#include "support/stall.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -38,6 +40,7 @@ TEST_P(Policies, TheCapacityFollowsTheOptions) {
       {{}, {0, 0, 3328, 3328}},
       {{.overallocation = 0}, {0, 0, 2560, 2560}},
       {{.min_bytes = 4000}, {0, 0, 4096, 4096}},
+      {{.min_bytes = 4000, .learning = Learning::never}, {4096, 4096, 4096, 4096}},
       {{.max_bytes = 3000}, {0, 0, 2816, 2816}},
       {{.initial_bytes = 1000}, {1536, 1536, 1536, 1536}},
       {{.initial_bytes = 81920, .overallocation = 0.1, .learning = Learning::never},
@@ -79,20 +82,26 @@ TEST_P(Policies, AfterLearningALoopAllocatesNothing) {
 }
 
 TEST_P(Policies, InnerScopesGiveBackTheirSpillsAndCountOnce) {
-  Workspace workspace(device(), {.overallocation = 0}, stream());
-  {
-    Workspace::Scope outer(workspace);
-    static_cast<void>(outer.allocate(DType::uint8, 1));
-    for (int turn = 0; turn < 3; ++turn) EXPECT_EQ(cycle(workspace, {512}).spilled, 768);
+  for (const auto reset : {Options::Reset::scope, Options::Reset::cyclic}) {
+    Workspace workspace(device(), {.overallocation = 0, .reset = reset}, stream());
+    {
+      Workspace::Scope outer(workspace);
+      static_cast<void>(outer.allocate(DType::uint8, 1));
+      for (int turn = 0; turn < 3; ++turn) EXPECT_EQ(cycle(workspace, {512}).spilled, 768);
+    }
+    EXPECT_EQ(workspace.stats().capacity, reset == Options::Reset::scope ? 768 : 1024);
   }
-  EXPECT_EQ(workspace.stats().capacity, 768);
 }
 
-TEST_P(Policies, AFailureToGrowIsThrownByTheNextScope) {
+TEST_P(Policies, OneThatCannotGrowCountsThatAndGoesOnSpilling) {
   Workspace workspace(device(), {.min_bytes = std::size_t{1} << 51}, stream());
-  cycle(workspace, {1});
-  EXPECT_THAT([&] { cycle(workspace, {1}); }, fails_with(ErrorCode::out_of_memory, "2251799813685248"));
-  EXPECT_EQ(cycle(workspace, {1}).spilled, 256);
+  for (int turn = 0; turn < 3; ++turn) EXPECT_EQ(cycle(workspace, {1}).spilled, 256);
+  cycle(workspace, {});
+  EXPECT_EQ(workspace.stats().failed_growths, 3);
+
+  Workspace asked(device(), {.min_bytes = std::size_t{1} << 51, .learning = Learning::over_time}, stream());
+  cycle(asked, {1});
+  EXPECT_THAT([&] { asked.learn(); }, fails_with(ErrorCode::out_of_memory, "2251799813685248"));
 }
 
 TEST_P(Policies, ACyclicOneFollowsALongerTimeSeries) {
@@ -133,6 +142,9 @@ TEST(WorkspaceOptions, ContradictionsAreRefused) {
   const std::vector<std::pair<Options, const char*>> cases{
       {{.initial_bytes = SIZE_MAX}, "cannot hold"},
       {{.initial_bytes = 1024, .max_bytes = 512}, "max_bytes"},
+      {{.initial_bytes = 1000, .max_bytes = 1000}, "max_bytes"},
+      {{.initial_bytes = 512, .max_bytes = 512, .overallocation = 1, .reset = Options::Reset::cyclic},
+       "each block"},
       {{.max_bytes = 100}, "256 bytes"},
       {{.overallocation = std::nan("")}, "overallocation"},
       {{.reset = Options::Reset::cyclic}, "spare blocks"},
@@ -153,7 +165,7 @@ Options named(const char* name) { return {.name = name, .initial_bytes = 4096}; 
 TEST_P(NamedWorkspaces, NestBorrowAndScopeOut) {
   Workspace first(device(), named("first"), stream());
   Workspace second(device(), named("second"), stream());
-  const auto five_floats = [] { return Scratch::make(device(), DType::float32, 5); };
+  const auto five_floats = [&] { return Scratch::make(device(), DType::float32, 5, stream()); };
   const auto offsets = [&] { return std::array{first.stats().offset, second.stats().offset}; };
   EXPECT_THAT([&] { const Workspace::Borrow borrow(first); }, fails_with(invalid, "no open scope"));
 
@@ -206,41 +218,62 @@ TEST_P(NamedWorkspaces, BelongToOneThread) {
 }
 
 TEST_P(NamedWorkspaces, CopiesOutlastTheirScope) {
-  const Buffer values = upload<float>({1, 2}, device());
+  const Buffer values = upload<float>({1, 2, 3, 4, 5, 6, 7}, device());
   const OwnedStream other_stream(device());
   Workspace parent(device(), named("parent"), other_stream.get());
   Workspace child(device(), named("child"), stream());
-  Workspace on_host(device(), {.location = Options::Location::host}, stream());
-  const auto filled = [&](Workspace::Scope& scope) {
-    const Scratch scratch = scope.allocate(DType::float32, 2);
-    copy(values.view(), scratch.view(), stream());
+  Workspace on_host(device(), {.initial_bytes = 256, .location = Options::Location::host}, stream());
+  std::deque<Stall> stalls;
+  std::int64_t last = 0;
+  // Each gets a value of its own, which arrives late.
+  const auto filled = [&](const Scratch& scratch) {
+    stalls.emplace_back(device(), Seconds(0.02), stream());
+    copy(values.view().slice(last++, 1), scratch.view(), stream());
     return scratch;
   };
+  const auto in = [&](Workspace::Scope& scope) { return filled(scope.allocate(DType::float32, 1)); };
+  const auto ordinary = [&] {
+    const Workspace::ScopeOut out;
+    return filled(Scratch::make(device(), DType::float32, 1, stream()));
+  };
   std::vector<Scratch> copies;
-  Buffer detached;
+  std::vector<Buffer> detached;
   {
     Workspace::Scope alone(child);
-    copies.push_back(filled(alone).to_parent());
+    detached.push_back(in(alone).detach());
+    detached.push_back(ordinary().detach());
+    copies.push_back(in(alone).to_parent());
   }
   const Workspace::Scope host_scope(on_host);
   const Workspace::Scope outer(parent);
+  copies.push_back(ordinary().to(parent));
   {
     Workspace::Scope inner(child);
-    const Scratch scratch = filled(inner);
-    detached = scratch.detach();
-    copies.push_back(scratch.to_parent());
-    copies.push_back(scratch.to(on_host));
-    EXPECT_EQ(parent.stats().offset, 256);
-  }
-  {
-    Workspace::Scope same_workspace(parent, stream());
-    copies.push_back(filled(same_workspace).to_parent());
+    copies.push_back(in(inner).to(on_host));
+    copies.push_back(in(inner).to_parent());
+    EXPECT_EQ(parent.stats().offset, 512);
   }
   cycle(child, {1024});
+  {
+    Workspace::Scope same_workspace(parent, stream());
+    copies.push_back(in(same_workspace).to_parent());
+  }
   cycle(parent, {1024});
-  EXPECT_THAT(download(detached.view(), stream()), ElementsAre(1, 2));
-  for (const Scratch& copy : copies)
-    EXPECT_THAT(download(copy.view(), other_stream.get()), ElementsAre(1, 2));
+  float expected = 0;
+  for (const Buffer& copy : detached) EXPECT_THAT(download(copy.view(), stream()), ElementsAre(++expected));
+  for (const Scratch& copy : copies) {
+    EXPECT_THAT(download(copy.view(), other_stream.get()), ElementsAre(++expected));
+  }
+}
+
+TEST_P(NamedWorkspaces, TheCurrentOneRefusesAnotherDeviceOrStream) {
+  Workspace workspace(device(), named("current"), stream());
+  const Workspace::Scope scope(workspace);
+  EXPECT_THAT([&] { return Scratch::make(Device::cuda(7), DType::uint8, 1, stream()); },
+              fails_with(invalid, "not on cuda:7"));
+  if (!device().is_cuda()) return;
+  EXPECT_THAT([&] { return Scratch::make(device(), DType::uint8, 1, nullptr); },
+              fails_with(invalid, "another stream"));
 }
 
 GRADWIRE_ON_ALL_DEVICES(Policies);

@@ -115,6 +115,25 @@ TEST_P(Workspaces, AScopeOnAnotherStreamWaitsForTheLastOnesWork) {
   EXPECT_THAT(download<std::int32_t>(received.view(), stream()), ElementsAre(1, 2));
 }
 
+TEST_P(Workspaces, AnOuterScopeWaitsForTheInnerStreamThatHadItsMemory) {
+  const Buffer source = upload<std::int32_t>({1, 2}, device());
+  const Buffer received = Buffer::zeros(device(), DType::int32, 2);
+  const OwnedStream sender(device());
+  Workspace workspace(device(), Options::fixed(256), stream());
+  std::optional<Stall> stall;
+  Workspace::Scope outer(workspace);
+  const Workspace::Scope middle(workspace, sender.get());
+  {
+    Workspace::Scope inner(workspace);
+    const Scratch message = inner.allocate(DType::int32, 2);
+    copy(source.view(), message.view(), sender.get());
+    stall.emplace(device(), Seconds(0.05), sender.get());
+    copy(message.view(), received.view(), sender.get());
+  }
+  zero(outer.allocate(DType::int32, 2).view(), stream());
+  EXPECT_THAT(download<std::int32_t>(received.view(), sender.get()), ElementsAre(1, 2));
+}
+
 TEST_P(Workspaces, TheHostDoesNotOverwriteWhatTheDeviceStillReads) {
   for (const double spare_blocks : {0, 1}) {
     const Buffer received = Buffer::zeros(device(), DType::int32, 8);

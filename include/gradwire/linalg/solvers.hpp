@@ -13,6 +13,7 @@ struct [[nodiscard]] Outcome {
     not_finite,     ///< The input holds inf or NaN. Nothing was changed.
     singular,       ///< The factors are complete, but U(info, info), counted from 1, is the first exact zero.
     not_converged,  ///< Nothing was changed. `info` is the library's.
+    overflow,       ///< The factors hold inf or NaN, or an eigenvalue would; syev then changed nothing.
   };
 
   Status status = Status::success;

@@ -5,9 +5,9 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "core/cuda/overlap.cuh"
 #include "encode/backend.hpp"
 #include "encode/cuda/batch.cuh"
-#include "encode/cuda/overlap.cuh"
 #include "encode/cuda/sum_lists.cuh"
 
 namespace gradwire::native::gpu {
@@ -258,7 +258,8 @@ __device__ inline void prefetch_ahead(const CodecMemory& memory, const Messages&
   const std::int64_t words =
       min(std::int64_t{4} * blocks * messages.groups_per_tile, memory.message_words - first);
   if (words > 0)
-    prefetch(messages.words + (index * memory.message_words) + first, static_cast<int>(4 * words));
+    gradwire::gpu::prefetch(messages.words + (index * memory.message_words) + first,
+                            static_cast<int>(4 * words));
 }
 
 /// Launched with one block even if there are no tiles, so that headers are always checked.
@@ -273,8 +274,8 @@ __global__ void __launch_bounds__(decode_threads)
 #pragma unroll
   for (int index = 0; index < tile_elements / 4; index += decode_threads)
     sum_groups[index + threadIdx.x] = {};
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  gradwire::gpu::wait_for_previous_kernel();
+  gradwire::gpu::let_next_kernel_start();
   prefetch_ahead(memory, messages, number);
   messages.scale *= read(memory.loss_scale).factor;
   const HeaderFindings findings = check_headers(memory, messages);

@@ -4,9 +4,9 @@
 // a tile that finds the stash full, or expects to be deferred, waits for the sizes of the tiles before it and
 // settles itself.
 
+#include "core/cuda/overlap.cuh"
 #include "encode/backend.hpp"
 #include "encode/cuda/batch.cuh"
-#include "encode/cuda/overlap.cuh"
 #include "encode/cuda/pack_tile.cuh"
 #include "encode/cuda/size_counters.cuh"
 
@@ -93,11 +93,11 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
   const int turn = number - segment.tiles_before;
   if (threadIdx.x == 0 && static_cast<int>(blockIdx.x) < prefetching) {
     const TileMemory likely = locate(memory, batch, segment, turn);
-    prefetch(likely.gradient, likely.elements * (likely.dtype == DType::float32 ? 4 : 2));
-    prefetch(likely.residual, likely.elements * 4);
+    gradwire::gpu::prefetch(likely.gradient, likely.elements * (likely.dtype == DType::float32 ? 4 : 2));
+    gradwire::gpu::prefetch(likely.residual, likely.elements * 4);
   }
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  gradwire::gpu::wait_for_previous_kernel();
+  gradwire::gpu::let_next_kernel_start();
   const Plan plan = memory.states[index].plan;
   const TileMemory at = locate(memory, batch, segment, segment.tile_in_turn(plan.first_tile, turn));
 

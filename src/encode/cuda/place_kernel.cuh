@@ -3,9 +3,9 @@
 // The last launch of a step: a warp for each tile moves it from the stash to its place, and fills the
 // directory.
 
+#include "core/cuda/overlap.cuh"
 #include "encode/backend.hpp"
 #include "encode/cuda/batch.cuh"
-#include "encode/cuda/overlap.cuh"
 #include "encode/cuda/size_counters.cuh"
 #include "encode/cuda/sum_lists.cuh"
 
@@ -60,8 +60,8 @@ __global__ void __launch_bounds__(32 * place_warps)
   const int number = first_tile + min((static_cast<int>(blockIdx.x) * place_warps) + warp_index(), tiles);
   const int index = memory.segment_of_tile[min(number, first_tile + tiles - 1)];
   const Segment segment = memory.segments[index];
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  gradwire::gpu::wait_for_previous_kernel();
+  gradwire::gpu::let_next_kernel_start();
   if (number == first_tile + tiles || segment.raw()) return;
 
   SegmentState& state = memory.states[segment.state];

@@ -3,9 +3,9 @@
 // The first launch of a step: a few blocks sample each segment, and the last of them plans its step, while
 // further blocks clear the message and the size counters.
 
+#include "core/cuda/overlap.cuh"
 #include "encode/backend.hpp"
 #include "encode/cuda/batch.cuh"
-#include "encode/cuda/overlap.cuh"
 #include "encode/cuda/warp.cuh"
 
 namespace gradwire::native::gpu {
@@ -193,8 +193,8 @@ __global__ void __launch_bounds__(plan_threads)
   const auto block = static_cast<int>(blockIdx.x);
   const int samplers = batch.segments * sampling.shares;
   if (block >= samplers) {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    gradwire::gpu::wait_for_previous_kernel();
+    gradwire::gpu::let_next_kernel_start();
     clear(memory, clearing, block - samplers, static_cast<int>(gridDim.x) - samplers);
     return;
   }
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(plan_threads)
   __shared__ Sample sample;
   for (auto word = static_cast<int>(threadIdx.x); word < sample_words; word += plan_threads)
     reinterpret_cast<Word*>(&sample)[word] = 0;
-  wait_for_previous_kernel();
+  gradwire::gpu::wait_for_previous_kernel();
   const int shares = segment.tiles >= Sampling::pooled_tiles ? sampling.shares : 1;
   if (segment.raw() || share >= shares) return;
 
@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(plan_threads)
                 segment, state, memory.method.decay, inverse_scale, share, shares, sample);
   });
   __syncthreads();
-  let_next_kernel_start();
+  gradwire::gpu::let_next_kernel_start();
   if (shares > 1 && !pool_sample(sample, sampling.pool_of(segment), shares)) return;
   make_cumulative(sample);
   if (warp_index() > 0) return;

@@ -8,40 +8,51 @@ namespace {
 // What NVIDIA recommends for Hopper, and more than older GPUs need.
 constexpr std::int64_t cublas_scratch_bytes = std::int64_t{32} << 20;
 
+/// The header overloads this one, so its signature is spelled out.
+using GemmEx =
+    Late<CudaLibrary::cublas, "cublasGemmEx",
+         cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int, const void*,
+                        const void*, cudaDataType, int, const void*, cudaDataType, int, const void*, void*,
+                        cudaDataType, int, cublasComputeType_t, cublasGemmAlgo_t)>;
+
+#define FAMILY(s, d, c, z) \
+  Family(GRADWIRE_CUBLAS(s), GRADWIRE_CUBLAS(d), GRADWIRE_CUBLAS(c), GRADWIRE_CUBLAS(z))
+
 class Cublas final : public Blas {
  public:
-  static constexpr Family axpy{cublasSaxpy, cublasDaxpy, cublasCaxpy, cublasZaxpy};
-  static constexpr Family dotu{cublasSdot, cublasDdot, cublasCdotu, cublasZdotu};
-  static constexpr Family dotc{cublasSdot, cublasDdot, cublasCdotc, cublasZdotc};
-  static constexpr Family nrm2{cublasSnrm2, cublasDnrm2, cublasScnrm2, cublasDznrm2};
-  static constexpr Family gemv{cublasSgemv, cublasDgemv, cublasCgemv, cublasZgemv};
-  static constexpr Family gbmv{cublasSgbmv, cublasDgbmv, cublasCgbmv, cublasZgbmv};
-  static constexpr Family hemv{cublasSsymv, cublasDsymv, cublasChemv, cublasZhemv};
-  static constexpr Family hbmv{cublasSsbmv, cublasDsbmv, cublasChbmv, cublasZhbmv};
-  static constexpr Family hpmv{cublasSspmv, cublasDspmv, cublasChpmv, cublasZhpmv};
-  static constexpr Family trmv{cublasStrmv, cublasDtrmv, cublasCtrmv, cublasZtrmv};
-  static constexpr Family tbmv{cublasStbmv, cublasDtbmv, cublasCtbmv, cublasZtbmv};
-  static constexpr Family tpmv{cublasStpmv, cublasDtpmv, cublasCtpmv, cublasZtpmv};
-  static constexpr Family trsv{cublasStrsv, cublasDtrsv, cublasCtrsv, cublasZtrsv};
-  static constexpr Family tbsv{cublasStbsv, cublasDtbsv, cublasCtbsv, cublasZtbsv};
-  static constexpr Family tpsv{cublasStpsv, cublasDtpsv, cublasCtpsv, cublasZtpsv};
-  static constexpr Family geru{cublasSger, cublasDger, cublasCgeru, cublasZgeru};
-  static constexpr Family her{cublasSsyr, cublasDsyr, cublasCher, cublasZher};
-  static constexpr Family hpr{cublasSspr, cublasDspr, cublasChpr, cublasZhpr};
-  static constexpr Family her2{cublasSsyr2, cublasDsyr2, cublasCher2, cublasZher2};
-  static constexpr Family hpr2{cublasSspr2, cublasDspr2, cublasChpr2, cublasZhpr2};
-  static constexpr Family gemm{cublasSgemm, cublasDgemm, cublasCgemm, cublasZgemm};
+  static constexpr auto axpy = FAMILY(cublasSaxpy, cublasDaxpy, cublasCaxpy, cublasZaxpy);
+  static constexpr auto dotu = FAMILY(cublasSdot, cublasDdot, cublasCdotu, cublasZdotu);
+  static constexpr auto dotc = FAMILY(cublasSdot, cublasDdot, cublasCdotc, cublasZdotc);
+  static constexpr auto nrm2 = FAMILY(cublasSnrm2, cublasDnrm2, cublasScnrm2, cublasDznrm2);
+  static constexpr auto gemv = FAMILY(cublasSgemv, cublasDgemv, cublasCgemv, cublasZgemv);
+  static constexpr auto gbmv = FAMILY(cublasSgbmv, cublasDgbmv, cublasCgbmv, cublasZgbmv);
+  static constexpr auto hemv = FAMILY(cublasSsymv, cublasDsymv, cublasChemv, cublasZhemv);
+  static constexpr auto hbmv = FAMILY(cublasSsbmv, cublasDsbmv, cublasChbmv, cublasZhbmv);
+  static constexpr auto hpmv = FAMILY(cublasSspmv, cublasDspmv, cublasChpmv, cublasZhpmv);
+  static constexpr auto trmv = FAMILY(cublasStrmv, cublasDtrmv, cublasCtrmv, cublasZtrmv);
+  static constexpr auto tbmv = FAMILY(cublasStbmv, cublasDtbmv, cublasCtbmv, cublasZtbmv);
+  static constexpr auto tpmv = FAMILY(cublasStpmv, cublasDtpmv, cublasCtpmv, cublasZtpmv);
+  static constexpr auto trsv = FAMILY(cublasStrsv, cublasDtrsv, cublasCtrsv, cublasZtrsv);
+  static constexpr auto tbsv = FAMILY(cublasStbsv, cublasDtbsv, cublasCtbsv, cublasZtbsv);
+  static constexpr auto tpsv = FAMILY(cublasStpsv, cublasDtpsv, cublasCtpsv, cublasZtpsv);
+  static constexpr auto geru = FAMILY(cublasSger, cublasDger, cublasCgeru, cublasZgeru);
+  static constexpr auto her = FAMILY(cublasSsyr, cublasDsyr, cublasCher, cublasZher);
+  static constexpr auto hpr = FAMILY(cublasSspr, cublasDspr, cublasChpr, cublasZhpr);
+  static constexpr auto her2 = FAMILY(cublasSsyr2, cublasDsyr2, cublasCher2, cublasZher2);
+  static constexpr auto hpr2 = FAMILY(cublasSspr2, cublasDspr2, cublasChpr2, cublasZhpr2);
+  static constexpr auto gemm = FAMILY(cublasSgemm, cublasDgemm, cublasCgemm, cublasZgemm);
 
   Cublas(Device device, Stream stream)
       : device_(device), scratch_(device, DType::uint8, cublas_scratch_bytes), handle_(nullptr, {device}) {
     const gpu::DeviceScope scope(device);
     cublasHandle_t handle = nullptr;
-    check(cublasCreate(&handle), "cublasCreate");
+    check(GRADWIRE_CUBLAS(cublasCreate)(&handle), "cublasCreate");
     handle_.reset(handle);
-    check(cublasSetMathMode(handle, CUBLAS_DEFAULT_MATH), "cublasSetMathMode");
+    check(GRADWIRE_CUBLAS(cublasSetMathMode)(handle, CUBLAS_DEFAULT_MATH), "cublasSetMathMode");
     // In this order: setting the stream resets the workspace.
-    check(cublasSetStream(handle, stream), "cublasSetStream");
-    check(cublasSetWorkspace(handle, scratch_.view().data, scratch_.view().bytes()), "cublasSetWorkspace");
+    check(GRADWIRE_CUBLAS(cublasSetStream)(handle, stream), "cublasSetStream");
+    check(GRADWIRE_CUBLAS(cublasSetWorkspace)(handle, scratch_.view().data, scratch_.view().bytes()),
+          "cublasSetWorkspace");
   }
 
   static cublasOperation_t code(Op op) { return cuda_code(op); }
@@ -60,9 +71,11 @@ class Cublas final : public Blas {
 
   /// With the result in device memory, cuBLAS does not wait. Other routines get their scalars from the host.
   void reduce(auto function, Address result, const auto&... arguments) const {
-    check(cublasSetPointerMode(handle_.get(), CUBLAS_POINTER_MODE_DEVICE), "cublasSetPointerMode");
+    check(GRADWIRE_CUBLAS(cublasSetPointerMode)(handle_.get(), CUBLAS_POINTER_MODE_DEVICE),
+          "cublasSetPointerMode");
     const cublasStatus_t status = function(handle_.get(), arguments..., result);
-    check(cublasSetPointerMode(handle_.get(), CUBLAS_POINTER_MODE_HOST), "cublasSetPointerMode");
+    check(GRADWIRE_CUBLAS(cublasSetPointerMode)(handle_.get(), CUBLAS_POINTER_MODE_HOST),
+          "cublasSetPointerMode");
     check(status, "a cuBLAS routine");
   }
 
@@ -81,7 +94,7 @@ class Cublas final : public Blas {
     const auto beta = static_cast<float>(call.beta.real());
     const cudaDataType inputs = cuda_code(call.dtype);
     check(
-        cublasGemmEx(handle_.get(), code(call.op), code(call.op_b), call.m, call.n, call.k, &alpha,
+        GemmEx::call(handle_.get(), code(call.op), code(call.op_b), call.m, call.n, call.k, &alpha,
                      call.a.data, inputs, call.a.step, call.b.data, inputs, call.b.step, &beta,
                      Address{call.c.data}, CUDA_R_32F, call.c.step, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
         "cublasGemmEx");
@@ -89,7 +102,7 @@ class Cublas final : public Blas {
 
   Device device_;
   Buffer scratch_;
-  Handle<cublasContext, cublasDestroy> handle_;
+  Handle<cublasContext, GRADWIRE_CUBLAS(cublasDestroy)> handle_;
 };
 
 }  // namespace

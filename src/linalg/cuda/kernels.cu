@@ -6,8 +6,10 @@
 #include <cub/block/block_reduce.cuh>
 
 #include "core/cuda/launch.cuh"
+#include "core/cuda/overlap.cuh"
 #include "core/fail.hpp"
 #include "gradwire/buffer.hpp"
+#include "linalg/cuda/transpose.cuh"
 #include "linalg/kernels/fold.hpp"
 #include "linalg/kernels/map.hpp"
 
@@ -17,6 +19,7 @@ namespace {
 // With four packs a thread, a multiprocessor has 64 KiB of loads in flight.
 constexpr int fold_threads = 512;
 constexpr int fold_blocks_per_multiprocessor = 2;
+constexpr int tiles_threads = 256;
 
 template <class AnyFold>
 struct Join {
@@ -32,6 +35,8 @@ __global__ void __launch_bounds__(fold_threads, fold_blocks_per_multiprocessor)
   __shared__ typename BlockReduce::TempStorage storage;
   __shared__ bool is_last;
 
+  gpu::wait_for_previous_kernel();
+  gpu::let_next_kernel_start();
   const double mine = fold.share((std::int64_t{blockIdx.x} * fold_threads) + threadIdx.x,
                                  std::int64_t{gridDim.x} * fold_threads);
   const double of_block = BlockReduce(storage).Reduce(mine, Join<AnyFold>{});
@@ -51,6 +56,15 @@ __global__ void __launch_bounds__(fold_threads, fold_blocks_per_multiprocessor)
   }
   total = BlockReduce(storage).Reduce(total, Join<AnyFold>{});
   if (threadIdx.x == 0) fold.finish(total);
+}
+
+/// For operands with gaps or of mixed layouts, where it is up to 12% faster than Thrust's loop.
+template <class AnyMap>
+__global__ void __launch_bounds__(tiles_threads) tiles_kernel(const AnyMap map, std::int64_t tasks) {
+  gpu::wait_for_previous_kernel();
+  gpu::let_next_kernel_start();
+  const std::int64_t task = (std::int64_t{blockIdx.x} * tiles_threads) + threadIdx.x;
+  if (task < tasks) map.run_in_tiles(task);
 }
 
 template <class T>
@@ -73,10 +87,24 @@ class CudaKernels final : public Kernels {
       : device_(device), stream_(stream), ended_(Buffer::zeros(device, DType::uint32, 1)) {
     gpu::check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device.index),
                "cudaDeviceGetAttribute");
+    const gpu::DeviceScope scope(device);
+    can_overlap_ = gpu::preload(fold_kernel<Fold<float, FoldCall::Kind::sum>>).ptxVersion >= 90;
   }
 
   void map(const MapCall& call) override {
-    with_map(call, [&](const auto& map) { for_each_index(map.tasks(), map); });
+    const gpu::DeviceScope device(device_);
+    if (is_plain_transpose(call)) {
+      queue_transpose(call, stream_, can_overlap_);
+      return;
+    }
+    with_map(call, [&](auto map) {
+      if (call.extent.lines == 1) return for_each_index(map.tasks(), map);
+      gpu::launch(tiles_kernel<decltype(map)>,
+                  {.blocks = (map.tasks() + tiles_threads - 1) / tiles_threads,
+                   .threads = tiles_threads,
+                   .overlaps = can_overlap_},
+                  stream_, map, map.tasks());
+    });
   }
 
   void fold(const FoldCall& call, Workspace& workspace) override {
@@ -87,8 +115,10 @@ class CudaKernels final : public Kernels {
     with_fold(call, [&](auto fold) {
       using AnyFold = decltype(fold);
       const std::int64_t blocks = (fold.packs() / (fold_threads * AnyFold::packs_in_flight)) + 1;
-      gpu::launch(fold_kernel<AnyFold>, {std::min(blocks, most_blocks), fold_threads}, stream_, fold,
-                  totals.as<double>(), ended_.view().as<unsigned>());
+      gpu::launch(
+          fold_kernel<AnyFold>,
+          {.blocks = std::min(blocks, most_blocks), .threads = fold_threads, .overlaps = can_overlap_},
+          stream_, fold, totals.as<double>(), ended_.view().as<unsigned>());
     });
   }
 
@@ -117,6 +147,7 @@ class CudaKernels final : public Kernels {
   Stream stream_;
   Buffer ended_;
   int multiprocessors_ = 0;
+  bool can_overlap_ = false;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "core/cuda/runtime.hpp"
 #include "core/fail.hpp"
 #include "gradwire/linalg/context.hpp"
+#include "linalg/cuda/late.hpp"
 
 // What the users of cuBLAS and cuSOLVER share.
 namespace gradwire::linalg::detail {
@@ -15,7 +16,7 @@ namespace gradwire::linalg::detail {
 inline void check(cublasStatus_t status, const char* what) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   fail(status == CUBLAS_STATUS_ALLOC_FAILED ? ErrorCode::out_of_memory : ErrorCode::device, what,
-       " failed: ", cublasGetStatusString(status));
+       " failed: ", GRADWIRE_CUBLAS(cublasGetStatusString)(status));
 }
 
 inline void check(cusolverStatus_t status, const char* what) {

@@ -57,11 +57,11 @@ class Cusolver final : public Solver {
   /// Not before the first solve: a handle takes time and memory that most contexts never need.
   void open() {
     cusolverDnHandle_t handle = nullptr;
-    check(cusolverDnCreate(&handle), "cusolverDnCreate");
+    check(GRADWIRE_CUSOLVER(cusolverDnCreate)(&handle), "cusolverDnCreate");
     handle_.reset(handle);
-    check(cusolverDnSetStream(handle, stream_), "cusolverDnSetStream");
+    check(GRADWIRE_CUSOLVER(cusolverDnSetStream)(handle, stream_), "cusolverDnSetStream");
     cusolverDnParams_t params = nullptr;
-    check(cusolverDnCreateParams(&params), "cusolverDnCreateParams");
+    check(GRADWIRE_CUSOLVER(cusolverDnCreateParams)(&params), "cusolverDnCreateParams");
     params_.reset(params);
   }
 
@@ -75,16 +75,17 @@ class Cusolver final : public Solver {
       scratch.run(
           "cusolverDnXgetrf",
           [&](auto... sizes) {
-            return cusolverDnXgetrf_bufferSize(handle, params, call.rows, call.columns, type, a, lda, type,
-                                               sizes...);
+            return GRADWIRE_CUSOLVER(cusolverDnXgetrf_bufferSize)(handle, params, call.rows, call.columns,
+                                                                  type, a, lda, type, sizes...);
           },
           [&](auto... buffers) {
-            return cusolverDnXgetrf(handle, params, call.rows, call.columns, type, a, lda,
-                                    Address{call.pivots}, type, buffers...);
+            return GRADWIRE_CUSOLVER(cusolverDnXgetrf)(handle, params, call.rows, call.columns, type, a, lda,
+                                                       Address{call.pivots}, type, buffers...);
           });
     } else if (call.routine == SolverRoutine::getrs) {
-      check(cusolverDnXgetrs(handle, params, cuda_code(call.op), call.rows, call.right_sides, type, a, lda,
-                             call.pivots, type, Address{call.b.data}, call.b.step, scratch.info().as<int>()),
+      check(GRADWIRE_CUSOLVER(cusolverDnXgetrs)(handle, params, cuda_code(call.op), call.rows,
+                                                call.right_sides, type, a, lda, call.pivots, type,
+                                                Address{call.b.data}, call.b.step, scratch.info().as<int>()),
             "cusolverDnXgetrs");
     } else {
       const cusolverEigMode_t mode = call.vectors ? CUSOLVER_EIG_MODE_VECTOR : CUSOLVER_EIG_MODE_NOVECTOR;
@@ -94,15 +95,15 @@ class Cusolver final : public Solver {
                           cuda_code(real_type_of(call.dtype)), call.values, type, rest...);
         };
       };
-      scratch.run("cusolverDnXsyevd", with_problem(cusolverDnXsyevd_bufferSize),
-                  with_problem(cusolverDnXsyevd));
+      scratch.run("cusolverDnXsyevd", with_problem(GRADWIRE_CUSOLVER(cusolverDnXsyevd_bufferSize)),
+                  with_problem(GRADWIRE_CUSOLVER(cusolverDnXsyevd)));
     }
   }
 
   Device device_;
   Stream stream_;
-  Handle<cusolverDnContext, cusolverDnDestroy> handle_;
-  Handle<cusolverDnParams, cusolverDnDestroyParams> params_;
+  Handle<cusolverDnContext, GRADWIRE_CUSOLVER(cusolverDnDestroy)> handle_;
+  Handle<cusolverDnParams, GRADWIRE_CUSOLVER(cusolverDnDestroyParams)> params_;
 };
 
 }  // namespace

@@ -28,8 +28,9 @@ class Fold {
         result_(call.result.data),
         result_type_(call.result.dtype),
         skip_nans_(call.skip_nans),
-        relations_(call.relations),
-        value_(static_cast<T>(call.value)) {}
+        outside_(call.counted.outside),
+        low_(static_cast<T>(call.counted.low)),
+        high_(static_cast<T>(call.counted.high)) {}
 
   [[nodiscard]] std::int64_t packs() const { return extent_.lines * packs_in<T>(extent_.length); }
 
@@ -40,31 +41,19 @@ class Fold {
 
   /// The total of every `shares`-th pack, from pack `first` on.
   [[nodiscard]] GRADWIRE_HD double share(std::int64_t first, std::int64_t shares) const {
+    if (plain_packs_ == 0) return share_of_lines(first, shares);
     double total = identity;
-    std::int64_t pack = first;
-    for (; pack + ((packs_in_flight - 1) * shares) < plain_packs_; pack += packs_in_flight * shares) {
-      Pack<T> loaded[packs_in_flight];
-      for (int i = 0; i < packs_in_flight; ++i) loaded[i] = a_.packs()[pack + (i * shares)];
-      for (const Pack<T>& values : loaded) total = join(total, total_of(values, Pack<T>::size));
-    }
-
-    const std::int64_t across = packs_in<T>(extent_.length);
-    if (pack >= extent_.lines * across) return total;
-    const std::int64_t lines_ahead = shares / across;
-    const std::int64_t packs_ahead = shares - (lines_ahead * across);
-    std::int64_t line = pack / across;
-    pack -= line * across;
-    while (line < extent_.lines) {
-      const Place place = place_of<T>(line, pack, extent_.length);
-      total = join(total, total_of(a_.load(place), place.count));
-      line += lines_ahead;
-      pack += packs_ahead;
-      if (pack >= across) {
-        pack -= across;
-        ++line;
+    for (std::int64_t pack = first; pack < plain_packs_; pack += packs_in_flight * shares) {
+      Pack<T> loaded[packs_in_flight]{};
+      for (int i = 0; i < packs_in_flight; ++i) {
+        if (pack + (i * shares) < plain_packs_) loaded[i] = a_.packs()[pack + (i * shares)];
+      }
+      for (int i = 0; i < packs_in_flight; ++i) {
+        if (pack + (i * shares) < plain_packs_) total = join(total, total_of(loaded[i], Pack<T>::size));
       }
     }
-    return total;
+    const Place rest = place_of<T>(0, plain_packs_, extent_.length);
+    return first == 0 && rest.count > 0 ? join(total, total_of(a_.load(rest), rest.count)) : total;
   }
 
   /// Stores the result, given the total of all shares.
@@ -82,13 +71,40 @@ class Fold {
  private:
   using Term = std::conditional_t<kind == Kind::sum, double, std::conditional_t<kind == Kind::count, int, T>>;
 
+  [[nodiscard]] GRADWIRE_HD double share_of_lines(std::int64_t first, std::int64_t shares) const {
+    double total = identity;
+    const std::int64_t across = packs_in<T>(extent_.length);
+    if (first >= extent_.lines * across) return total;
+    const std::int64_t lines_ahead = shares / across;
+    const std::int64_t packs_ahead = shares - (lines_ahead * across);
+    std::int64_t line = first / across;
+    std::int64_t pack = first - (line * across);
+    while (line < extent_.lines) {
+      Pack<T> loaded[packs_in_flight]{};
+      int counts[packs_in_flight]{};
+      for (int i = 0; i < packs_in_flight; ++i) {
+        if (line >= extent_.lines) continue;
+        const Place place = place_of<T>(line, pack, extent_.length);
+        loaded[i] = a_.load(place);
+        counts[i] = place.count;
+        line += lines_ahead;
+        pack += packs_ahead;
+        if (pack >= across) {
+          pack -= across;
+          ++line;
+        }
+      }
+      for (int i = 0; i < packs_in_flight; ++i) {
+        if (counts[i] > 0) total = join(total, total_of(loaded[i], counts[i]));
+      }
+    }
+    return total;
+  }
+
   [[nodiscard]] GRADWIRE_HD Term term_of(T element) const {
     if constexpr (kind == Kind::count) {
       // Without branches, which a CPU could not predict.
-      const unsigned relation = (unsigned{element < value_} * less) | (unsigned{element == value_} * equal) |
-                                (unsigned{element > value_} * greater) |
-                                (unsigned{is_nan(element)} * unordered);
-      return (relation & relations_) != 0 ? 1 : 0;
+      return (int{element >= low_} & int{element <= high_}) ^ int { outside_ };
     } else {
       if (kind == Kind::min) element = -element;
       if (kind == Kind::max_magnitude) element = std::fabs(element);
@@ -110,8 +126,9 @@ class Fold {
   void* result_;
   DType result_type_;
   bool skip_nans_;
-  unsigned relations_;
-  T value_;
+  bool outside_;
+  T low_;
+  T high_;
 };
 
 /// Calls `body` with the call's Fold.

@@ -37,15 +37,21 @@ class Map {
     return ((((extent_.lines - 1) >> line_bits_) + 1) * tiles_across_) << (line_bits_ + pack_bits_);
   }
 
+  /// A task of a call with a single line.
   GRADWIRE_HD void operator()(std::int64_t task) const {
     if (task < plain_packs_) {
       const Pack<T> a = a_.data == nullptr ? scalar_ : a_.packs()[task];
       const Pack<T> b = b_.data == nullptr ? scalar_ : b_.packs()[task];
       out_.packs()[task] = operation_(a, b, {0, task * Pack<T>::size, Pack<T>::size});
-      return;
+    } else {
+      run(0, task);
     }
+  }
+
+  /// A task of any call.
+  GRADWIRE_HD void run_in_tiles(std::int64_t task) const {
     const std::int64_t tile = task >> (line_bits_ + pack_bits_);
-    const std::int64_t band = extent_.lines == 1 ? 0 : tile / tiles_across_;
+    const std::int64_t band = tile / tiles_across_;
     const std::int64_t line = (band << line_bits_) + ((task >> pack_bits_) & ((1 << line_bits_) - 1));
     const std::int64_t pack =
         ((tile - (band * tiles_across_)) << pack_bits_) + (task & ((1 << pack_bits_) - 1));
@@ -55,7 +61,7 @@ class Map {
   /// Runs every task, on the CPU. Lines without a stride get a loop that the compiler can vectorise.
   [[gnu::flatten]] void run_in_order() const {
     if (a_.step > 1 || b_.step > 1 || out_.step > 1) {
-      for (std::int64_t task = 0, end = tasks(); task < end; ++task) (*this)(task);
+      for (std::int64_t task = 0, end = tasks(); task < end; ++task) run_in_tiles(task);
       return;
     }
     const std::int64_t whole = extent_.length / Pack<T>::size;

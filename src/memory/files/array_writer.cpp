@@ -44,6 +44,8 @@ struct ArrayWriter::Impl {
     if (!swap_bytes && !elements.device.is_cuda()) return elements;
     if (chunk.size() < elements.size) chunk = Buffer(Device::cpu(), dtype, elements.size);
     const View on_host = chunk.view().slice(0, elements.size);
+    // A copy to pageable memory waits for the stream by itself, and without a deadline.
+    synchronize(elements.device, stream);
     copy(elements, on_host, stream);
     synchronize(elements.device, stream);
     if (swap_bytes) array_file::swap_bytes(on_host);

@@ -53,6 +53,7 @@ ScopeId WorkspaceCore::enter(std::optional<Stream> on) {
 void WorkspaceCore::leave(ScopeId scope) noexcept {
   if (!scope.is_open()) return;
   peak_ = std::max(peak_, demand());
+  wanted_ = std::max(wanted_, demand());
   block_used_ = block_used_ || next != cycle_start_;
   const std::size_t deepest = std::exchange(depth_, scope.depth);
   for (std::size_t depth = depth_; depth < deepest; ++depth) open[depth] = 0;
@@ -69,7 +70,7 @@ void WorkspaceCore::leave(ScopeId scope) noexcept {
     }
     if (depth_ == 0) {
       end_cycle();
-    } else if (gives_back && !is_cyclic()) {
+    } else if (gives_back) {
       free_outside(depth_);
     }
   } catch (...) {
@@ -95,6 +96,7 @@ void* WorkspaceCore::allocate(ScopeId scope, DType dtype, std::int64_t size) {
 void WorkspaceCore::learn() {
   if (depth_ > 0) fail(invalid, title(), " cannot learn while a scope is open");
   if (options.learning == Learning::never || !options.file.empty()) fail(invalid, title(), " never learns");
+  wanted_ = peak_;
   grow();
 }
 
@@ -124,6 +126,7 @@ WorkspaceStats WorkspaceCore::stats() const {
                        .peak = std::max(peak_, demand()),
                        .requests = requests,
                        .spills = spills_,
+                       .failed_growths = failed_growths_,
                        .cycles = cycles_};
   for (const Outside& outside : outside_)
     (outside.held ? stats.held : stats.spilled) += outside.memory.bytes();
@@ -155,7 +158,7 @@ void* WorkspaceCore::spill(std::size_t depth, ScratchSpec spec, std::size_t byte
   }
   const bool held = is_cyclic() && block_ > 0;
   const std::int64_t due = held ? cycle_when_safe() : cycles_ + 1 + static_cast<std::int64_t>(blocks_);
-  outside_.push_back({make_memory(bytes), depth, due, held});
+  outside_.push_back({make_memory(bytes), held ? 0 : depth, due, held});
   outside_demand_ += bytes;
   ++spills_;
   if (held && options.spill == Spill::reallocate && !regrow_cycle_ &&
@@ -190,12 +193,21 @@ void WorkspaceCore::end_cycle() {
   if (used_block && host_runs_ahead()) block_done_[(next - memory_.start()) / block_].record(stream);
   if (used_block && is_cyclic()) cycle_start_ = next += block_;
   free_outside(0);
-  if (peak_ > block_ && should_grow()) grow();
+  for (Outside& outside : outside_) outside.depth = 0;
+  if (wanted_ <= block_ || !should_grow()) return;
+  try {
+    grow();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::out_of_memory) throw;
+    // Requests go on spilling, and one that finds no memory then fails by itself.
+    ++failed_growths_;
+  }
 }
 
 void WorkspaceCore::free_outside(std::size_t from_depth) {
   const auto is_due = [&](const Outside& outside) {
-    return is_cyclic() ? cycles_ >= outside.due_cycle : outside.depth >= from_depth;
+    if (is_cyclic() && from_depth == 0) return cycles_ >= outside.due_cycle;
+    return outside.depth >= from_depth;
   };
   if (std::ranges::none_of(outside_, is_due)) return;
   synchronize(device, depth_ == 0 ? stream : marks_[depth_ - 1].stream);
@@ -204,11 +216,17 @@ void WorkspaceCore::free_outside(std::size_t from_depth) {
 
 void WorkspaceCore::grow() {
   regrow_cycle_.reset();
-  const std::size_t block = sizing::learned_block(options, block_, peak_);
-  if (block == block_) return;
+  const std::size_t before = block_;
+  const std::size_t block = sizing::learned_block(options, before, std::exchange(wanted_, 0));
+  if (block == before) return;
   synchronize(device, stream);
   adopt({});  // So that the old and the new memory need not fit side by side.
-  adopt(make_memory(block * blocks_));
+  try {
+    adopt(make_memory(block * blocks_));
+  } catch (const Error&) {
+    adopt(make_memory(before * blocks_));
+    throw;
+  }
 }
 
 void WorkspaceCore::adopt(Memory memory) {

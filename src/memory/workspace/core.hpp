@@ -55,7 +55,7 @@ class WorkspaceCore : public Arena {
 
   struct Outside {
     Memory memory;
-    std::size_t depth;       ///< Of its scope.
+    std::size_t depth;       ///< Of the scope whose end frees it, or 0 if it is kept for longer.
     std::int64_t due_cycle;  ///< In a cyclic workspace it is freed when this cycle ends.
     bool held;
   };
@@ -92,9 +92,11 @@ class WorkspaceCore : public Arena {
   std::vector<Outside> outside_;
   std::size_t outside_demand_ = 0;
   std::size_t peak_ = 0;
+  std::size_t wanted_ = 0;  ///< The peak since the last attempt to grow.
   std::int64_t scopes_ = 0;
   std::int64_t cycles_ = 0;
   std::int64_t spills_ = 0;
+  std::int64_t failed_growths_ = 0;
   /// A cyclic workspace that has been outgrown holds every request outside until this cycle has ended.
   std::optional<std::int64_t> regrow_cycle_;
   Event handover_;

@@ -15,9 +15,7 @@ using detail::WorkspaceCore;
 
 constexpr auto invalid = ErrorCode::invalid_argument;
 
-void wait_for(ScopeId scope) {
-  if (scope.arena != nullptr) synchronize(core_of(scope).device, core_of(scope).stream_of(scope));
-}
+void wait_for(ScopeId scope) { synchronize(core_of(scope).device, core_of(scope).stream_of(scope)); }
 
 }  // namespace
 
@@ -25,19 +23,32 @@ void detail::refuse_stale_scratch() {
   fail(invalid, "scratch memory was used after its workspace scope had ended");
 }
 
-Scratch::Scratch(Buffer ordinary)
-    : view_(ordinary.view()), ordinary_(std::make_shared<Buffer>(std::move(ordinary))) {}
+Scratch::Scratch(Buffer ordinary, Stream stream)
+    : view_(ordinary.view()),
+      ordinary_(std::make_shared<Buffer>(std::move(ordinary))),
+      ordinary_stream_(stream) {}
+
+void Scratch::wait() const {
+  if (scope_.arena == nullptr) {
+    synchronize(view_.device, ordinary_stream_);
+  } else {
+    wait_for(scope_);
+  }
+}
 
 Scratch Scratch::in(ScopeId scope, DType dtype, std::int64_t size) {
   return {scope, View{allocate_slowly(scope, dtype, size), size, dtype, scope.arena->memory_device}};
 }
 
-Scratch Scratch::make(Device device, DType dtype, std::int64_t size) {
+Scratch Scratch::make(Device device, DType dtype, std::int64_t size, Stream stream) {
   const ScopeId scope = ThreadScopes::mine()->current();
-  if (scope.arena == nullptr) return Scratch(Buffer(device, dtype, size));
+  if (scope.arena == nullptr) return {Buffer(device, dtype, size), stream};
   if (scope.arena->memory_device != device) {
     fail(invalid, core_of(scope).title(), " is current, and has memory on ",
          name_of(scope.arena->memory_device), ", not on ", name_of(device));
+  }
+  if (device.is_cuda() && core_of(scope).stream_of(scope) != stream) {
+    fail(invalid, core_of(scope).title(), " is current, and its scope is for another stream");
   }
   return in(scope, dtype, size);
 }
@@ -56,7 +67,7 @@ View Scratch::host_view() const {
 
 Buffer Scratch::detach() const {
   const View source = view();
-  wait_for(scope_);
+  wait();
   return Buffer::copy_of(source, source.device);
 }
 
@@ -70,7 +81,7 @@ Scratch Scratch::to_parent() const {
   } else if (scope_.depth > 0) {
     parent = core.scope_at(scope_.depth - 1);
   }
-  return parent.arena == nullptr ? Scratch(detach()) : copy_to(parent);
+  return parent.arena == nullptr ? Scratch(detach(), core.stream_of(scope_)) : copy_to(parent);
 }
 
 Scratch Scratch::to(Workspace& workspace) const { return copy_to(workspace.core_->innermost_scope()); }
@@ -87,7 +98,7 @@ Scratch Scratch::copy_to(ScopeId scope) const {
     core.order(stream, own);
     return target;
   }
-  wait_for(scope_);
+  wait();
   wait_for(scope);
   const Device copier = target.view_.device.is_cuda() ? target.view_.device : source.device;
   const OwnedStream aside(copier);

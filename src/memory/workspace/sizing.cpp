@@ -43,9 +43,10 @@ void check(const Options& options, Device device) {
           "overallocation must be from 0 to 1023");
   require(!is_cyclic(options) || options.overallocation == 0 || options.overallocation >= 1,
           "overallocation counts spare blocks when it is cyclic, and must then be 0 or at least 1");
-  require(options.max_bytes == 0 || options.max_bytes >= std::max(options.initial_bytes, options.min_bytes),
-          "max_bytes must not be under its initial_bytes or min_bytes");
   require(largest_block(options) > 0, "max_bytes must leave 256 bytes for each block");
+  require(largest_block(options) >= options.initial_bytes &&
+              largest_block(options) * blocks(options) >= options.min_bytes,
+          "max_bytes, rounded down to 256, must hold its min_bytes, and its initial_bytes in each block");
   require(options.learning_cycles >= 0, "learning_cycles must not be negative");
   require(options.learning_cycles == 0 || options.learning == Options::Learning::over_time,
           "learning_cycles needs learning over time");
@@ -77,7 +78,8 @@ std::size_t largest_block(const Options& options) {
 
 std::size_t initial_block(const Options& options) {
   const std::size_t bytes = options.initial_bytes;
-  if (bytes == 0) return 0;
+  const bool learns = options.spill != Options::Spill::fail && options.learning != Options::Learning::never;
+  if (bytes == 0 && learns) return 0;
   const bool as_given = is_cyclic(options) || !options.file.empty();
   return within_limits(options, as_given ? bytes : overallocated(options, bytes));
 }

@@ -46,10 +46,10 @@ class BenchMemory final : public Command {
                         {"later_allocations", training.in_later_steps}};
     report.add_facts(
         {{"device", machine->name()},
-         {"first training step", fmt::format("{} allocations; the workspace learns {}",
+         {"first training step", fmt::format("{} buffers allocated; the workspace learns {}",
                                              training.while_learning, format_bytes(training.capacity))},
          {fmt::format("next {} steps", training.later_steps),
-          fmt::format("{} allocations", training.in_later_steps)}});
+          fmt::format("{} buffers allocated", training.in_later_steps)}});
     report.add_table({"allocator", "ns a request", "x workspace", "verified"}, std::move(table));
   }
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-namespace gradwire::native::gpu {
+namespace gradwire::gpu {
 
 /// Starts to fetch the aligned part of a range into the L2 cache.
 __device__ inline void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int bytes) {
@@ -32,4 +32,4 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-}  // namespace gradwire::native::gpu
+}  // namespace gradwire::gpu
