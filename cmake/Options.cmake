@@ -4,7 +4,7 @@ set(GRADWIRE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (
 set(GRADWIRE_NCCL AUTO CACHE STRING "Build the NCCL transport: ON, OFF, or AUTO (where CUDA and NCCL are found)")
 option(GRADWIRE_ALL_GPUS "Compile machine code for every GPU from Turing on, and not only for Hopper" OFF)
 option(GRADWIRE_MPI "Build the MPI transport" ON)
-option(GRADWIRE_LINALG "Build linear algebra (OpenBLAS, and cuBLAS with CUDA)" ON)
+option(GRADWIRE_LINALG "Build linear algebra (OpenBLAS and LAPACKE; cuBLAS and cuSOLVER with CUDA)" ON)
 option(GRADWIRE_PROGRAM "Build the gradwire program; needs MPI and linear algebra" ${PROJECT_IS_TOP_LEVEL})
 option(GRADWIRE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(GRADWIRE_WERROR "Treat compiler warnings as errors" OFF)

@@ -1,6 +1,15 @@
+add_library(memory_order_tests OBJECT sharing_test.cpp workspace_policy_test.cpp workspace_test.cpp)
+target_link_libraries(memory_order_tests PRIVATE gradwire_test_support)
+gradwire_test_options(memory_order_tests)
+
 gradwire_test(memory
-  SOURCES buffer_test.cpp convert_test.cpp sharing_test.cpp workspace_policy_test.cpp workspace_test.cpp
-  CUDA_SOURCES thrust_test.cpp thrust_user.cu)
+  SOURCES buffer_test.cpp convert_test.cpp
+  CUDA_SOURCES thrust_test.cpp thrust_user.cu
+  USES memory_order_tests)
+
+# The GPU's cases again, on a stand-in whose definitions take the place of the libraries'.
+gradwire_test_program(late_gpu SOURCES late_gpu.cpp USES memory_order_tests gradwire_test_main)
+add_test(NAME memory.late_gpu COMMAND late_gpu_test --gtest_filter=*cuda*:-*SharedBuffers*)
 
 # The test looks for it in its own folder.
 add_executable(shared_peer shared_peer.cpp)

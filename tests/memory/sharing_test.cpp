@@ -80,7 +80,7 @@ TEST_P(Mirrors, TakeABufferFromEitherSide) {
 
 TEST_P(Mirrors, EventsOrderStreamsAndTheHost) {
   const Buffer values = upload<float>({2, 3}, device());
-  const Buffer seen = Buffer::zeros(device(), DType::float32, 3);
+  const Buffer seen = Buffer::zeros(device(), DType::float32, 4);
   const OwnedStream other(device());
   const MirroredBuffer mirror(device(), DType::float32, 1);
   set_on_host(mirror, {0});
@@ -93,16 +93,23 @@ TEST_P(Mirrors, EventsOrderStreamsAndTheHost) {
     set_on_host(mirror, {-1});
   }
   {
+    const Stall before_upload(device(), delay, stream());
+    static_cast<void>(mirror.read(stream()));
+    get_on_device(mirror, seen.view().slice(3, 1), other.get());
+    synchronize(device(), other.get());
+  }
+  {
     const Stall before_write(device(), delay, stream());
     set_on_device(mirror, values.view().slice(0, 1), stream());
     get_on_device(mirror, seen.view().slice(1, 1), other.get());
+    synchronize(device(), other.get());
     EXPECT_THAT(on_host(mirror), ElementsAre(2));
   }
   const Stall before_read(device(), delay, other.get());
   get_on_device(mirror, seen.view().slice(2, 1), other.get());
   set_on_device(mirror, values.view().slice(1, 1), stream());
   EXPECT_THAT(on_host(mirror), ElementsAre(3));
-  EXPECT_THAT(download(seen.view(), other.get()), ElementsAre(1, 2, 2));
+  EXPECT_THAT(download(seen.view(), other.get()), ElementsAre(1, 2, 2, -1));
 }
 
 TEST_P(Mirrors, DoNotWaitForUnrelatedWork) {

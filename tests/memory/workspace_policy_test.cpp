@@ -218,7 +218,7 @@ TEST_P(NamedWorkspaces, BelongToOneThread) {
 }
 
 TEST_P(NamedWorkspaces, CopiesOutlastTheirScope) {
-  const Buffer values = upload<float>({1, 2, 3, 4, 5, 6, 7}, device());
+  const Buffer values = upload<float>({1, 2, 3, 4, 5, 6, 7, 8}, device());
   const OwnedStream other_stream(device());
   Workspace parent(device(), named("parent"), other_stream.get());
   Workspace child(device(), named("child"), stream());
@@ -246,12 +246,15 @@ TEST_P(NamedWorkspaces, CopiesOutlastTheirScope) {
   }
   const Workspace::Scope host_scope(on_host);
   const Workspace::Scope outer(parent);
+  cycle(parent, {256});
   copies.push_back(ordinary().to(parent));
   {
     Workspace::Scope inner(child);
     copies.push_back(in(inner).to(on_host));
     copies.push_back(in(inner).to_parent());
     EXPECT_EQ(parent.stats().offset, 512);
+    synchronize(device(), other_stream.get());
+    copies.push_back(in(inner).to_parent());
   }
   cycle(child, {1024});
   {

@@ -105,6 +105,7 @@ TEST_P(Workspaces, AScopeOnAnotherStreamWaitsForTheLastOnesWork) {
     Workspace::Scope scope(workspace, sender.get());
     const Scratch message = scope.allocate(DType::int32, 2);
     copy(source.view(), message.view(), sender.get());
+    synchronize(device(), sender.get());
     stall.emplace(device(), Seconds(0.05), sender.get());
     copy(message.view(), received.view(), sender.get());
   }
@@ -112,6 +113,7 @@ TEST_P(Workspaces, AScopeOnAnotherStreamWaitsForTheLastOnesWork) {
     Workspace::Scope scope(workspace, overwriter.get());
     zero(scope.allocate(DType::int32, 2).view(), overwriter.get());
   }
+  synchronize(device(), overwriter.get());
   EXPECT_THAT(download<std::int32_t>(received.view(), stream()), ElementsAre(1, 2));
 }
 
@@ -127,10 +129,12 @@ TEST_P(Workspaces, AnOuterScopeWaitsForTheInnerStreamThatHadItsMemory) {
     Workspace::Scope inner(workspace);
     const Scratch message = inner.allocate(DType::int32, 2);
     copy(source.view(), message.view(), sender.get());
+    synchronize(device(), sender.get());
     stall.emplace(device(), Seconds(0.05), sender.get());
     copy(message.view(), received.view(), sender.get());
   }
   zero(outer.allocate(DType::int32, 2).view(), stream());
+  synchronize(device(), stream());
   EXPECT_THAT(download<std::int32_t>(received.view(), sender.get()), ElementsAre(1, 2));
 }
 
