@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "encode/layout.hpp"
-#include "share/route.hpp"
 
 namespace gradwire {
 
@@ -25,6 +24,7 @@ Arrangement::Arrangement(std::span<const TensorSpec> tensors, std::span<const in
   const int owners = route.across_nodes == Exchange::gather ? 1 : across.size();
   pieces = route.exchange == Exchange::dense ? Deal(tensors.size())
                                              : deal(pieces_of(tensors, lanes, node.me), owners, options.bits);
+  legs = leg_bits(route.exchange, pieces, owners, options.bits);
   for (const std::vector<Piece>& of_tensor : pieces) {
     state_starts.push_back(state_starts.back());
     for (const Piece& piece : of_tensor) state_starts.back() += native::segments_of(piece.elements);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "gradwire/sharer.hpp"
-#include "share/shards.hpp"
+#include "share/route.hpp"
 
 namespace gradwire {
 
@@ -26,8 +26,9 @@ struct Arrangement {
   Route route;
   Group node;
   Group across;
-  Deal lanes;   ///< Among `node`.
-  Deal pieces;  ///< Of this rank's lane, from its start, among `across`. Whole for gather; none for dense.
+  Deal lanes;      ///< Among `node`.
+  Deal pieces;     ///< Of this rank's lane, from its start, among `across`. Whole for gather; none for dense.
+  LegBits legs{};  ///< Of sharded and reduce_scatter.
   std::vector<int> state_starts{0};  ///< Each tensor's first segment state, and last their number.
 };
 

@@ -38,6 +38,12 @@ std::vector<std::int64_t> message_bytes_by_owner(const Deal& dealt, int owners, 
   return sizes;
 }
 
+std::int64_t busiest_of_legs(const Deal& dealt, int owners, LegBits legs) {
+  return busiest(
+      message_bytes_by_owner(dealt, owners, legs.out),
+      legs.back > 0 ? message_bytes_by_owner(dealt, owners, legs.back) : std::vector<std::int64_t>(owners));
+}
+
 Route one_level(Exchange exchange, Tensors tensors, int ranks, double bits) {
   Route route{.exchange = exchange, .across_nodes = exchange};
   std::int64_t total = 0;
@@ -50,10 +56,7 @@ Route one_level(Exchange exchange, Tensors tensors, int ranks, double bits) {
     route.bytes_sent = (ranks - 1) * framed_bytes(total);
   } else {
     const Deal dealt = deal(tensors, ranks, bits);
-    const LegBits legs = leg_bits(exchange, bits, ranks);
-    route.bytes_sent = busiest(message_bytes_by_owner(dealt, ranks, legs.out),
-                               exchange == Exchange::sharded ? message_bytes_by_owner(dealt, ranks, legs.back)
-                                                             : std::vector<std::int64_t>(ranks));
+    route.bytes_sent = busiest_of_legs(dealt, ranks, leg_bits(exchange, dealt, ranks, bits));
   }
   return route;
 }
@@ -108,6 +111,21 @@ Route choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels,
 }
 
 }  // namespace
+
+LegBits leg_bits(Exchange exchange, const Deal& dealt, int owners, double bits) {
+  if (exchange == Exchange::reduce_scatter) return {bits, 0};
+  double allowed_bytes = 0;
+  for (const std::vector<Piece>& pieces : dealt) {
+    for (const Piece& piece : pieces) allowed_bytes += 3 * bits * static_cast<double>(piece.elements) / 8;
+  }
+  constexpr int steps = 8;
+  const double ranks = std::max(owners, 8);
+  for (int step = steps;; --step) {
+    const double out = std::min(bits * (ranks - 1 + (1.0 * step / steps)) / (ranks - 1), max_fixed_step_bits);
+    const LegBits legs{out, std::min(1.875 * out, max_fixed_step_bits)};
+    if (step == 0 || static_cast<double>(busiest_of_legs(dealt, owners, legs)) <= allowed_bytes) return legs;
+  }
+}
 
 std::string_view name_of(Exchange exchange) {
   switch (exchange) {

@@ -5,6 +5,7 @@
 
 #include "encode/format.hpp"
 #include "gradwire/sharer.hpp"
+#include "share/shards.hpp"
 
 // What the exchanges send. plan_route counts from these, and the exchanges are built on them.
 namespace gradwire {
@@ -16,14 +17,10 @@ struct LegBits {
 };
 
 /// Rounding twice costs quality, so sharded spends what keeps a rank's traffic, padding included, under three
-/// times the budget. No rank sends its own shard, which leaves P/(P - 1) for the others. Under 8 ranks that
-/// factor stays at 8/7: there much of each sum is the owner's and unrounded, and more would buy little.
-inline LegBits leg_bits(Exchange exchange, double bits, int owners) {
-  if (exchange == Exchange::reduce_scatter) return {bits, 0};
-  const double ranks = std::max(owners, 8);
-  const double out = std::min(bits * ranks / (ranks - 1), max_fixed_step_bits);
-  return {out, std::min(1.875 * out, max_fixed_step_bits)};
-}
+/// times the budget. No rank sends its own shard, which leaves up to P/(P - 1) for the others. Under 8 ranks
+/// that factor is at most 8/7: there much of each sum is the owner's and unrounded, and more would buy
+/// little.
+[[nodiscard]] LegBits leg_bits(Exchange exchange, const Deal& dealt, int owners, double bits);
 
 /// In two_level's float32 parts, each piece starts at a multiple of this, and the first follows a stamp.
 inline constexpr std::int64_t lane_alignment = 4;

@@ -25,11 +25,6 @@ std::vector<Stretch> stretches_of(const std::vector<Parcel>& parcels, int left_o
   return stretches;
 }
 
-LegBits legs_of(const Station& station) {
-  const Arrangement& arrangement = station.arrangement;
-  return leg_bits(arrangement.route.exchange, station.options.bits, arrangement.across.size());
-}
-
 View message_in(View messages, const native::Coder& coder, int owner) {
   const std::vector<std::int64_t>& starts = coder.layout().message_starts;
   return messages.slice(starts[owner], starts[owner + 1] - starts[owner]);
@@ -44,8 +39,8 @@ class SumAtOwners {
         group_(station.arrangement.across),
         own_(parcels[group_.me].stretches),
         foreign_(stretches_of(parcels, group_.me)),
-        encoder_(station.coder(messages_of(parcels, group_.me), legs_of(station).out, hash)),
-        decoder_(station.coder({&parcels[group_.me].runs, 1}, legs_of(station).out, hash)),
+        encoder_(station.coder(messages_of(parcels, group_.me), station.arrangement.legs.out, hash)),
+        decoder_(station.coder({&parcels[group_.me].runs, 1}, station.arrangement.legs.out, hash)),
         scratch_(station.device(), {{DType::int32, encoder_.layout().message_words},
                                     {DType::int32, decoder_.layout().message_words * (group_.size() - 1)},
                                     {DType::float32, parcels[group_.me].packed_elements}}),
@@ -146,8 +141,8 @@ class Sharded final : public Exchanger {
         group_(station.arrangement.across),
         first_leg_(station, hash, parcels),
         stretches_(stretches_of(summed)),
-        encoder_(station.coder({&summed[group_.me].runs, 1}, legs_of(station).back, hash)),
-        decoder_(station.coder(messages_of(summed), legs_of(station).back, hash)),
+        encoder_(station.coder({&summed[group_.me].runs, 1}, station.arrangement.legs.back, hash)),
+        decoder_(station.coder(messages_of(summed), station.arrangement.legs.back, hash)),
         scratch_(station.device(), {{DType::int32, decoder_.layout().message_words}}),
         headers_(station, group_, [&](int owner) { return message_of(owner); }),
         leg_(station.transport, false),

@@ -25,11 +25,13 @@ def read(name, count):
 def test_three_ranks_agree_with_numpy(gradwire, tmp_path, device, count):
     names = (images.TRAIN_IMAGES, images.TRAIN_LABELS, images.TEST_IMAGES, images.TEST_LABELS)
     arrays = [read(name, count if "train" in name else 10000) for name in names]
-    for name, array in zip(names, arrays):
+    for name, array in zip(names, arrays, strict=True):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(images.idx(array), 0))
     gradwire.path = gradwire.path.with_name("pca_example")
     text = gradwire.text(device, tmp_path, "out", ranks=3)
-    variances, axes, weights = (np.load(tmp_path / f"out/{name}.npy") for name in ("variances", "axes", "weights"))
+    variances, axes, weights = (
+        np.load(tmp_path / f"out/{name}.npy") for name in ("variances", "axes", "weights")
+    )
 
     train, test = (array.reshape(len(array), -1) / 255 for array in arrays[::2])
     mean = train.mean(0)

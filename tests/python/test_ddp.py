@@ -95,7 +95,7 @@ def conserves(rank, ddp=None, **options):
     ids=lambda ddp: "+".join(ddp) or "default",
 )
 def test_nothing_is_lost_when_buckets_are_rebuilt(ranks, ddp):
-    assert ranks.run(conserves, ddp) == ["sharded"] * 3
+    assert ranks.run(conserves, ddp, exchange="sharded") == ["sharded"] * 3
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
