@@ -113,7 +113,7 @@ class Job::Channel {
     const Watchdog::Deadline deadline(watchdog_, report_grace + exit_limit, "", exit_status);
     on_sigterm(OnSigterm::end_quietly);
     write_line(last_words);
-    std::this_thread::sleep_for(report_grace);
+    let_survivors_report();
     MPI_Abort(MPI_COMM_WORLD, exit_status);
     std::_Exit(exit_status);
   }

@@ -31,6 +31,7 @@ extern "C" void react_to_sigterm(int /*signal*/) {
     if (!again) write_line(shared.going_on.data());
   } else {
     if (action == OnSigterm::explain_and_end) write_line(shared.ending.data());
+    let_survivors_report();
     std::_Exit(sigterm_status);
   }
   errno = error_number;

@@ -42,7 +42,7 @@ void Watchdog::watch() {
     if (Clock::now() < alarm_.time) continue;
     alarm(2);  // Writing blocks if the launcher that reads stderr is stuck too.
     write_line(alarm_.last_words);
-    if (!alarm_.last_words.empty()) std::this_thread::sleep_for(report_grace);
+    if (!alarm_.last_words.empty()) let_survivors_report();
     std::_Exit(alarm_.exit_status);
   }
 }
@@ -51,6 +51,8 @@ Watchdog::Deadline::Deadline(Watchdog& watchdog, Seconds limit, std::string_view
     : watchdog_(watchdog),
       outer_(watchdog.replace(
           {Clock::now() + std::chrono::duration_cast<Clock::duration>(limit), last_words, exit_status})) {}
+
+void let_survivors_report() { std::this_thread::sleep_for(report_grace); }
 
 void write_line(std::string_view text) {
   if (text.empty()) return;

@@ -13,6 +13,9 @@ namespace gradwire::cli {
 /// How long a rank that gives up lets the other survivors report. Its exit makes the launcher end them.
 inline constexpr Seconds report_grace{0.5};
 
+/// Sleeps for report_grace. It takes no lock and allocates nothing, so a signal handler may call it.
+void let_survivors_report();
+
 /// Ends the process when a call that has no deadline of its own, such as MPI_Init, takes too long.
 class Watchdog {
  public:

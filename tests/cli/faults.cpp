@@ -1,8 +1,9 @@
 // Preloaded into a rank, which then sends itself the signal FAULT_SIGNAL at the moment FAULT_MOMENT. These
-// moments are too short to hit from outside.
+// moments are too short to hit from outside. With FAULT_LATE set, its last words come late, as on a busy host.
 
 #include <mpi.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -36,6 +37,12 @@ int MPI_Comm_idup(MPI_Comm comm, MPI_Comm* newcomm, MPI_Request* request) {
 int fdatasync(int descriptor) {
   reach("save");
   return static_cast<int>(syscall(SYS_fdatasync, descriptor));
+}
+
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library's name is reserved.
+ssize_t writev(int descriptor, const iovec* parts, int count) {
+  if (descriptor == STDERR_FILENO && std::getenv("FAULT_LATE") != nullptr) usleep(100'000);
+  return syscall(SYS_writev, descriptor, parts, count);
 }
 
 int MPI_Finalize() {

@@ -71,3 +71,14 @@ def test_a_frozen_rank(gradwire, place, timeout, moments):
 def test_a_dead_rank(gradwire, place, timeout, moments):
     for moment, error in last_words(gradwire, signal.SIGKILL, place, timeout, moments):
         assert "peer" in error, moment
+
+
+def test_a_late_survivor_is_heard(gradwire):
+    """mpirun kills all survivors as soon as one of them exits."""
+    death = gradwire.fault("connect", signal.SIGKILL)
+    late = {**gradwire.fault("never", 0), "FAULT_LATE": "1"}
+    data = write(gradwire.folder / "data", make_arrays())
+    job = gradwire.start("train", *CPU, "--data", data, ranks=RANKS, env_of={VICTIM: death, 2: late})
+    stderr = job.finish().stderr
+    for rank in (0, 2):
+        assert f"gradwire: rank {rank}: ended by SIGTERM" in stderr
