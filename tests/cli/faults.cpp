@@ -1,5 +1,5 @@
 // Preloaded into a rank, which then sends itself the signal FAULT_SIGNAL at the moment FAULT_MOMENT. These
-// moments are too short to hit from outside. With FAULT_LATE set, its last words come late, as on a busy host.
+// moments are too short to hit from outside. With FAULT_LATE set, its last words come late.
 
 #include <mpi.h>
 #include <sys/syscall.h>
