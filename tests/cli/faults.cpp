@@ -13,8 +13,9 @@
 
 namespace {
 
+using gradwire::cli::environment;
+
 void reach(const char* moment) {
-  using gradwire::cli::environment;
   if (environment("FAULT_MOMENT") == moment) kill(getpid(), std::stoi(environment("FAULT_SIGNAL")));
 }
 
@@ -41,7 +42,7 @@ int fdatasync(int descriptor) {
 
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library's name is reserved.
 ssize_t writev(int descriptor, const iovec* parts, int count) {
-  if (descriptor == STDERR_FILENO && std::getenv("FAULT_LATE") != nullptr) usleep(100'000);
+  if (descriptor == STDERR_FILENO && !environment("FAULT_LATE").empty()) usleep(100'000);
   return syscall(SYS_writev, descriptor, parts, count);
 }
 
