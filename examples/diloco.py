@@ -9,7 +9,7 @@ import copy
 import torch
 
 import toy
-from gradwire.torch.averager import Averager
+from gradwire.torch import Averager
 from gradwire.torch.launch import init_process_group
 
 

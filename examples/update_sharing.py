@@ -7,8 +7,8 @@ mpirun -np 2 python examples/update_sharing.py
 import torch
 
 import toy
+from gradwire.torch import UpdateSharingAdam
 from gradwire.torch.launch import init_process_group
-from gradwire.torch.optim import UpdateSharingAdam
 
 
 def main() -> None:

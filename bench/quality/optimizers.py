@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradwire.torch.optim import local_update
+from gradwire.torch.optim import _local_update
 
 BETAS = (0.9, 0.95)
 EPSILON = 1e-8
@@ -64,7 +64,7 @@ class SharedUpdates(Optimizer):
 
     def prepare(self) -> None:
         self._step += 1
-        self._rows.copy_(local_update(clip(self._rows), self._second_moments, self._step, BETAS[1], EPSILON))
+        self._rows.copy_(_local_update(clip(self._rows), self._second_moments, self._step, BETAS[1], EPSILON))
 
     def apply(self) -> None:
         self._parameters.mul_(1 - self._rate * WEIGHT_DECAY).addcmul_(self._rows[0], self._rate, value=-1)

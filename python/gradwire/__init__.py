@@ -26,3 +26,7 @@ __all__ = [
     "in_process_transports",
     "version",
 ]
+
+# Pickles and tracebacks then name this module, and not a private one, which may move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

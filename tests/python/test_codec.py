@@ -110,6 +110,12 @@ def test_an_error_keeps_its_code_between_processes():
     assert pickle.loads(pickle.dumps(raised.value)).code == ErrorCode.UNAVAILABLE
 
 
+def test_pickles_name_no_private_module():
+    for record in (SPECS[0], Codec(SPECS).stats(), gradwire.Nd4jOptions(), Error("why", ErrorCode.IO)):
+        assert b"gradwire._" not in pickle.dumps(record)
+    assert pickle.loads(pickle.dumps(SPECS)) == SPECS
+
+
 def test_a_codec_has_one_owner_and_one_end():
     with Codec(SPECS) as codec, pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(codec)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from small_model import all_equal, inputs, loss_of, network, of_all_ranks, through_a_file, weights_of
 
 from gradwire import Error
-from gradwire.torch.optim import UpdateSharingAdam, local_update
+from gradwire.torch.optim import UpdateSharingAdam, _local_update
 
 
 def train(rank, model, optimizer, steps):
@@ -185,14 +185,14 @@ def test_misuse_is_named(ranks):
 def replay_the_rule(rank):
     gradient, moment, eager_moment = (torch.zeros(100, device=rank.device) for _ in range(3))
     step = torch.ones((), device=rank.device)
-    local_update(gradient, moment, step)
+    _local_update(gradient, moment, step)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        update = local_update(gradient, moment, step)
+        update = _local_update(gradient, moment, step)
     for _ in range(3):
         gradient.normal_()
         graph.replay()
-        assert torch.equal(update, local_update(gradient, eager_moment, step))
+        assert torch.equal(update, _local_update(gradient, eager_moment, step))
         step += 1
 
 

@@ -1,7 +1,7 @@
 """gradwire for PyTorch: `handle = gradwire.torch.attach(ddp_model)` compresses a model's gradients."""
 
+from gradwire.torch._handle import Handle, attach
 from gradwire.torch.averager import Averager
-from gradwire.torch.handle import Handle, attach
 from gradwire.torch.optim import UpdateSharingAdam
 
 __all__ = ["Averager", "Handle", "UpdateSharingAdam", "attach"]

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import gradwire
 from gradwire.torch import _replicas
-from gradwire.torch.parameters import key_of
-from gradwire.torch.process_group import current_stream, transport_of
+from gradwire.torch._process_group import current_stream, transport_of
+from gradwire.torch._state import key_of, restore, state_of
 
 __all__ = ["Averager"]
 
@@ -95,12 +95,12 @@ class Averager:
     def state_dict(self) -> dict[str, torch.Tensor]:
         """What this rank still owes. It differs on every rank, so each saves its own."""
         self._require_no_round()
-        return _replicas.state_of(self._sharer, self._group.rank(), self._device)
+        return state_of(self._sharer)
 
     def load_state_dict(self, state_dict: Mapping[str, torch.Tensor]) -> None:
         """Collective. For another number of ranks, merge the dictionaries of all old ranks."""
         self._require_no_round()
-        _replicas.restore(self._sharer, state_dict, self._device)
+        restore(self._sharer, state_dict)
 
     def _stream(self) -> int:
         return current_stream(self._device)

@@ -10,9 +10,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 import gradwire
-from gradwire.torch import _replicas
-from gradwire.torch.parameters import key_of
-from gradwire.torch.process_group import current_stream, transport_of
+from gradwire.torch import _replicas, _state
+from gradwire.torch._process_group import current_stream, transport_of
 
 __all__ = ["Handle", "attach"]
 
@@ -31,7 +30,7 @@ class _Unit:
         shard = f"shard {mesh.shard_mesh_rank} of {mesh.shard_mesh_size}"
         self.tensors = [
             gradwire.TensorSpec(
-                f"{key_of(names[member.sharded_param], member.sharded_param.shape)}, {shard}",
+                f"{_state.key_of(names[member.sharded_param], member.sharded_param.shape)}, {shard}",
                 member.padded_sharded_param_size.numel(),
             )
             for member in self._trained
@@ -59,8 +58,8 @@ class _Unit:
 class Handle:
     """What `attach` returns. Its dictionaries have an entry for each module that `fully_shard` was given."""
 
-    def __init__(self, sharers: Mapping[str, gradwire.Sharer], rank: int, device: torch.device) -> None:
-        self._sharers, self._rank, self._device = sharers, rank, device
+    def __init__(self, sharers: Mapping[str, gradwire.Sharer], device: torch.device) -> None:
+        self._sharers, self._device = sharers, device
 
     def stats(self) -> dict[str, gradwire.SharerStats]:
         stream = current_stream(self._device)
@@ -68,22 +67,18 @@ class Handle:
 
     def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
         """What this rank still owes. It differs on every rank, so each saves its own."""
-        return {
-            name: _replicas.state_of(sharer, self._rank, self._device)
-            for name, sharer in self._sharers.items()
-        }
+        return {name: _state.state_of(sharer) for name, sharer in self._sharers.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
         """Collective. For another number of nodes, merge each entry over this shard's old ranks.
 
         Modules are loaded in turn, so after an error load a sound state before training on.
         """
-        if state_dict.keys() != self._sharers.keys():
-            different = sorted(state_dict.keys() ^ self._sharers.keys())
-            refusal = ValueError(f"the state and the model differ in these sharded modules: {different}")
-            _replicas.refuse_to_restore(next(iter(self._sharers.values())), refusal, self._device)
+        with _state.failing_together(next(iter(self._sharers.values()))):
+            if different := sorted(state_dict.keys() ^ self._sharers.keys()):
+                raise ValueError(f"the state and the model differ in these sharded modules: {different}")
         for name, sharer in self._sharers.items():
-            _replicas.restore(sharer, state_dict[name], self._device)
+            _state.restore(sharer, state_dict[name])
 
 
 def _find_units(model: torch.nn.Module) -> dict[Any, _Unit]:
@@ -164,4 +159,4 @@ def attach(
         _replicas.copy_from_first_rank(shards, group, device)
     for module, unit in units.items():
         module.set_all_reduce_hook(functools.partial(unit.average, sharers.get(unit.name)))
-    return Handle(sharers, group.rank(), device)
+    return Handle(sharers, device)

@@ -8,14 +8,13 @@ import torch
 import torch.distributed as dist
 
 import gradwire
-from gradwire.torch import _replicas
-from gradwire.torch.parameters import key_of
-from gradwire.torch.process_group import current_stream, transport_of
+from gradwire.torch import _replicas, _state
+from gradwire.torch._process_group import current_stream, transport_of
 
-__all__ = ["UpdateSharingAdam", "local_update"]
+__all__ = ["UpdateSharingAdam"]
 
 
-def local_update(
+def _local_update(
     gradient: torch.Tensor,
     second_moment: torch.Tensor,
     step: torch.Tensor,
@@ -77,7 +76,9 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
         self._updates = {p: self._zeros(p.shape) for p in trained.values()}
         # Each group's learning rate and weight decay. Tensors this small travel as float32.
         self._rates = [self._zeros((2,)) for _ in self.param_groups]
-        tensors = [gradwire.TensorSpec(key_of(name, p.shape), p.numel()) for name, p in trained.items()]
+        tensors = [
+            gradwire.TensorSpec(_state.key_of(name, p.shape), p.numel()) for name, p in trained.items()
+        ]
         tensors += [gradwire.TensorSpec(f"rates {index}", 2) for index in range(len(self._rates))]
         options = {"bits": bits, "decay": decay, "rounding": "toward-zero", "exchange": "gather"}
         options |= sharer_options
@@ -123,20 +124,19 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's second moments and residuals. They differ on every rank, so each saves its own."""
-        residuals = _replicas.state_of(self._sharer, self._group.rank(), self._device)
+        residuals = _state.state_of(self._sharer)
         return {**super().state_dict(), "gradwire": residuals}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """For another number of ranks, merge the "gradwire" entries of all old ranks into any one's state."""
-        sizes = [len(group["params"]) for group in self.param_groups]
-        saved_sizes = [len(group["params"]) for group in state_dict.get("param_groups", [])]
-        if "gradwire" not in state_dict:
-            refusal = ValueError("this is not the state of an UpdateSharingAdam: it has no entry 'gradwire'")
-            _replicas.refuse_to_restore(self._sharer, refusal, self._device)
-        if saved_sizes != sizes:
-            refusal = ValueError(f"the saved groups have {saved_sizes} parameters, not {sizes}")
-            _replicas.refuse_to_restore(self._sharer, refusal, self._device)
-        _replicas.restore(self._sharer, state_dict["gradwire"], self._device)
+        with _state.failing_together(self._sharer):
+            if "gradwire" not in state_dict:
+                raise ValueError("this is not the state of an UpdateSharingAdam: it has no entry 'gradwire'")
+            sizes = [len(group["params"]) for group in self.param_groups]
+            saved_sizes = [len(group["params"]) for group in state_dict.get("param_groups", [])]
+            if saved_sizes != sizes:
+                raise ValueError(f"the saved groups have {saved_sizes} parameters, not {sizes}")
+        _state.restore(self._sharer, state_dict["gradwire"])
         super().load_state_dict(state_dict)
         # The base class has rounded the state to each parameter's type.
         saved = (key for group in state_dict["param_groups"] for key in group["params"])
@@ -188,7 +188,7 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
                     state.update(step=self._zeros(()), exp_avg_sq=self._zeros(parameter.shape))
                 moment = moments[parameter] = state["exp_avg_sq"].clone()
                 gradient = self._gradient(parameter)
-                update = local_update(gradient, moment, state["step"] + 1, group["beta2"], group["eps"])
+                update = _local_update(gradient, moment, state["step"] + 1, group["beta2"], group["eps"])
                 # A finite gradient whose square overflows would give updates of zero for ever.
                 self._updates[parameter].copy_(update).masked_fill_(moment.isinf(), torch.nan)
         overflows = getattr(self, "found_inf", None)

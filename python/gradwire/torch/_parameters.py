@@ -6,13 +6,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import TensorSpec
-
-_DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
-
-
-def key_of(name: str, shape: torch.Size) -> str:
-    """A tensor's name in a Sharer. With the shape in it, a checkpoint of a transposed weight is refused."""
-    return f"{name}[{'x'.join(map(str, shape))}]"
+from gradwire.torch._replicas import DTYPES
+from gradwire.torch._state import key_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +23,7 @@ class Parameter:
 
     @property
     def dtype(self) -> str:
-        return _DTYPES[self.tensor.dtype]
+        return DTYPES[self.tensor.dtype]
 
     @property
     def spec(self) -> TensorSpec:
@@ -70,7 +65,7 @@ def parameters_of(ddp: DistributedDataParallel) -> list[Parameter]:
     if all(sparse):
         raise ValueError("all gradients are sparse, so there is nothing to compress")
     for parameter in parameters:
-        if not parameter.sparse and parameter.tensor.dtype not in _DTYPES:
+        if not parameter.sparse and parameter.tensor.dtype not in DTYPES:
             raise ValueError(
                 f"{parameter.name} is {parameter.tensor.dtype}, not float32, float16 or bfloat16"
             )

@@ -8,21 +8,20 @@ from typing import Any
 import torch
 
 from gradwire import Resumed, Route, Sharer, SharerStats
-from gradwire.torch import _replicas
-from gradwire.torch.hook import Hook, LossScale
-from gradwire.torch.parameters import Parameter, find_ddp, parameters_of
-from gradwire.torch.process_group import current_stream, transport_of
+from gradwire.torch import _replicas, _state
+from gradwire.torch._hook import Hook, LossScale
+from gradwire.torch._parameters import Parameter, find_ddp, parameters_of
+from gradwire.torch._process_group import current_stream, transport_of
 
 
 class Handle:
     """What a rank still owes, and its statistics. For use between steps. The model keeps the hook alive."""
 
-    def __init__(self, sharer: Sharer, hook: Hook, parameters: Sequence[Parameter], rank: int) -> None:
+    def __init__(self, sharer: Sharer, hook: Hook, parameters: Sequence[Parameter]) -> None:
         self._sharer = sharer
         self._hook = hook
         self._parameters = {parameter.name: parameter for parameter in parameters}
         self._device = parameters[0].tensor.device
-        self._rank = rank
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Local. This rank's state, which differs from that of every other rank: save all of them.
@@ -30,7 +29,7 @@ class Handle:
         The one key names the rank, so that dicts can be merged, and torch.distributed.checkpoint keeps each.
         """
         self._hook.settle()
-        return _replicas.state_of(self._sharer, self._rank, self._device)
+        return _state.state_of(self._sharer)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> Resumed:
         """Collective. Takes one dict or a list of them; between them the ranks need every saved one.
@@ -38,7 +37,7 @@ class Handle:
         If one is missing, damaged or of another model, all ranks raise and nothing has changed.
         """
         self._hook.settle()
-        return _replicas.restore(self._sharer, state_dict, self._device)
+        return _state.restore(self._sharer, state_dict)
 
     def save(self, directory: str | os.PathLike[str], attachment: bytes = b"") -> None:
         """Collective. Writes a file for each rank, and then removes older checkpoints in `directory`."""
@@ -93,14 +92,12 @@ def attach(
     """
     ddp = find_ddp(ddp_model)
     parameters = parameters_of(ddp)
-    if exchange in ("reduce-scatter", "reduce_scatter"):
-        raise ValueError("DDP needs the whole mean on every rank, which reduce-scatter does not give")
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
     compressed = [parameter for parameter in parameters if not parameter.sparse]
     device = parameters[0].tensor.device
     loss_scale = LossScale(scaler, device) if scaler is not None and scaler.is_enabled() else None
-    sharer = Sharer(
+    sharer = _replicas.make_sharer(
         transport_of(ddp.process_group, device),
         [parameter.spec for parameter in compressed],
         bits=bits,
@@ -110,15 +107,13 @@ def attach(
         loss_scale=loss_scale.copy if loss_scale else None,
         node=node,
         track_dropped=track_dropped,
-        threads=torch.get_num_threads(),
     )
-    rank = ddp.process_group.rank()
-    if rank == 0 and exchange != "dense":
-        for notice in _notices(sharer.route(), compressed, ddp.process_group.size()):
+    if sharer.rank == 0 and exchange != "dense":
+        for notice in _notices(sharer.route(), compressed, sharer.size):
             warnings.warn(f"gradwire: {notice}", stacklevel=2)
     hook = Hook(ddp, parameters, sharer, loss_scale)
     ddp.register_comm_hook(hook, Hook.gradwire)
-    return Handle(sharer, hook, compressed, rank)
+    return Handle(sharer, hook, compressed)
 
 
 def _notices(route: Route, parameters: Sequence[Parameter], ranks: int) -> list[str]:

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import Sharer
-from gradwire.torch.layout import Layout
-from gradwire.torch.parameters import Parameter
-from gradwire.torch.process_group import current_stream
-from gradwire.torch.unused import UnusedParameters
+from gradwire.torch._layout import Layout
+from gradwire.torch._parameters import Parameter
+from gradwire.torch._process_group import current_stream
+from gradwire.torch._unused import UnusedParameters
 
 
 class LossScale:

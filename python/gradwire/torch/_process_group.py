@@ -1,7 +1,6 @@
 """A transport whose collectives run on a PyTorch process group."""
 
 import contextlib
-import ctypes
 import secrets
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,31 +12,23 @@ import torch.distributed as dist
 
 from gradwire import Span, Transport
 
-_DTYPES = {"uint8": (torch.uint8, "|u1"), "float32": (torch.float32, "<f4")}
+_TYPESTRS = {"uint8": "|u1", "float32": "<f4"}
 
 # Closing a gloo connection discards what it has not sent yet, and a slower peer may still need that. So a
 # clone lives as long as the group that it was made from.
 _clones: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[Any]]" = weakref.WeakKeyDictionary()
 
 
-def transport_of(group: "dist.ProcessGroup | None", device: torch.device | str) -> Transport:
-    """Collective over `group`, which is WORLD if None. A transport for data on `device`.
+def transport_of(group: dist.ProcessGroup, device: torch.device) -> Transport:
+    """Collective over `group`. A transport for data on `device`.
 
     With NCCL it queues its collectives on the group itself. With gloo they block, on a thread of the
     Sharer's, so they go over connections of their own. Either way the group's timeout holds.
     """
-    if not dist.is_initialized():
-        raise RuntimeError("gradwire needs a process group: call torch.distributed.init_process_group first")
-    group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"rank {dist.get_rank()} is not a member of the process group")
-    device = torch.device(device)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"gradwire runs on the CPU and on CUDA, not on {device}")
-    if device.type == "cpu":
-        device = torch.device("cpu")
-    elif device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
 
     backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
     name = backends.get(device.type)
@@ -59,19 +50,17 @@ class _CudaMemory:
         self.__cuda_array_interface__ = {
             "version": 2,
             "shape": (span.elements,),
-            "typestr": _DTYPES[span.dtype][1],
+            "typestr": _TYPESTRS[span.dtype],
             "data": (span.address, False),
         }
 
 
 def _borrow(span: Span, device: torch.device | str) -> torch.Tensor:
     """A tensor over the span's memory, which it does not own."""
-    dtype = _DTYPES[span.dtype][0]
     if span.elements == 0:
-        return torch.empty(0, dtype=dtype, device=device)
+        return torch.empty(0, dtype=getattr(torch, span.dtype), device=device)
     if str(device) == "cpu":
-        memory = (ctypes.c_uint8 * (span.elements * dtype.itemsize)).from_address(span.address)
-        return torch.frombuffer(memory, dtype=dtype)
+        return torch.from_numpy(span.numpy())
     tensor = torch.as_tensor(_CudaMemory(span), device=device)
     if tensor.data_ptr() != span.address:
         raise RuntimeError(f"PyTorch copied gradwire's memory, which is therefore not on {device}")
