@@ -4,12 +4,13 @@ import warnings
 import zlib
 
 import torch
-import torch.distributed as dist
+from ranks import from_all_ranks
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.torch
 
 SHAPES = {"a": (96, 128), "b": (128, 96), "c": (16, 24, 5, 5), "bias": (33,)}
+SMALL_BUCKETS = {"bucket_cap_mb": 0.01}
 
 
 class Probe(torch.nn.Module):
@@ -91,12 +92,6 @@ def noise(shape, *seed):
 
 def rms(tensor):
     return float(tensor.double().square().mean().sqrt()) if tensor.numel() else 0.0
-
-
-def from_all_ranks(value, group=None):
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
-    return values
 
 
 def mean_over_ranks(tensors, group=None):

@@ -10,12 +10,18 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import socket
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
 from pathlib import Path
 
 GROUP_TIMEOUT = datetime.timedelta(seconds=120)
+# For run_job, with two ranks.
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+TORCHRUN += ["--master-addr", "127.0.0.1", "--master-port", "{port}"]
 
 # Ranks are forked from one process that has paid for these imports.
 _context = multiprocessing.get_context("forkserver")
@@ -36,6 +42,30 @@ class Death:
 
 class RankError(AssertionError):
     """A body raised, or its rank died or missed the deadline."""
+
+
+def from_all_ranks(value, group=None):
+    """For a body. Every rank's value, in rank order."""
+    import torch.distributed as dist
+
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def run_job(command, deadline, **variables):
+    """Runs a launcher on the CPU. Its ranks meet on a free port of loopback, which "{port}" stands for."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    variables |= {"MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return subprocess.run(
+        ["timeout", "-k", "40", str(deadline), *(port if word == "{port}" else word for word in command)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
 
 
 def _serve(rank, store_path, connection):

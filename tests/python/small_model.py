@@ -3,7 +3,6 @@
 import io
 
 import torch
-import torch.distributed as dist
 
 
 def network(seed=0):
@@ -29,14 +28,8 @@ def all_equal(tensors):
     return all(torch.equal(tensors[0], other) for other in tensors[1:])
 
 
-def through_a_file(state):
+def through_a_file(state, device=None):
     file = io.BytesIO()
     torch.save(state, file)
     file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-def of_all_ranks(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return torch.load(file, weights_only=True, map_location=device)

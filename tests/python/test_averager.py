@@ -6,10 +6,11 @@ pytest.importorskip("torch")
 
 import torch
 import torch.distributed as dist
-from small_model import all_equal, of_all_ranks, through_a_file
+from ranks import from_all_ranks
+from small_model import all_equal, through_a_file
 
 import gradwire
-from gradwire.torch.averager import Averager
+from gradwire.torch import Averager
 
 
 def tensors_of(index, round_, device):
@@ -59,7 +60,7 @@ def run_rounds(rank):
         else:
             given += sum(flat(tensors_of(index, round_, "cpu")) for index in range(rank.size)) / rank.size
             delivered += flat(means)
-    residual = sum(of_all_ranks(owed(averager))) / rank.size
+    residual = sum(from_all_ranks(owed(averager))) / rank.size
     assert (given - delivered - residual).norm() < 1e-5 * given.norm()
     assert 0 < residual.norm() < 0.75 * given.norm()
     assert averager.stats().bytes_sent < averager.stats().dense_bytes / 10
@@ -82,8 +83,8 @@ def resume(rank):
     second.load_state_dict(state)
     assert torch.equal(run_round(rank, first, 1), run_round(rank, second, 1))
 
-    merged = {key: value for part in of_all_ranks(state) for key, value in part.items()}
-    mean = sum(of_all_ranks(residual)) / rank.size
+    merged = {key: value for part in from_all_ranks(state) for key, value in part.items()}
+    mean = sum(from_all_ranks(residual)) / rank.size
     pair = dist.new_group([1, 2])
     if rank.index > 0:
         smaller = Averager(tensors_of(0, 0, rank.device), group=pair)

@@ -14,21 +14,20 @@ pytest.importorskip("torch")
 import torch
 import torch.distributed as dist
 from ddp_rig import (
+    SMALL_BUCKETS,
     Probe,
     Rig,
     assert_equal,
     assert_same_on_all_ranks,
-    from_all_ranks,
     mean_over_ranks,
     noise,
     rms,
 )
+from ranks import from_all_ranks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import gradwire.torch
-
-SMALL_BUCKETS = {"bucket_cap_mb": 0.01}
 
 
 def train(rank, model, steps, **options):

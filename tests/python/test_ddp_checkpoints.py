@@ -1,22 +1,19 @@
 """state_dict, load_state_dict, save and load."""
 
-import io
-
 import pytest
 
 pytest.importorskip("torch")
 
 import torch
-from ddp_rig import SHAPES, Probe, Rig, assert_equal, from_all_ranks, mean_over_ranks
+from ddp_rig import SHAPES, SMALL_BUCKETS, Probe, Rig, assert_equal, mean_over_ranks
+from ranks import from_all_ranks
+from small_model import through_a_file
 
 import gradwire
 
 
 def through_torch_save(rig, resumed, _):
-    file = io.BytesIO()
-    torch.save(rig.handle.state_dict(), file)
-    file.seek(0)
-    state = torch.load(file, weights_only=True, map_location=rig.rank.device)
+    state = through_a_file(rig.handle.state_dict(), rig.rank.device)
     assert resumed.handle.load_state_dict(state).exact
 
 
@@ -41,7 +38,7 @@ def through_distributed_checkpoint(rig, resumed, folder):
 def resumes(rank, carry, folder):
     rig = Rig(rank)
     rig.steps(range(3))
-    resumed = Rig(rank, Probe().to(memory_format=torch.channels_last), {"bucket_cap_mb": 0.01})
+    resumed = Rig(rank, Probe().to(memory_format=torch.channels_last), SMALL_BUCKETS)
     carry(rig, resumed, folder)
     assert_equal(resumed.residuals(), rig.residuals())
     assert_equal(resumed.steps(range(3, 6)), rig.steps(range(3, 6)))

@@ -8,7 +8,7 @@ pytest.importorskip("torch")
 
 import torch
 import torch.distributed as dist
-from ddp_rig import SHAPES, Probe, Rig, warnings_of
+from ddp_rig import SHAPES, SMALL_BUCKETS, Probe, Rig, warnings_of
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -103,7 +103,7 @@ def test_rank_0_says_when_compression_does_not_pay(ranks_of):
 
 
 def counts_bytes(rank, exchange):
-    rig = Rig(rank, ddp={"bucket_cap_mb": 0.01}, exchange=exchange)
+    rig = Rig(rank, ddp=SMALL_BUCKETS, exchange=exchange)
     rig.steps(range(2))
     before, sizes, send = rig.handle.stats(), [], dist.ProcessGroupGloo.send
     dist.ProcessGroupGloo.send = lambda self, tensors, *rest: (

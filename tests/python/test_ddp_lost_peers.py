@@ -7,9 +7,6 @@ import os
 import re
 import resource
 import signal
-import socket
-import subprocess
-import sys
 
 import pytest
 
@@ -19,7 +16,7 @@ import restarted_job
 import torch
 import torch.distributed as dist
 from ddp_rig import SHAPES, Probe, Rig, assert_equal
-from ranks import Death
+from ranks import TORCHRUN, Death, run_job
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire
@@ -102,17 +99,7 @@ def test_a_silent_peer_meets_the_timeout_of_the_group(ranks_of):
 
 
 def test_a_job_that_torchrun_restarts_ends_as_an_unbroken_one(ranks_of, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--max-restarts", "1"]
-    command += ["--master-addr", "127.0.0.1", "--master-port", port, restarted_job.__file__, tmp_path]
-    job = subprocess.run(
-        ["timeout", "-k", "40", "300", *command],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
+    job = run_job([*TORCHRUN, "--max-restarts", "1", restarted_job.__file__, tmp_path], deadline=300)
     print(job.stdout, job.stderr)
     assert job.returncode == 0
     results = sorted(tmp_path.glob("*.pt"))

@@ -5,9 +5,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from ddp_rig import Rig, assert_equal, rms
-
-SMALL_BUCKETS = {"bucket_cap_mb": 0.01}
+from ddp_rig import SMALL_BUCKETS, Rig, assert_equal, rms
 
 
 def scaled_step(rig, scaler, optimizer, inputs):

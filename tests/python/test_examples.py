@@ -6,8 +6,6 @@ import os
 import re
 import runpy
 import shutil
-import socket
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,6 +15,7 @@ import pytest
 pytest.importorskip("torch")
 
 from frameworks import launched, require, require_fsdp_hook
+from ranks import TORCHRUN, run_job
 
 from gradwire.torch.launch import _torchrun_variables
 
@@ -61,25 +60,14 @@ def test_the_codec_on_numpy(capsys):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
 def test_one_script_runs_under_either_launcher_and_imports_no_framework(launcher):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
     if launcher == "torchrun":
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-        command += ["--master-addr", "127.0.0.1", "--master-port", port]
+        command = TORCHRUN
     elif shutil.which("mpirun"):
         command = ["mpirun", "-np", "2", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         command += ["--mca", "oob_tcp_if_include", "lo", sys.executable]
     else:
         pytest.skip("there is no mpirun")
-    variables = {"MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    variables |= {"OMP_NUM_THREADS": "1", "PYTHONPROFILEIMPORTTIME": "1"}
-    job = subprocess.run(
-        ["timeout", "-k", "10", "180", *command, EXAMPLES / "ddp.py"],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
+    job = run_job([*command, EXAMPLES / "ddp.py"], deadline=180, PYTHONPROFILEIMPORTTIME="1")
     assert job.returncode == 0, re.sub(r"import time:.*\n", "", job.stderr)
     check_report(job.stdout)
     imported = set(re.findall(r"\| +(\w+)$", job.stderr, re.MULTILINE))

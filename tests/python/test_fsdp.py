@@ -9,7 +9,8 @@ pytest.importorskip("torch")
 import torch
 import torch.distributed as dist
 from frameworks import require_fsdp_hook
-from small_model import all_equal, inputs, loss_of, network, of_all_ranks, through_a_file
+from ranks import from_all_ranks
+from small_model import all_equal, inputs, loss_of, network, through_a_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 
@@ -91,7 +92,7 @@ def resume(rank):
     second = attach(resumed, across(rank))
     resumed.load_state_dict(model.state_dict())
     with pytest.raises(Error, match="shard"):
-        second.load_state_dict(of_all_ranks(state)[rank.index ^ 1])
+        second.load_state_dict(from_all_ranks(state)[rank.index ^ 1])
     with pytest.raises(ValueError, match="differ in these sharded modules"):
         second.load_state_dict({"2": state["2"]})
     wide, tall = (

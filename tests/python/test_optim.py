@@ -8,7 +8,8 @@ pytest.importorskip("torch")
 
 import torch
 import torch.distributed as dist
-from small_model import all_equal, inputs, loss_of, network, of_all_ranks, through_a_file, weights_of
+from ranks import from_all_ranks
+from small_model import all_equal, inputs, loss_of, network, through_a_file, weights_of
 
 from gradwire import Error
 from gradwire.torch.optim import UpdateSharingAdam, _local_update
@@ -139,7 +140,7 @@ def resume(rank):
     second = UpdateSharingAdam(resumed.parameters())
     resumed.load_state_dict(weights)
     with pytest.raises(Error, match="rank"):
-        second.load_state_dict({**state, "gradwire": of_all_ranks(state["gradwire"])[0]})
+        second.load_state_dict({**state, "gradwire": from_all_ranks(state["gradwire"])[0]})
     turned = [torch.nn.Parameter(parameter.detach().t().clone()) for parameter in model.parameters()]
     with pytest.raises(Error, match=r"parameter 0\[(255x64|64x255)\]"):
         UpdateSharingAdam(turned).load_state_dict(state)
