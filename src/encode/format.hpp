@@ -1,6 +1,6 @@
 #pragma once
 
-// The native message format, as docs/format.md defines it. Shared by the CPU and the GPU.
+// The native message format, as docs/formats.md defines it. Shared by the CPU and the GPU.
 
 #include <bit>
 #include <cstdint>

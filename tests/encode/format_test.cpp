@@ -1,4 +1,4 @@
-// Checks messages against a writer that follows docs/format.md and shares no code with the library.
+// Checks messages against a writer that follows docs/formats.md and shares no code with the library.
 
 #include <cstring>
 
@@ -136,7 +136,7 @@ TEST_P(Format, MessagesFollowTheSpecification) {
   }
 }
 
-// The example of docs/format.md. Every later version must still read it.
+// The example of docs/formats.md. Every later version must still read it.
 TEST_P(Format, TheVersion1SampleDecodes) {
   Words words{0x52495747, 1,          0, 7, 0xCDBDA323, 0x55240062, 0x3FC00000,
               0xC0000000, 0x3F000000, 0, 0, 0x04002002, 0x12020083, 0x00000806};

@@ -96,4 +96,4 @@ def steps_to_recover(rank, most_steps, **options):
 
 def test_the_residual_recovers_from_a_spike(ranks_of):
     for steps, sizes in ranks_of(3).run(steps_to_recover, 40):
-        assert 0 < steps <= 10, sizes  # As docs/pytorch.md says.
+        assert 0 < steps <= 10, sizes  # As docs/budget.md says.

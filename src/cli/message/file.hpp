@@ -1,6 +1,6 @@
 #pragma once
 
-// Message files, as docs/format.md defines them.
+// Message files, as docs/formats.md defines them.
 
 #include <filesystem>
 

@@ -29,7 +29,7 @@ struct State {
   SharerStats totals;  ///< Only the fields that `continued` adds up.
 };
 
-/// The layout is in docs/program.md.
+/// The layout is in docs/formats.md.
 [[nodiscard]] std::vector<std::byte> serialize(const State& state);
 
 /// Throws ErrorCode::bad_message unless the bytes are a whole state of a known version.

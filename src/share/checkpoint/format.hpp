@@ -8,7 +8,7 @@
 
 #include "share/snapshot.hpp"
 
-// One rank's checkpoint as bytes, wherever they are kept. docs/checkpoints.md describes them.
+// One rank's checkpoint as bytes, wherever they are kept. docs/formats.md describes them.
 namespace gradwire::checkpoint {
 
 inline constexpr std::uint32_t format_version = 1;

@@ -11,7 +11,7 @@ namespace {
 constexpr std::int64_t sample_elements = 5;
 constexpr std::size_t header_bytes = 72;
 
-/// Written from docs/checkpoints.md with Python's struct and zlib, not by the library.
+/// Written from docs/formats.md with Python's struct and zlib, not by the library.
 Bytes sample() { return contents_of(file_of(GRADWIRE_CHECKPOINT_SAMPLE, 1)); }
 
 void verify(const Bytes& file) {
