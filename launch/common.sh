@@ -1,27 +1,13 @@
 # shellcheck shell=bash
-# Shared by the project's scripts: where things are, and what this machine lacks.
+# Shared by the scripts that work on a checkout: where its build is, and what this machine lacks.
 #   GRADWIRE_BUILD_DIR  the build folder (default: build/ in the checkout)
 #   GRADWIRE_DATA       a folder with Fashion-MNIST's four files, in place of the Debian package
 
-root=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+source "$(dirname "${BASH_SOURCE[0]}")/parts/basics.sh"
 build=$(realpath -m -- "${GRADWIRE_BUILD_DIR:-$root/build}")
 export GRADWIRE_BUILD_DIR=$build
 # Tests run in other folders.
 if [[ -n ${GRADWIRE_DATA:-} ]]; then GRADWIRE_DATA=$(realpath -m -- "$GRADWIRE_DATA"); fi
-
-say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
-
-die() {
-  say "$@"
-  exit 1
-}
-
-# Given --help, prints the comment at the top of the running script, and exits.
-offer_help() {
-  [[ ${1:-} == --help || ${1:-} == -h ]] || return 0
-  sed -n '2,/^[^#]/s/^# \?//p' "$0"
-  exit 0
-}
 
 # Prints an entry of the build's CMake cache, or nothing.
 cached() {
@@ -36,8 +22,6 @@ python_with() {
   done
   return 1
 }
-
-has_command() { command -v "$1" >/dev/null; }
 
 # has_header HEADER [COMPILER]
 has_header() {
@@ -77,11 +61,12 @@ missing_packages() {
         has_header gmock/gmock.h || echo libgmock-dev
         python_with 'pytest, numpy' >/dev/null || printf '%s\n' python3-pytest python3-numpy
         ;;
-      cluster)
-        has_command mpirun || echo openmpi-bin
-        has_command unshare || echo util-linux
-        has_command mount || echo mount
-        PATH=$PATH:/usr/sbin:/sbin has_command tc || echo iproute2
+      cluster) missing_cluster_packages ;;
+      packaging)
+        has_command git || echo git
+        has_command pkg-config || echo pkgconf
+        has_command dpkg-shlibdeps || echo dpkg-dev
+        has_command file || echo file
         ;;
       properties) has_header rapidcheck.h || echo librapidcheck-dev ;;
       fuzz)
@@ -99,7 +84,7 @@ missing_packages() {
         python_with ensurepip >/dev/null || echo python3-venv
         ;;
       cache) has_command ccache || echo ccache ;;
-      *) die "unknown group '$group'; the groups are program, cluster, tests, properties, fuzz, lint and cache" ;;
+      *) die "unknown group '$group'; see launch/setup --help" ;;
     esac
   done
 }

@@ -10,6 +10,8 @@
 
 #include "gradwire/workspace.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 /// For std::pmr containers. The scope must have host memory.
@@ -59,3 +61,5 @@ class ScratchAllocator {
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

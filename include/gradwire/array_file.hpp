@@ -12,6 +12,8 @@
 
 #include "gradwire/buffer.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 enum class ArrayFormat : std::uint8_t {
@@ -49,7 +51,7 @@ class ArrayReader {
   void read(std::int64_t offset, View target, Stream stream);
 
  private:
-  struct Impl;
+  struct [[gnu::visibility("hidden")]] Impl;
   std::unique_ptr<Impl> impl_;
 };
 
@@ -72,7 +74,7 @@ class ArrayWriter {
   void commit();
 
  private:
-  struct Impl;
+  struct [[gnu::visibility("hidden")]] Impl;
   std::unique_ptr<Impl> impl_;
 };
 
@@ -89,3 +91,5 @@ void save(const std::filesystem::path& path, ConstView data, const std::vector<s
 [[nodiscard]] Array load(const std::filesystem::path& path, Device device);
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

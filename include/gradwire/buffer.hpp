@@ -5,6 +5,8 @@
 
 #include "gradwire/view.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 /// Typed memory, uninitialised and aligned to `alignment`. It is freed with the last slice that shares it.
@@ -47,3 +49,5 @@ class Buffer {
 [[nodiscard]] std::int64_t buffer_allocations();
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

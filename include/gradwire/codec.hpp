@@ -9,6 +9,8 @@
 
 #include "gradwire/view.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 struct TensorSpec {
@@ -128,8 +130,10 @@ class Codec {
   [[nodiscard]] CodecStats stats(Stream stream);
 
  private:
-  struct Impl;
+  struct [[gnu::visibility("hidden")]] Impl;
   std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

@@ -6,6 +6,8 @@
 
 #include "gradwire/view.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 /// One copy, on one device, of each small table that is asked for. It is thread-safe. Nothing is evicted:
@@ -35,8 +37,10 @@ class ConstantCache {
   [[nodiscard]] Stats stats() const;
 
  private:
-  struct Impl;
+  struct [[gnu::visibility("hidden")]] Impl;
   std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

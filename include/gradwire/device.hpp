@@ -8,6 +8,8 @@
 
 struct CUstream_st;
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 using Seconds = std::chrono::duration<double>;
@@ -82,3 +84,5 @@ enum class Simd : std::uint8_t { none, avx2 };
 [[nodiscard]] std::string_view name_of(Simd simd);
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <type_traits>
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 /// The numbers are stored in files, and never change.
@@ -79,3 +81,5 @@ template <class T>
 }
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

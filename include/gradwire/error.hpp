@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 enum class ErrorCode {
@@ -28,3 +30,5 @@ class Error : public std::runtime_error {
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

@@ -8,6 +8,8 @@
 #include <span>
 #include <system_error>
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 namespace detail {
@@ -76,3 +78,5 @@ class StagedFile {
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

@@ -14,6 +14,8 @@
 extern "C" {
 #endif
 
+#pragma GCC visibility push(default)
+
 /* The library's version, such as "0.1.0". */
 const char* gradwire_version(void);
 
@@ -344,6 +346,8 @@ gradwire_status gradwire_sharer_get_shard(const gradwire_sharer* sharer, int64_t
 /* Waits for `stream`. `codec` may be null. */
 gradwire_status gradwire_sharer_get_stats(gradwire_sharer* sharer, gradwire_sharer_stats* stats,
                                           gradwire_codec_stats* codec, gradwire_stream stream);
+
+#pragma GCC visibility pop
 
 #ifdef __cplusplus
 }

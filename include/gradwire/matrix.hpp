@@ -6,6 +6,8 @@
 
 #include "gradwire/view.hpp"
 
+#pragma GCC visibility push(default)
+
 // Vectors and matrices in memory that someone else owns. Routines check that each lies inside its `storage`,
 // and never touch what lies between its elements.
 namespace gradwire::linalg {
@@ -143,3 +145,5 @@ template <class Void>
 }
 
 }  // namespace gradwire::linalg
+
+#pragma GCC visibility pop

@@ -6,11 +6,13 @@
 
 #include "gradwire/buffer.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 namespace detail {
 
-class Mirror;
+class [[gnu::visibility("hidden")]] Mirror;
 
 /// One open use of a Mirror, which ends with this object.
 class MirrorUse {
@@ -90,3 +92,5 @@ class MirroredBuffer {
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 
 #include "gradwire/transport.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 /// Collective. A transport on a private copy of `comm`. If a rank cannot use its device, all ranks throw.
@@ -26,3 +28,5 @@ struct MpiInfo {
 [[nodiscard]] MpiInfo mpi_info();
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

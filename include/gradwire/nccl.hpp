@@ -13,6 +13,8 @@
 #include "gradwire/mpi.hpp"
 #endif
 
+#pragma GCC visibility push(default)
+
 // Without NCCL or a GPU, all but nccl_info throw ErrorCode::unavailable with the reason.
 namespace gradwire {
 
@@ -61,3 +63,5 @@ namespace detail {
 #endif
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 
 #include "gradwire/view.hpp"
 
+#pragma GCC visibility push(default)
+
 // ND4J's threshold and bitmap messages, bit for bit. A message is an int32 view; docs/nd4j.md has its layout.
 namespace gradwire::nd4j {
 
@@ -112,8 +114,10 @@ class Codec {
   void check();
 
  private:
-  struct Impl;
+  struct [[gnu::visibility("hidden")]] Impl;
   std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace gradwire::nd4j
+
+#pragma GCC visibility pop

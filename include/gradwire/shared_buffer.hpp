@@ -6,6 +6,8 @@
 
 #include "gradwire/buffer.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 /// Memory that other processes of the same user on this node can open: CUDA IPC on a GPU, shared memory on
@@ -31,3 +33,5 @@ class SharedBuffer {
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

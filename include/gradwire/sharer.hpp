@@ -13,6 +13,8 @@
 #include "gradwire/codec.hpp"
 #include "gradwire/transport.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 enum class Exchange : std::uint8_t {
@@ -129,7 +131,7 @@ struct SharerStats {
 };
 
 namespace detail {
-struct BucketPlan;
+struct [[gnu::visibility("hidden")]] BucketPlan;
 }
 
 /// Tensors that travel together, and the memory for their messages. Sharer::bucket makes one.
@@ -221,8 +223,10 @@ class Sharer {
   [[nodiscard]] SharerStats stats(Stream stream = nullptr);
 
  private:
-  struct Impl;
+  struct [[gnu::visibility("hidden")]] Impl;
   std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

@@ -10,6 +10,8 @@
 
 #include "gradwire/view.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 struct TransportOptions {
@@ -77,3 +79,5 @@ class Transport {
                                                                             TransportOptions options = {});
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

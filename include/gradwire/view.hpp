@@ -8,6 +8,8 @@
 #include "gradwire/device.hpp"
 #include "gradwire/dtype.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 namespace detail {
@@ -82,3 +84,5 @@ void convert(ConstView from, View to, Stream stream);
 void zero(View view, Stream stream);
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

@@ -11,6 +11,8 @@
 
 #include "gradwire/buffer.hpp"
 
+#pragma GCC visibility push(default)
+
 namespace gradwire {
 
 class Workspace;
@@ -105,7 +107,7 @@ struct ScopeId {
   friend bool operator==(const ScopeId&, const ScopeId&) = default;
 };
 
-class WorkspaceCore;
+class [[gnu::visibility("hidden")]] WorkspaceCore;
 
 [[nodiscard]] void* allocate_slowly(ScopeId scope, DType dtype, std::int64_t size);
 [[noreturn]] void refuse_stale_scratch();
@@ -236,3 +238,5 @@ class Workspace {
 };
 
 }  // namespace gradwire
+
+#pragma GCC visibility pop

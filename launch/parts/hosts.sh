@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The hosts of launch/cluster: namespaces with a shaped link each, around a bridge. Needs common.sh.
+# The hosts of launch/cluster: namespaces with a shaped link each, around a bridge. Needs basics.sh.
 
 state=/dev/shm/cluster
 

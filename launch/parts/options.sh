@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What launch/mpirun and launch/cluster share in reading and writing command lines. Needs common.sh.
+# What launch/mpirun and launch/cluster share in reading and writing command lines. Needs basics.sh.
 
 refuse() {
   say "$@"

@@ -3,4 +3,4 @@ gradwire_module(encode OPENMP
           cpu/decode_avx2.cpp cpu/encoder.cpp cpu/encode_avx2.cpp cpu/tile_plain.cpp
   CUDA_SOURCES cuda/backend.cu
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire::memory)
+  USES gradwire_memory)

@@ -1,13 +1,3 @@
-# OpenBLAS by name, with its own cblas.h: the system's default BLAS may be the slow reference one.
-find_library(OPENBLAS_LIBRARY openblas)
-find_path(OPENBLAS_INCLUDE_DIR openblas_config.h
-  PATH_SUFFIXES openblas-pthread openblas-openmp openblas-serial openblas)
-find_library(LAPACKE_LIBRARY lapacke)
-find_path(LAPACKE_INCLUDE_DIR lapacke.h)
-if(NOT (OPENBLAS_LIBRARY AND OPENBLAS_INCLUDE_DIR AND LAPACKE_LIBRARY AND LAPACKE_INCLUDE_DIR))
-  message(FATAL_ERROR "GRADWIRE_LINALG needs OpenBLAS and LAPACKE: sudo apt-get install libopenblas-dev liblapacke-dev")
-endif()
-
 # The libraries under linear algebra. OpenBLAS comes first, so that LAPACKE calls its LAPACK.
 add_library(gradwire_blas INTERFACE)
 target_include_directories(gradwire_blas SYSTEM INTERFACE "${OPENBLAS_INCLUDE_DIR}" "${LAPACKE_INCLUDE_DIR}")
@@ -21,7 +11,7 @@ gradwire_module(linalg
           cpu/blas.cpp cpu/kernels.cpp cpu/solver.cpp
   CUDA_SOURCES cuda/blas.cpp cuda/kernels.cu cuda/late.cpp cuda/solver.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire::memory)
+  USES gradwire_memory)
 target_link_libraries(gradwire_linalg PRIVATE gradwire_blas)
 set_source_files_properties(cuda/late.cpp PROPERTIES
   COMPILE_DEFINITIONS GRADWIRE_TOOLKIT_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")

@@ -4,5 +4,5 @@ gradwire_module(memory
           workspace/workspace.cpp
   CUDA_SOURCES cuda/convert.cu cuda/gpu_memory.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire::core)
+  USES gradwire_core)
 add_subdirectory(files)

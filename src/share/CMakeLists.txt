@@ -4,5 +4,5 @@ gradwire_module(share
           nd4j/policy.cpp nd4j/scheme.cpp nd4j/sizes.cpp
   CUDA_SOURCES cuda/kernels.cu cuda/nd4j_kernels.cu
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire::encode gradwire::nd4j gradwire::comm)
+  USES gradwire_encode gradwire_nd4j gradwire_comm)
 add_subdirectory(checkpoint)

@@ -4,7 +4,7 @@
 set -euo pipefail
 
 declared=$(grep -oE '\bgradwire_[a-z_]+\(' "$2" | tr -d '(' | sort -u)
-exported=$(nm --dynamic --defined-only --format=just-symbols "$1" | sort)
+exported=$(nm --dynamic --defined-only --format=just-symbols "$1" | grep -v ^_Z | sort)
 diff --unified --label declared --label exported <(echo "$declared") <(echo "$exported")
 
 needed=$(readelf --dynamic "$1" | grep -F '(NEEDED)')

@@ -1,8 +1,8 @@
-gradwire_test(trainer SOURCES trainer_test.cpp USES gradwire::trainer)
+gradwire_test(trainer SOURCES trainer_test.cpp USES gradwire_trainer gradwire_linalg gradwire_share)
 target_compile_definitions(trainer_test
   PRIVATE GRADWIRE_SAMPLE_STATE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.state")
-gradwire_test(bench SOURCES bench_test.cpp USES gradwire::bench gradwire::share)
-gradwire_test(message_file SOURCES message_file_test.cpp USES gradwire::message_file)
+gradwire_test(bench SOURCES bench_test.cpp USES gradwire_bench gradwire_share)
+gradwire_test(message_file SOURCES message_file_test.cpp USES gradwire_message_file gradwire_share)
 target_compile_definitions(message_file_test
   PRIVATE GRADWIRE_SAMPLE_FILE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.gw")
 
@@ -10,7 +10,7 @@ target_compile_definitions(message_file_test
 add_executable(stalled_job stalled_job.cpp)
 set_target_properties(stalled_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")
 target_include_directories(stalled_job PRIVATE "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(stalled_job PRIVATE gradwire::job)
+target_link_libraries(stalled_job PRIVATE gradwire_job gradwire::mpi)
 gradwire_compile_options(stalled_job)
 
 add_library(faults MODULE faults.cpp)

@@ -1,5 +1,5 @@
 gradwire_test(encode
   SOURCES backends_test.cpp bad_input_test.cpp codec_rig.cpp format_test.cpp options_test.cpp step_size_test.cpp
   CUDA_SOURCES graph_test.cpp
-  USES gradwire::encode)
-gradwire_property_test(encode_properties SOURCES codec_rig.cpp properties_test.cpp USES gradwire::encode)
+  USES gradwire_encode)
+gradwire_property_test(encode_properties SOURCES codec_rig.cpp properties_test.cpp USES gradwire_encode)

@@ -5,7 +5,7 @@ mark_as_advanced(GRADWIRE_FUZZ)
 
 function(gradwire_fuzz_settings target)
   target_include_directories(${target} PRIVATE .. "${PROJECT_SOURCE_DIR}/src")
-  target_link_libraries(${target} PRIVATE gradwire::message_file)
+  target_link_libraries(${target} PRIVATE gradwire_message_file gradwire_share)
   gradwire_compile_options(${target})
   if(NOT GRADWIRE_FUZZ)
     gradwire_optimize_lightly(${target})
@@ -26,4 +26,3 @@ foreach(name array_file native_message native_file nd4j_message checkpoint seeds
   endif()
   gradwire_fuzz_settings(fuzz_${name})
 endforeach()
-target_link_libraries(fuzz_checkpoint PRIVATE gradwire::share)

@@ -14,7 +14,7 @@ add_test(NAME memory.late_gpu COMMAND late_gpu_test --gtest_filter=*cuda*:-*Shar
 # The test looks for it in its own folder.
 add_executable(shared_peer shared_peer.cpp)
 set_target_properties(shared_peer PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")
-target_link_libraries(shared_peer PRIVATE gradwire::memory)
+target_link_libraries(shared_peer PRIVATE gradwire_memory)
 gradwire_compile_options(shared_peer)
 add_dependencies(memory_test shared_peer)
 

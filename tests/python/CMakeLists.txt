@@ -10,7 +10,7 @@ set(in_checkout ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}" "--ignore=${install_test
 add_test(NAME python COMMAND ${in_checkout} -k "not cuda")
 add_test(NAME python.cuda COMMAND ${in_checkout} -k cuda)
 set_tests_properties(python python.cuda PROPERTIES
-  ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/python;GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire_capi>")
+  ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/python;GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire::gradwire>")
 gradwire_own_mpi_folder(python)
 set_tests_properties(python PROPERTIES COST 100)
 set_tests_properties(python.cuda PROPERTIES LABELS gpu)

@@ -2,9 +2,9 @@ gradwire_ranks_test(share
   SOURCES bucket_test.cpp conservation_test.cpp nd4j_policy_test.cpp nd4j_test.cpp sharer_test.cpp
           traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES stream_test.cpp
-  USES gradwire::share)
+  USES gradwire_share)
 
-if(GRADWIRE_MPI)
+if(GRADWIRE_HAS_MPI)
   # Four ranks stand for two nodes, and run two_level.
   foreach(setup mpi_cpu_4 nccl_cuda_4)
     set(suites Buckets Conservation SharerStreams Traffic Transactions)

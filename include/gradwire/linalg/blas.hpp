@@ -2,6 +2,8 @@
 
 #include "gradwire/linalg/context.hpp"
 
+#pragma GCC visibility push(default)
+
 // BLAS in float32, float64, complex64 and complex128, in any mix of layouts. Sizes and leading dimensions are
 // below 2^31, as is the span of a vector or a packed matrix. What an alpha or beta of 0 multiplies is not
 // read.
@@ -87,3 +89,5 @@ inline void gemm(Context& context, Scalar alpha, ConstMatrix a, ConstMatrix b, S
 }
 
 }  // namespace gradwire::linalg
+
+#pragma GCC visibility pop

@@ -6,6 +6,8 @@
 
 #include "gradwire/matrix.hpp"
 
+#pragma GCC visibility push(default)
+
 // Every routine is ordered by its context's stream. It waits for that stream exactly if it returns a value,
 // or says so. Its operands lie on the context's device and share one type. A wrong device, type or shape is
 // an error that names the argument and changes nothing. An output must not overlap another operand, unless
@@ -13,7 +15,7 @@
 namespace gradwire::linalg {
 
 namespace detail {
-class Engine;
+class [[gnu::visibility("hidden")]] Engine;
 }
 
 /// It is rounded to the operands' type. With real operands, an imaginary part is an error.
@@ -47,3 +49,5 @@ class Context {
 void set_cpu_threads(int threads);
 
 }  // namespace gradwire::linalg
+
+#pragma GCC visibility pop

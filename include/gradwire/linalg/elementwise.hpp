@@ -2,6 +2,8 @@
 
 #include "gradwire/linalg/context.hpp"
 
+#pragma GCC visibility push(default)
+
 // Dense matrices, element by element, in any mix of layouts. An output is either the very same matrix as an
 // input, or does not overlap it.
 namespace gradwire::linalg {
@@ -66,3 +68,5 @@ void count_if(Context& context, ConstMatrix a, Comparison comparison, double val
 void sum_columns(Context& context, ConstMatrix a, Matrix out);
 
 }  // namespace gradwire::linalg
+
+#pragma GCC visibility pop

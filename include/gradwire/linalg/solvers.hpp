@@ -2,6 +2,8 @@
 
 #include "gradwire/linalg/context.hpp"
 
+#pragma GCC visibility push(default)
+
 // Solvers in float32, float64, complex64 and complex128, in any mix of layouts. All wait for the stream. What
 // is wrong with the numbers is an Outcome. A failure of cuSOLVER or LAPACK is an Error with
 // ErrorCode::device, after which the outputs are unspecified. Sizes and leading dimensions are below 2^31.
@@ -43,3 +45,5 @@ Outcome syev(Context& context, Triangle triangle, ConstMatrix a, Vector values, 
 inline constexpr std::int64_t max_syev_order = 32'000;
 
 }  // namespace gradwire::linalg
+
+#pragma GCC visibility pop

@@ -3,15 +3,15 @@ gradwire_module(bench OPENMP
           cpu/machine.cpp
   CUDA_SOURCES cuda/machine.cu cuda/peers.cu
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire::encode gradwire::nd4j fmt::fmt)
+  USES fmt::fmt)
 
 # Without this the compiler cannot vectorise the checks' selects. Results are the same.
 set_source_files_properties(cpu/machine.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)
 
-gradwire_program_sources(
+gradwire_sources(gradwire_program
   SOURCES codec_command.cpp codec_report.cpp contender.cpp exchange_command.cpp exchange_report.cpp
           exchange_rows.cpp
-  USES gradwire::bench)
+  USES gradwire_bench)
 
 add_subdirectory(memory)
 add_subdirectory(linalg)

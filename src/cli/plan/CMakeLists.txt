@@ -1,1 +1,1 @@
-gradwire_program_sources(SOURCES command.cpp model.cpp)
+gradwire_sources(gradwire_program SOURCES command.cpp model.cpp)

@@ -5,8 +5,6 @@
 
 namespace gradwire {
 
-CudaInfo cuda_info() { return {.why_unavailable = built_without_cuda}; }
-
 int gpu::device_count() { return 0; }
 
 void gpu::make_current(Device /*device*/) { fail(ErrorCode::unavailable, built_without_cuda); }

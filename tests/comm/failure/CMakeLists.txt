@@ -1,14 +1,14 @@
 # Jobs in which one rank is stopped or killed. failure_test starts them, and reads what the survivors report.
-gradwire_test_program(failure SOURCES failure_test.cpp $<TARGET_OBJECTS:gradwire_test_main> USES gradwire::nccl)
-target_compile_definitions(failure_test PRIVATE "MPIRUN=\"$<$<BOOL:${GRADWIRE_MPI}>:${MPIEXEC_EXECUTABLE}>\"")
+gradwire_test_program(failure SOURCES failure_test.cpp $<TARGET_OBJECTS:gradwire_test_main> USES gradwire_nccl)
+target_compile_definitions(failure_test PRIVATE "MPIRUN=\"$<$<BOOL:${GRADWIRE_HAS_MPI}>:${MPIEXEC_EXECUTABLE}>\"")
 
 # The programs of the ranks, which failure_test finds beside itself.
-if(GRADWIRE_MPI)
-  gradwire_test_program(mpi_rank SOURCES mpi_rank.cpp USES gradwire::mpi)
+if(GRADWIRE_HAS_MPI)
+  gradwire_test_program(mpi_rank SOURCES mpi_rank.cpp USES gradwire_mpi)
   add_dependencies(failure_test mpi_rank_test)
 endif()
 if(GRADWIRE_HAS_CUDA)
-  gradwire_test_program(nccl_rank CUDA_SOURCES nccl_rank.cpp USES gradwire::nccl gradwire::share)
+  gradwire_test_program(nccl_rank CUDA_SOURCES nccl_rank.cpp USES gradwire_nccl gradwire_share)
   add_dependencies(failure_test nccl_rank_test)
 endif()
 

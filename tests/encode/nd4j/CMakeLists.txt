@@ -1,5 +1,5 @@
 add_library(nd4j_test_rig STATIC reference.cpp rig.cpp)
-target_link_libraries(nd4j_test_rig PUBLIC gradwire_test_support gradwire::nd4j)
+target_link_libraries(nd4j_test_rig PUBLIC gradwire_test_support gradwire_nd4j)
 gradwire_test_options(nd4j_test_rig)
 
 gradwire_test(nd4j

@@ -2,6 +2,6 @@ gradwire_module(bench_memory
   SOURCES allocations.cpp training.cpp
   CUDA_SOURCES cuda/driver_pool.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire::trainer)
+  USES gradwire_trainer)
 
-gradwire_program_sources(SOURCES command.cpp USES gradwire::bench_memory)
+gradwire_sources(gradwire_program SOURCES command.cpp USES gradwire_bench_memory)
