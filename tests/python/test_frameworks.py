@@ -158,6 +158,9 @@ def test_the_hook_runs_with_the_scaler_and_each_ranks_state_comes_back(ranks, fi
     assert all_equal(straight)
     assert all_equal([straight[0], *resumed])
     assert all_equal([straight[0], *by_hand])
+    # Stored checkpoints depend on these names.
+    folder = {fit_accelerate: "gradwire", fit_transformers: f"checkpoint-{SAVED_STEP}/gradwire"}.get(fit)
+    assert folder is None or len(list(tmp_path.glob(f"{folder}/*.gwc"))) == ranks.size
 
 
 def resume_a_dense_run(rank, fit, folder):

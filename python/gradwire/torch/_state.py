@@ -1,7 +1,8 @@
 """What goes into checkpoints. Later versions must read all of it, the names of tensors included.
 
 A state_dict maps "rank3" to that rank's checkpoint file, as a uint8 tensor. The file has a version, which the
-Sharer checks. It is all plain data, which `torch.load` takes with `weights_only`.
+Sharer checks. Whatever stores more around it has a version of its own, for `require_version`. It is all plain
+data, which `torch.load` takes with `weights_only`.
 """
 
 import contextlib
@@ -41,6 +42,15 @@ def failing_together(sharer: gradwire.Sharer) -> Iterator[None]:
         with contextlib.suppress(gradwire.Error):
             sharer.restore([b""], stream=_stream_of(sharer))
         raise
+
+
+def require_version(what: str, found: object, known: int) -> None:
+    """With the words and the code that a checkpoint file of another version gets."""
+    if found != known:
+        raise gradwire.Error(
+            f"{what} has format version {found!r}, but this build reads version {known}",
+            gradwire.ErrorCode.BAD_MESSAGE,
+        )
 
 
 def _stream_of(sharer: gradwire.Sharer) -> int:

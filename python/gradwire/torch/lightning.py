@@ -9,9 +9,11 @@ from typing import Any
 import torch.distributed as dist
 
 import gradwire.torch
-from gradwire.torch import _frameworks
+from gradwire.torch import _frameworks, _state
 
 __all__ = ["SharingCallback"]
+
+_STATE_VERSION = 1  # Of the callback's entry in a checkpoint.
 
 
 def _callback_bases() -> tuple[type, ...]:
@@ -35,7 +37,7 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
         self._module: Any = None
         self._save_state = save_state
         self._options = options
-        self._loaded: list[Any] | None = None
+        self._loaded: dict[str, Any] | None = None
 
     @property
     def handle(self) -> gradwire.torch.Handle:
@@ -47,7 +49,7 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
         self._loaded = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = state_dict["ranks"]  # Lightning has not wrapped the model yet.
+        self._loaded = state_dict  # Lightning has not wrapped the model yet.
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         ddp = _frameworks.find_ddp(trainer.strategy.model, 'give the Trainer strategy="ddp"')
@@ -59,9 +61,10 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
         owed = self.handle.state_dict() if goes_on else None
         self._handle = gradwire.torch.attach(ddp, scaler=scaler, **self._options)
         self._module = ddp.module
-        states, self._loaded = self._loaded, None
-        if states is not None:
-            self._handle.load_state_dict(states[dist.get_rank() :: dist.get_world_size()])
+        loaded, self._loaded = self._loaded, None
+        if loaded is not None:
+            _state.require_version("the state of the SharingCallback", loaded.get("version"), _STATE_VERSION)
+            self._handle.load_state_dict(loaded["ranks"][dist.get_rank() :: dist.get_world_size()])
         elif owed is not None:
             try:
                 self._handle.load_state_dict(owed)
@@ -82,4 +85,4 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
             received: list[Any] = [None]
             dist.recv_object_list(received, src=rank)
             states += received
-        checkpoint["callbacks"][self.state_key] = {"ranks": states}
+        checkpoint["callbacks"][self.state_key] = {"version": _STATE_VERSION, "ranks": states}

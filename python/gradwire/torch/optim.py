@@ -13,6 +13,8 @@ from gradwire.torch._process_group import current_stream, transport_of
 
 __all__ = ["UpdateSharingAdam"]
 
+_STATE_VERSION = 1  # Of the second moments, the groups, and what the residuals stand for.
+
 
 def _local_update(
     gradient: torch.Tensor,
@@ -125,13 +127,15 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
         """This rank's second moments and residuals. They differ on every rank, so each saves its own."""
         residuals = _state.state_of(self._sharer)
-        return {**super().state_dict(), "gradwire": residuals}
+        return {**super().state_dict(), "gradwire": residuals, "gradwire_version": _STATE_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """For another number of ranks, merge the "gradwire" entries of all old ranks into any one's state."""
         with _state.failing_together(self._sharer):
             if "gradwire" not in state_dict:
                 raise ValueError("this is not the state of an UpdateSharingAdam: it has no entry 'gradwire'")
+            version = state_dict.get("gradwire_version")
+            _state.require_version("the state of the UpdateSharingAdam", version, _STATE_VERSION)
             sizes = [len(group["params"]) for group in self.param_groups]
             saved_sizes = [len(group["params"]) for group in state_dict.get("param_groups", [])]
             if saved_sizes != sizes:
