@@ -1,0 +1,467 @@
+"""A client of version 0.1.0, and what that version stored. Later versions must pass it unchanged.
+
+It uses only the public API, with keywords, and no helper of the other tests. NumPy gives the expected values.
+"""
+
+import dataclasses
+import importlib
+import os
+import pickle
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gradwire
+
+pytestmark = pytest.mark.filterwarnings("ignore:gradwire. there is only one rank")
+
+RANKS, DEADLINE = 3, 30
+TENSORS = [
+    gradwire.TensorSpec(name="weight", elements=60_000, dtype="float32"),
+    gradwire.TensorSpec(name="bias", elements=7),
+]
+
+
+def gradients(rank, step=0):
+    random = np.random.default_rng([rank, step])
+    return [random.standard_normal(spec.elements, np.float32) for spec in TENSORS]
+
+
+def mean_gradient(step=0):
+    return np.mean([np.concatenate(gradients(rank, step)) for rank in range(RANKS)], axis=0)
+
+
+def joined(read):
+    return np.concatenate([read(name=spec.name, stream=None) for spec in TENSORS])
+
+
+def step_of(sharer, step=0):
+    arrays = gradients(sharer.rank, step)
+    sharer.average(gradients=arrays, stream=None)
+    return np.concatenate(arrays)
+
+
+def on_all_ranks(body, transports=None, **options):
+    def run(transport):
+        with gradwire.Sharer(transport=transport, tensors=TENSORS, threads=1, **options) as sharer:
+            return body(sharer)
+
+    transports = transports or gradwire.in_process_transports(ranks=RANKS, device="cpu", timeout=DEADLINE)
+    with ThreadPoolExecutor(len(transports)) as pool:
+        return list(pool.map(run, transports))
+
+
+def test_a_codec_rounds_to_its_step():
+    codec = gradwire.Codec(tensors=TENSORS, device="cpu", bits=32, step=0.5, rounding="toward-zero")
+    assert (list(codec.tensors), codec.device) == (TENSORS, "cpu")
+    weight, bias = gradients(0)
+    message = codec.encode(gradients=[weight, bias], message=None, stream=None)
+    assert (message.dtype, message.size) == (np.uint8, codec.message_bytes)
+
+    results = [np.empty_like(weight), np.empty_like(bias)]
+    span = gradwire.Span(address=message.ctypes.data, elements=message.size, dtype="uint8")
+    codec.decode(messages=span, results=results, scale=2.0, stream=None)
+    assert_array_equal(results[0], np.trunc(2 * weight))
+    assert_array_equal(results[1], 2 * bias)
+    assert_array_equal(codec.residual(name="weight"), weight - results[0] / 2)
+    codec.close()
+
+
+def test_a_codec_keeps_its_budget_and_its_books():
+    options = {"bits": 0.5, "guard": True, "rounding": "nearest", "decay": 0.9, "track_dropped": True}
+    with gradwire.Codec(tensors=TENSORS, threads=1, **options) as codec:
+        assert 8 * codec.message_bytes < 0.6 * TENSORS[0].elements
+        given = delivered = 0
+        for step in range(4):
+            given += np.concatenate(gradients(0, step))
+            delivered += np.concatenate(codec.decode(codec.encode(gradients(0, step))))
+        owed, dropped, stats = joined(codec.residual), joined(codec.dropped), codec.stats(stream=None)
+    assert_allclose(delivered + owed + dropped, given, atol=1e-4)
+    assert np.corrcoef(delivered, given)[0, 1] > 0.5
+    assert isinstance(stats, gradwire.CodecStats)
+    assert (stats.steps, stats.skipped_steps, stats.guard_clips) == (4, 0, 0)
+    assert 0 < stats.density < 0.5 and 0 < stats.slot_fill <= 1
+    assert stats.deferred_tiles >= 0 and stats.dropped_norm > 0
+    assert stats.residual_norm == pytest.approx(np.linalg.norm(owed), rel=1e-3)
+
+
+@pytest.mark.parametrize("exchange", ["auto", "gather", "sharded", "dense"])
+def test_sharers_agree_and_lose_nothing(exchange):
+    def train(sharer):
+        assert (sharer.size, sharer.device, list(sharer.tensors)) == (RANKS, "cpu", TENSORS)
+        delivered = step_of(sharer)
+        arrays, buckets = gradients(sharer.rank, 1), [sharer.bucket(names=[spec.name]) for spec in TENSORS]
+        for bucket, array in zip(buckets, arrays, strict=True):
+            assert isinstance(bucket, gradwire.Bucket)
+            sharer.start(bucket=bucket, gradients=[array], stream=None)
+        sharer.wait(stream=None)
+        sharer.synchronize(stream=None)
+        kept = joined(sharer.residual) + joined(sharer.dropped)
+        return delivered + np.concatenate(arrays), kept, sharer.route(), sharer.stats(stream=None)
+
+    options = {"bits": 1.0, "guard": True, "rounding": "nearest", "decay": 1.0, "step": None, "node": 0}
+    ranks = on_all_ranks(train, exchange=exchange, track_dropped=True, **options)
+    delivered, kept, (route, *_), (stats, *_) = zip(*ranks, strict=True)
+    given = mean_gradient(0) + mean_gradient(1)
+    assert_array_equal(delivered, [delivered[0]] * RANKS)
+    assert_allclose(delivered[0] + np.mean(kept, axis=0), given, atol=1e-4)
+    assert np.corrcoef(delivered[0], given)[0, 1] > 0.5
+
+    assert isinstance(route, gradwire.Route) and isinstance(stats, gradwire.SharerStats)
+    assert route.exchange == route.across_nodes
+    assert route.exchange in (("gather", "sharded") if exchange == "auto" else (exchange,))
+    assert (route.in_node_bytes, route.notice) == (0, "") and route.bytes_sent > 0
+    assert (stats.steps, stats.in_node_bytes, stats.nd4j_threshold, stats.nd4j_bitmap_steps) == (2, 0, 0, 0)
+    assert stats.dense_bytes == pytest.approx(2 * 4 * given.size * 2 * (RANKS - 1) / RANKS, rel=1e-3)
+    assert (0 < stats.bytes_sent < stats.dense_bytes / 10) == (exchange != "dense")
+    assert min(stats.encode_seconds, stats.exchange_seconds, stats.decode_seconds) >= 0
+    assert stats.codec.skipped_steps == 0
+
+
+def test_two_levels_and_shards():
+    def in_nodes(transport):
+        node = transport.rank // 2
+        with gradwire.Sharer(transport, TENSORS, exchange="two-level", node=node, threads=1) as sharer:
+            assert sharer.route().exchange == "two-level"
+            return step_of(sharer) + joined(sharer.residual) - np.concatenate(gradients(sharer.rank))
+
+    with ThreadPoolExecutor(4) as pool:
+        errors = list(pool.map(in_nodes, gradwire.in_process_transports(4, timeout=DEADLINE)))
+    assert_allclose(sum(errors), 0, atol=1e-4)
+
+    def scatter(sharer):
+        return step_of(sharer)[sharer.shard(name="weight", rank=sharer.rank)], sharer.residual("weight")
+
+    shards, owed = zip(*on_all_ranks(scatter, exchange="reduce-scatter"), strict=True)
+    assert_allclose(np.concatenate(shards) + np.mean(owed, axis=0), mean_gradient()[:-7], atol=1e-4)
+
+
+def test_steps_are_undone():
+    def train(sharer):
+        spoiled = gradients(sharer.rank)
+        spoiled[0][0] = np.inf if sharer.rank == 1 else 0
+        sharer.average(spoiled)
+        assert np.isnan(spoiled[0]).all()
+        step_of(sharer)
+        sharer.roll_back(stream=None)
+        assert not joined(sharer.residual).any()
+        sharer.give_back(name="weight", result=step_of(sharer)[:-7], stream=None)
+        return sharer.residual("weight")
+
+    owed = on_all_ranks(train, rollback=True, loss_scale=np.full(1, 4, np.float32))
+    assert_allclose(4 * np.mean(owed, axis=0), mean_gradient()[:-7], atol=1e-4)
+
+
+def test_sharers_resume(tmp_path):
+    def first(sharer):
+        assert sharer.load(directory=tmp_path) is None
+        step_of(sharer)
+        sharer.save(directory=tmp_path, attachment=b"rank %d" % sharer.rank, stream=None)
+        return sharer.state(stream=None), step_of(sharer, 1)
+
+    def again(sharer):
+        resumed = sharer.load(directory=tmp_path, stream=None)
+        assert isinstance(resumed, gradwire.Resumed)
+        assert (resumed.ranks, resumed.exact, resumed.attachment) == (RANKS, True, b"rank %d" % sharer.rank)
+        assert_array_equal(step_of(sharer, 1), results[0])
+        assert sharer.restore(states=[states[sharer.rank]], stream=None).exact
+        assert_array_equal(step_of(sharer, 1), results[0])
+
+    states, results = zip(*on_all_ranks(first), strict=True)
+    on_all_ranks(again)
+
+
+def test_nd4j_sends_whole_thresholds():
+    options = gradwire.Nd4jOptions(
+        policy="fixed",
+        threshold=2.0,
+        min_sparsity=1e-4,
+        max_sparsity=1e-2,
+        target_sparsity=1e-3,
+        factor=0.95,
+        clip_multiple=5,
+        clip_period=0,
+        sum=True,
+    )
+
+    def signs(rank):
+        return [np.sign(np.round(each)) for each in gradients(rank)]
+
+    def train(sharer):
+        arrays = [2.5 * each for each in signs(sharer.rank)]
+        sharer.average(arrays)
+        assert sharer.stats().nd4j_threshold == 2
+        return arrays[0]
+
+    assert_array_equal(on_all_ranks(train, nd4j=options)[0], 2 * sum(signs(rank)[0] for rank in range(RANKS)))
+
+
+def test_collectives_of_the_callers():
+    boxes = [[queue.SimpleQueue() for _ in range(RANKS)] for _ in range(RANKS)]
+
+    class OverQueues(gradwire.Collectives):
+        size, device, queued = RANKS, "cpu", False
+
+        def __init__(self, rank):
+            self.rank = rank
+
+        def all_to_all(self, sent, received, stream):
+            for peer, span in enumerate(sent):
+                boxes[peer][self.rank].put(span.numpy().copy())
+            for box, span in zip(boxes[self.rank], received, strict=True):
+                span.numpy()[:] = box.get(timeout=DEADLINE)
+
+    transports = [gradwire.Transport.over(collectives=OverQueues(r), timeout=DEADLINE) for r in range(RANKS)]
+    assert (transports[1].rank, transports[1].size, transports[1].device) == (1, RANKS, "cpu")
+    assert_array_equal(on_all_ranks(step_of, transports), on_all_ranks(step_of))
+
+
+def code_of(call, *arguments, **keywords):
+    with pytest.raises(gradwire.Error) as raised:
+        call(*arguments, **keywords)
+    assert isinstance(raised.value, RuntimeError) and str(raised.value)
+    return raised.value.code
+
+
+def test_errors_have_codes(tmp_path):
+    codes = gradwire.ErrorCode
+    names = "INVALID_ARGUMENT UNAVAILABLE OUT_OF_MEMORY DEVICE TRANSPORT TIMEOUT MISMATCH BAD_MESSAGE IO"
+    assert [codes[name] for name in [*names.split(), "INTERNAL"]] == [*range(1, 10), 100]
+    assert code_of(gradwire.Codec, TENSORS, bits=99) == codes.INVALID_ARGUMENT
+    assert code_of(gradwire.Codec(TENSORS).encode, gradients(0)[::-1]) == codes.INVALID_ARGUMENT
+    assert code_of(gradwire.Codec, TENSORS, device="cuda:999") == codes.UNAVAILABLE
+    pair = gradwire.in_process_transports(2, timeout=0.01)
+    assert code_of(gradwire.Sharer, pair[0], TENSORS) == codes.TIMEOUT
+
+    (transport,) = gradwire.in_process_transports(1)
+    sharer = gradwire.Sharer(transport, TENSORS)
+    (tmp_path / "file").touch()
+    assert code_of(sharer.restore, [gradwire.Sharer(transport, TENSORS[:1]).state()]) == codes.MISMATCH
+    assert code_of(sharer.restore, [sharer.state()[:-1]]) == codes.BAD_MESSAGE
+    assert code_of(sharer.load, tmp_path / "file") == codes.IO
+
+
+def test_the_version_and_pickled_records():
+    assert tuple(map(int, gradwire.version().split("."))) >= (0, 1, 0)
+    pickled = b"cgradwire\nTensorSpec\n(Vbias\nI7\ntR."
+    assert pickle.loads(pickled) == TENSORS[1]
+    assert dataclasses.asdict(gradwire.Codec(TENSORS).stats())["steps"] == 0
+
+
+# PyTorch, in one process. Each sample is the state after one step of `probe` with GRADIENT.
+
+SAMPLES = Path(__file__).parent / "samples" / "python"
+GRADIENT = np.sin(np.arange(33 * 32)).reshape(33, 32).astype(np.float32)
+HOOK = {"bits": 2.0, "exchange": "gather"}
+HOOK_STEP = 0.21191170811653137  # What the hook chose for the samples.
+FIXED = {"bits": 32, "exchange": "gather", "step": 0.375}
+
+
+def owed_after_rounding(step):
+    return GRADIENT - step * np.round(GRADIENT / step)
+
+
+@pytest.fixture(scope="module")
+def torch(tmp_path_factory):
+    torch = pytest.importorskip("torch")
+    importlib.import_module("gradwire.torch")
+    store = torch.distributed.FileStore(str(tmp_path_factory.mktemp("group") / "store"), 1)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", MASTER_PORT="29500"):  # Lightning asks for one.
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        yield torch
+        torch.distributed.destroy_process_group()
+
+
+def probe(torch, base=None):
+    """A model whose input becomes the gradient of its one parameter."""
+
+    class Probe(base or torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(GRADIENT.shape))
+
+        def forward(self, gradient):
+            return (self.weight * torch.as_tensor(gradient)).sum()
+
+        def training_step(self, batch):
+            return self(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    return Probe()
+
+
+def with_hook(torch, **options):
+    model = torch.nn.parallel.DistributedDataParallel(probe(torch))
+    return model, gradwire.torch.attach(ddp_model=model, **options)
+
+
+def with_fsdp(torch, **options):
+    fsdp = importlib.import_module("torch.distributed.fsdp")
+    if not hasattr(fsdp.FSDPModule, "set_all_reduce_hook"):
+        pytest.skip("this PyTorch has no set_all_reduce_hook")
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    model = fsdp.fully_shard(probe(torch), mesh=mesh)
+    adapter = importlib.import_module("gradwire.torch.fsdp")
+    return model, adapter.attach(model=model, group=torch.distributed.group.WORLD, **options)
+
+
+def fit_with_lightning(torch, checkpoint=None):
+    """Trains up to step 1."""
+    lightning = pytest.importorskip("lightning.pytorch")
+    environments = importlib.import_module("lightning.pytorch.plugins.environments")
+    callback = importlib.import_module("gradwire.torch.lightning").SharingCallback(save_state=True, **HOOK)
+    trainer = lightning.Trainer(
+        callbacks=[callback],
+        strategy="ddp",
+        plugins=environments.LightningEnvironment(),
+        accelerator="cpu",
+        devices=1,
+        max_steps=1,
+        barebones=True,
+    )
+    batches = torch.utils.data.DataLoader([GRADIENT], batch_size=None)
+    trainer.fit(probe(torch, lightning.LightningModule), batches, ckpt_path=checkpoint)
+    return trainer, callback.handle
+
+
+def one_round(torch, averager, values):
+    averager.start(tensors={"weight": torch.from_numpy(values)})
+    means = averager.wait()
+    assert averager.commit()
+    return means["weight"].numpy()
+
+
+def sample(torch, name):
+    return torch.load(SAMPLES / name, weights_only=True)
+
+
+def test_the_hook(torch, tmp_path):
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    options = {"scaler": scaler, "guard": True, "rollback": True, "node": 0, "track_dropped": True, **HOOK}
+    model, handle = with_hook(torch, **options)
+    assert isinstance(handle, gradwire.torch.Handle)
+    scaler.scale(model(GRADIENT)).backward()
+    owed, dropped = handle.residual(name="weight").numpy(), handle.dropped(name="weight").numpy()
+    assert_allclose(model.module.weight.grad.numpy() / 8 + owed + dropped, GRADIENT, atol=1e-6)
+    assert 0 < np.linalg.norm(owed) < np.linalg.norm(GRADIENT)
+    assert (handle.stats().steps, handle.route().exchange) == (1, "gather")
+
+    handle.save(directory=tmp_path, attachment=b"mine")
+    first, second = (with_hook(torch, **options)[1] for _ in range(2))
+    assert first.load(directory=tmp_path).attachment == b"mine"
+    assert second.load_state_dict(state_dict=handle.state_dict()).exact
+    assert_array_equal([first.residual("weight"), second.residual("weight")], [owed, owed])
+
+
+def test_the_averager(torch):
+    from gradwire.torch.averager import Averager
+
+    assert Averager is gradwire.torch.Averager
+    tensors = {"weight": torch.from_numpy(GRADIENT)}
+    averager = Averager(tensors=tensors, group=torch.distributed.group.WORLD, **FIXED)
+    averager.start(tensors)
+    averager.abort()
+    assert_allclose(one_round(torch, averager, GRADIENT), GRADIENT - owed_after_rounding(0.375), atol=1e-6)
+    assert averager.stats().steps > 0
+
+    dense = Averager(tensors, exchange="dense")  # It delivers what it loaded in its next step.
+    dense.load_state_dict(state_dict=averager.state_dict())
+    assert_allclose(one_round(torch, dense, 0 * GRADIENT), owed_after_rounding(0.375), atol=1e-6)
+
+
+def test_update_sharing(torch):
+    from gradwire.torch.optim import UpdateSharingAdam
+
+    assert UpdateSharingAdam is gradwire.torch.UpdateSharingAdam
+    model, settings = probe(torch), {"lr": 0.5, "beta2": 0.9, "eps": 0.1, "weight_decay": 0.25}
+    optimizer = UpdateSharingAdam(params=model.parameters(), decay=1.0, group=None, **settings, **FIXED)
+    weight = moment = owed = 0
+    for step in (1, 2):
+        optimizer.zero_grad()
+        optimizer.step(closure=lambda step=step: model(step * GRADIENT).backward())
+        moment = 0.9 * moment + 0.1 * (step * GRADIENT) ** 2
+        owed += step * GRADIENT / (np.sqrt(moment / (1 - 0.9**step)) + 0.1)
+        update = 0.375 * np.trunc(owed / 0.375)
+        owed -= update
+        weight -= 0.5 * (update + 0.25 * weight)
+        optimizer.load_state_dict(state_dict=optimizer.state_dict())
+    assert_allclose(model.weight.detach(), weight, atol=1e-6)
+    assert optimizer.stats().steps == 2
+
+
+def test_the_launch_helper(torch):
+    from gradwire.torch.launch import init_process_group
+
+    assert init_process_group(backend="gloo") == torch.device("cpu")
+
+
+def test_the_hooks_samples_open(torch):
+    """Accelerate and Transformers keep such a folder in their checkpoints."""
+    for load, attachment in [
+        (lambda handle: handle.load_state_dict(sample(torch, "handle.pt")), b""),
+        (lambda handle: handle.load(SAMPLES / "handle"), b"attached"),
+    ]:
+        _, handle = with_hook(torch, **HOOK)
+        resumed = load(handle)
+        assert (resumed.ranks, resumed.exact, resumed.attachment) == (1, True, attachment)
+        assert_allclose(handle.residual("weight"), owed_after_rounding(HOOK_STEP), atol=1e-6)
+
+
+def test_the_averagers_sample_opens(torch):
+    averager = gradwire.torch.Averager({"weight": torch.from_numpy(GRADIENT)}, exchange="dense")
+    averager.load_state_dict(sample(torch, "averager.pt"))
+    assert_allclose(one_round(torch, averager, 0 * GRADIENT), owed_after_rounding(0.375), atol=1e-6)
+
+
+def test_the_optimizers_sample_opens(torch):
+    model = probe(torch)
+    optimizer = gradwire.torch.UpdateSharingAdam(model.parameters(), exchange="dense", decay=1.0)
+    optimizer.load_state_dict(sample(torch, "update_sharing_adam.pt"))
+    settings = {"lr": 0.5, "beta2": 0.75, "eps": 1e-12, "weight_decay": 0.25}
+    assert settings.items() <= optimizer.param_groups[0].items()
+    assert optimizer.state[model.weight]["step"] == 1
+    assert_allclose(optimizer.state[model.weight]["exp_avg_sq"], 0.25 * GRADIENT**2, atol=1e-6)
+    optimizer.step()  # Adam's first update was the gradient's sign, of which 0.75 was sent.
+    assert_allclose(model.weight.detach(), -0.5 * 0.25 * np.sign(GRADIENT), atol=1e-6)
+
+
+def test_the_fsdp_sample_opens(torch):
+    model, handle = with_fsdp(torch, bits=1.0, exchange="dense")
+    handle.load_state_dict(state_dict=sample(torch, "fsdp.pt"))
+    model(0 * GRADIENT).backward()
+    assert_allclose(model.weight.grad.to_local(), owed_after_rounding(0.375), atol=1e-6)
+    assert [stats.steps for stats in handle.stats().values()] == [1]
+
+
+def test_the_lightning_sample_opens(torch):
+    _, handle = fit_with_lightning(torch, SAMPLES / "lightning.ckpt")
+    assert_allclose(handle.residual("weight"), owed_after_rounding(HOOK_STEP), atol=1e-6)
+
+
+def refuses(load, state):
+    with pytest.raises(gradwire.Error, match="version 99") as raised:
+        load(state)
+    assert raised.value.code == gradwire.ErrorCode.BAD_MESSAGE
+
+
+def test_an_unknown_version_is_named(torch):
+    state = sample(torch, "handle.pt")
+    state["rank0"][8] = 99
+    refuses(with_hook(torch, **HOOK)[1].load_state_dict, state)
+
+    optimizer = gradwire.torch.UpdateSharingAdam(probe(torch).parameters())
+    refuses(optimizer.load_state_dict, {**sample(torch, "update_sharing_adam.pt"), "gradwire_version": 99})
+
+
+def test_an_unknown_version_in_a_lightning_checkpoint_is_named(torch, tmp_path):
+    checkpoint = sample(torch, "lightning.ckpt")
+    checkpoint["callbacks"]["SharingCallback"]["version"] = 99
+    torch.save(checkpoint, tmp_path / "later.ckpt")
+    refuses(lambda path: fit_with_lightning(torch, path), tmp_path / "later.ckpt")
