@@ -61,25 +61,31 @@ def blocks_to_run(language):
     return [block for block in blocks if block.language == language and not block.is_excerpt()]
 
 
-def _function(head, block):
-    """Errors in it name the page and the line."""
-    return f'{head} {{\n#line {block.line} "{block.page}"\n{INCLUDE.sub("", block.code)}}}\n'
+def _name_of(block):
+    return re.sub(r"\W", "_", f"{block.page.stem}_line_{block.line}")
+
+
+def _source_of(blocks, header, macro):
+    """A function for each block, in which errors name the page and the line. Includes move to the top."""
+    parts = sorted({line for block in blocks for line in INCLUDE.findall(block.code)})
+    parts.append(f'#include "{header}"')
+    for block in blocks:
+        body = INCLUDE.sub("", block.code)
+        parts.append(f'{macro}({_name_of(block)}) {{\n#line {block.line} "{block.page}"\n{body}}}\n')
+    return "\n".join(parts)
+
+
+def _update(path, text):
+    """Leaves an equal file alone, so that most edits of prose compile nothing."""
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
 
 
 def write_sources(folder):
-    cpp, c = blocks_to_run("cpp"), blocks_to_run("c")
-    names = {block: re.sub(r"\W", "_", f"{block.page.stem}_line_{block.line}") for block in cpp + c}
-    sources = {
-        "blocks.cpp": (cpp, "given.hpp", [_function(f"CPP_BLOCK({names[b]})", b) for b in cpp]),
-        "blocks.c": (c, "given.h", [_function(f"C_BLOCK({names[b]})", b) for b in c]),
-    }
-    sources["blocks.cpp"][2].extend(f"RUN_C_BLOCK({names[block]})\n" for block in c)
-    for name, (blocks, given, functions) in sources.items():
-        includes = sorted({line for block in blocks for line in INCLUDE.findall(block.code)})
-        text = "\n".join([*includes, f'#include "{given}"', *functions])
-        path = folder / name
-        if not path.exists() or path.read_text() != text:  # An edit of prose then compiles nothing.
-            path.write_text(text)
+    c_blocks = blocks_to_run("c")
+    c_tests = "".join(f"RUN_C_BLOCK({_name_of(block)})\n" for block in c_blocks)
+    _update(folder / "blocks.c", _source_of(c_blocks, "given.h", "C_BLOCK"))
+    _update(folder / "blocks.cpp", _source_of(blocks_to_run("cpp"), "given.hpp", "CPP_BLOCK") + c_tests)
 
 
 if __name__ == "__main__":
