@@ -9,7 +9,7 @@
 
 #pragma GCC visibility push(default)
 
-// ND4J's threshold and bitmap messages, bit for bit. A message is an int32 view; docs/nd4j.md has its layout.
+// ND4J's threshold and bitmap messages, bit for bit. A message is an int32 view; see docs/formats.md.
 namespace gradwire::nd4j {
 
 /// The values are those of header word 3.
