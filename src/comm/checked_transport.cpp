@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 
 #include "core/fail.hpp"
@@ -36,19 +35,6 @@ std::string this_host() {
   std::array<char, 256> name{};
   if (gethostname(name.data(), name.size() - 1) != 0) fail(ErrorCode::unavailable, "gethostname failed");
   return name.data();
-}
-
-std::string list_ranks(std::vector<int> ranks) {
-  constexpr std::size_t most_named = 8;
-  std::ranges::sort(ranks);
-  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t index = 0; index < ranks.size(); ++index) {
-    if (index == most_named) return concat(text, " and ", ranks.size() - index, " more");
-    if (index > 0) text += index + 1 == ranks.size() ? " and " : ", ";
-    text += std::to_string(ranks[index]);
-  }
-  return text;
 }
 
 void CheckedTransport::check_usable() const {

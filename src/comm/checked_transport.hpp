@@ -15,9 +15,6 @@ void check_timeout(Seconds timeout);
 
 [[nodiscard]] std::string this_host();
 
-/// Such as "rank 2" or "ranks 0, 3 and 7", in order and without repeats. A long list is cut short.
-[[nodiscard]] std::string list_ranks(std::vector<int> ranks);
-
 /// What all transports share. A bad argument is refused before anything is sent, and leaves the transport
 /// usable. Any later error is final, because the ranks may no longer be at the same call.
 class CheckedTransport : public Transport {

@@ -1,9 +1,9 @@
 #include "comm/meeting.hpp"
+#include "core/rank_groups.hpp"
 
 #include <algorithm>
 #include <utility>
 
-#include "comm/checked_transport.hpp"
 #include "core/fail.hpp"
 
 namespace gradwire::comm {

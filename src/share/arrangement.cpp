@@ -1,4 +1,5 @@
 #include "share/arrangement.hpp"
+#include "core/rank_groups.hpp"
 
 #include <numeric>
 
@@ -11,14 +12,15 @@ Arrangement::Arrangement(std::span<const TensorSpec> tensors, std::span<const in
     : route(plan_route(tensors, nodes, options)) {
   std::vector<int> apart(nodes.size());
   std::iota(apart.begin(), apart.end(), 0);
-  const auto groups = ranks_by_node(route.exchange == Exchange::two_level ? nodes : apart);
+  const auto groups = group_ranks(route.exchange == Exchange::two_level ? nodes : apart);
   for (std::size_t place = 0; place < groups.size(); ++place) {
-    const auto found = std::ranges::find(groups[place], rank);
-    if (found == groups[place].end()) continue;
-    node = {groups[place], static_cast<int>(found - groups[place].begin())};
+    const std::vector<int>& ranks = groups[place].ranks;
+    const auto found = std::ranges::find(ranks, rank);
+    if (found == ranks.end()) continue;
+    node = {ranks, static_cast<int>(found - ranks.begin())};
     across.me = static_cast<int>(place);
   }
-  for (const std::vector<int>& group : groups) across.ranks.push_back(group[node.me]);
+  for (const RankGroup<int>& group : groups) across.ranks.push_back(group.ranks[node.me]);
 
   lanes = deal(tensors, node.size(), options.bits);
   const int owners = route.across_nodes == Exchange::gather ? 1 : across.size();

@@ -1,4 +1,5 @@
 #include "share/handshake.hpp"
+#include "core/rank_groups.hpp"
 
 #include <algorithm>
 #include <array>
@@ -35,36 +36,18 @@ struct FixedText {
 using SettingText = FixedText<32>;
 using TensorText = FixedText<160>;
 
-/// "rank 2" or "ranks 0-3, 5".
-std::string name_ranks(const std::vector<int>& ranks) {
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    text += concat(first > 0 ? ", " : "", ranks[first]);
-    if (last > first) text += concat("-", ranks[last]);
+/// Collective. Compares the ranks' texts place by place. `name_of_place(index)` is for the error.
+template <class Text, class NameOfPlace>
+void require_agreement(Transport& transport, const std::vector<Text>& mine, NameOfPlace name_of_place) {
+  const std::vector<Text> all = comm::gather_records(transport, mine);
+  std::vector<std::string> values(transport.size());
+  for (std::size_t index = 0; index < mine.size(); ++index) {
+    for (std::size_t rank = 0; rank < values.size(); ++rank)
+      values[rank] = all[(rank * mine.size()) + index].text();
+    if (const auto groups = group_ranks(values); groups.size() > 1) {
+      fail(ErrorCode::mismatch, "ranks disagree on ", name_of_place(index), ": ", describe_groups(groups));
+    }
   }
-  return text;
-}
-
-template <class ValueOf>
-void require_agreement(int ranks, std::string_view what, ValueOf value_of) {
-  struct Group {
-    std::string value;
-    std::vector<int> ranks;
-  };
-  std::vector<Group> groups;
-  for (int rank = 0; rank < ranks; ++rank) {
-    const std::string value = value_of(rank);
-    auto group = std::ranges::find(groups, value, &Group::value);
-    if (group == groups.end()) group = groups.insert(group, {value, {}});
-    group->ranks.push_back(rank);
-  }
-  if (groups.size() == 1) return;
-  std::string values;
-  for (const Group& group : groups) {
-    values += concat(values.empty() ? "" : "; ", group.value, " on ", name_ranks(group.ranks));
-  }
-  fail(ErrorCode::mismatch, "ranks disagree on ", what, ": ", values);
 }
 
 /// The shortest text that tells this number from every other.
@@ -117,11 +100,7 @@ void compare_tensors(Transport& transport, std::span<const TensorSpec> tensors) 
       mine.emplace_back(
           concat(tensor.elements, " ", name_of(tensor.dtype), " elements named \"", tensor.name, "\""));
     }
-    const std::vector<TensorText> all = comm::gather_records(transport, mine);
-    for (std::size_t index = 0; index < mine.size(); ++index) {
-      require_agreement(transport.size(), concat("tensor ", first + index),
-                        [&](int rank) { return all[(rank * mine.size()) + index].text(); });
-    }
+    require_agreement(transport, mine, [&](std::size_t index) { return concat("tensor ", first + index); });
   }
 }
 
@@ -133,19 +112,15 @@ void require_same_setup(Transport& transport, std::span<const TensorSpec> tensor
   std::vector<SettingText> mine;
   mine.reserve(settings.size());
   for (const Setting& setting : settings) mine.emplace_back(setting.value);
-  const std::vector<SettingText> all = comm::gather_records(transport, mine);
-  for (std::size_t index = 0; index < mine.size(); ++index) {
-    require_agreement(transport.size(), settings[index].name,
-                      [&](int rank) { return all[(rank * mine.size()) + index].text(); });
-  }
+  require_agreement(transport, mine, [&](std::size_t index) { return settings[index].name; });
   compare_tensors(transport, tensors);
 }
 
 void require_same_bucket(Transport& transport, std::span<const std::size_t> tensors) {
   std::string indices;
   for (const std::size_t index : tensors) indices += concat(indices.empty() ? "" : " ", index);
-  const std::vector<TensorText> all = comm::gather_records(transport, TensorText("{" + indices + "}"));
-  require_agreement(transport.size(), "a bucket's tensors", [&](int rank) { return all[rank].text(); });
+  require_agreement(transport, std::vector{TensorText("{" + indices + "}")},
+                    [](std::size_t /*index*/) { return "a bucket's tensors"; });
 }
 
 std::vector<int> find_nodes(Transport& transport, std::optional<int> given) {

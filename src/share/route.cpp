@@ -1,7 +1,7 @@
 #include "share/route.hpp"
+#include "core/rank_groups.hpp"
 
 #include <numeric>
-#include <unordered_map>
 
 #include "core/fail.hpp"
 #include "encode/layout.hpp"
@@ -86,12 +86,13 @@ Route cheapest(std::initializer_list<Route> routes) {
 }
 
 Route choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels, double bits) {
-  const std::vector<std::vector<int>> groups = ranks_by_node(nodes);
-  const auto [smallest, largest] = std::ranges::minmax_element(groups, {}, &std::vector<int>::size);
-  const bool equal = smallest->size() == largest->size();
-  const bool has_two_levels = equal && groups.size() > 1 && largest->size() > 1;
+  const auto groups = group_ranks(nodes);
+  const auto size_of_node = [](const RankGroup<int>& node) { return node.ranks.size(); };
+  const std::size_t fewest = size_of_node(*std::ranges::min_element(groups, {}, size_of_node));
+  const std::size_t most = size_of_node(*std::ranges::max_element(groups, {}, size_of_node));
+  const bool has_two_levels = fewest == most && groups.size() > 1 && most > 1;
   const auto two = [&] {
-    return two_levels(tensors, static_cast<int>(groups.size()), static_cast<int>(largest->size()), bits);
+    return two_levels(tensors, static_cast<int>(groups.size()), static_cast<int>(most), bits);
   };
   if (has_two_levels && wants_two_levels) return two();
 
@@ -101,9 +102,8 @@ Route choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels,
   Route route = cheapest({one(Exchange::dense), one(Exchange::gather), one(Exchange::sharded)});
   if (has_two_levels) return cheapest({route, two()});
   const std::string instead = concat(", so the exchange has one level: ", name_of(route.exchange));
-  if (!equal) {
-    route.notice =
-        concat("nodes are unequal, with ", smallest->size(), " to ", largest->size(), " ranks", instead);
+  if (fewest != most) {
+    route.notice = concat("nodes are unequal, with ", fewest, " to ", most, " ranks", instead);
   } else if (wants_two_levels) {
     route.notice = concat(groups.size() == 1 ? "there is one node" : "each node has one rank", instead);
   }
@@ -143,17 +143,6 @@ std::string_view name_of(Exchange exchange) {
       return "reduce-scatter";
   }
   return "unknown";
-}
-
-std::vector<std::vector<int>> ranks_by_node(std::span<const int> nodes) {
-  std::unordered_map<int, std::size_t> places;
-  std::vector<std::vector<int>> groups;
-  for (std::size_t rank = 0; rank < nodes.size(); ++rank) {
-    const auto [place, is_new] = places.try_emplace(nodes[rank], groups.size());
-    if (is_new) groups.emplace_back();
-    groups[place->second].push_back(static_cast<int>(rank));
-  }
-  return groups;
 }
 
 CodecOptions native_options(const SharerOptions& options) {

@@ -34,9 +34,6 @@ inline std::int64_t ring_bytes(std::int64_t elements, int ranks) {
   return std::llround(2.0 * sizeof(float) * static_cast<double>(elements) * (ranks - 1) / ranks);
 }
 
-/// The ranks of each node, in order of their first ranks.
-[[nodiscard]] std::vector<std::vector<int>> ranks_by_node(std::span<const int> nodes);
-
 [[nodiscard]] CodecOptions native_options(const SharerOptions& options);
 
 }  // namespace gradwire

@@ -1,6 +1,5 @@
 #include <cmath>
 
-#include "comm/checked_transport.hpp"
 #include "comm/meeting.hpp"
 #include "comm/tagged.hpp"
 #include "core/fail.hpp"
@@ -100,12 +99,6 @@ TEST(InProcessStart, BadOptionsNameTheCause) {
   }
   EXPECT_THAT([] { return in_process_transports(2, {Device::cuda(99)}); },
               fails_with(ErrorCode::unavailable, "cuda:99"));
-}
-
-TEST(ListRanks, SortsAndCutsShort) {
-  EXPECT_EQ(comm::list_ranks({4, 4}), "rank 4");
-  EXPECT_EQ(comm::list_ranks({7, 0, 7, 3}), "ranks 0, 3 and 7");
-  EXPECT_EQ(comm::list_ranks({0, 1, 2, 3, 4, 5, 6, 7, 8, 9}), "ranks 0, 1, 2, 3, 4, 5, 6, 7 and 2 more");
 }
 
 TEST(Meeting, WorkThatFailsOnOneRankFailsAll) {

@@ -1,11 +1,11 @@
 #include "comm/mpi/courier.hpp"
+#include "core/rank_groups.hpp"
 
 #include <algorithm>
 #include <chrono>
 #include <thread>
 #include <utility>
 
-#include "comm/checked_transport.hpp"
 #include "comm/staging.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
