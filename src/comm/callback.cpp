@@ -1,12 +1,12 @@
 #include "comm/callback.hpp"
+#include "core/divide.hpp"
 
 #include <cxxabi.h>
 
-#include <algorithm>
 #include <thread>
 
 #include "comm/add.hpp"
-#include "comm/staging.hpp"
+#include "comm/keep.hpp"
 #include "core/fail.hpp"
 
 namespace gradwire::comm {
@@ -21,8 +21,6 @@ int checked_ranks(const gradwire_collectives& calls) {
   if (calls.all_to_all == nullptr) fail(ErrorCode::invalid_argument, "the collectives have no all_to_all");
   return calls.ranks;
 }
-
-std::int64_t divide_up(std::int64_t count, std::int64_t parts) { return (count + parts - 1) / parts; }
 
 gradwire_bytes range_of(ConstView view) {
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): C has one struct for both directions.
@@ -96,7 +94,7 @@ View CallbackTransport::scratch(std::int64_t floats) {
 void CallbackTransport::do_reserve(std::size_t bytes) {
   if (calls_.all_reduce != nullptr) return;
   const std::int64_t floats = divide_up(static_cast<std::int64_t>(bytes), sizeof(float));
-  static_cast<void>(scratch(divide_up(floats, size()) * size()));
+  static_cast<void>(scratch(round_up(floats, size())));
 }
 
 void CallbackTransport::do_all_gather(View data, Stream stream) {
@@ -105,8 +103,7 @@ void CallbackTransport::do_all_gather(View data, Stream stream) {
     call("all_gather", calls_.all_gather, data.data, data.size, stream);
     return;
   }
-  const std::int64_t length = data.size / size();
-  const auto part = [&](int owner) { return data.slice(owner * length, length); };
+  const auto part = [&](int owner) { return part_of(data, owner); };
   exchange([&](int /*peer*/) { return part(rank()); }, part, stream);
 }
 
@@ -123,10 +120,7 @@ void CallbackTransport::do_all_reduce(View data, Stream stream) {
   }
   // Each rank sums one part and hands it out, so all get the same bits.
   const std::int64_t length = divide_up(data.size, size());
-  const auto part = [&](int owner) {
-    const std::int64_t first = std::min(owner * length, data.size);
-    return data.slice(first, std::min(length, data.size - first));
-  };
+  const auto part = [&](int owner) { return part_of(data, owner); };
   const View mine = part(rank());
   const View terms = scratch(length * size());
   const auto term = [&](int peer) { return terms.slice(peer * length, mine.size); };

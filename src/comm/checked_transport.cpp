@@ -1,4 +1,6 @@
 #include "comm/checked_transport.hpp"
+#include <algorithm>
+#include "core/divide.hpp"
 
 #include <unistd.h>
 
@@ -35,6 +37,12 @@ std::string this_host() {
   std::array<char, 256> name{};
   if (gethostname(name.data(), name.size() - 1) != 0) fail(ErrorCode::unavailable, "gethostname failed");
   return name.data();
+}
+
+View CheckedTransport::part_of(View data, int owner) const {
+  const std::int64_t part = divide_up(data.size, size_);
+  const std::int64_t first = std::min(owner * part, data.size);
+  return data.slice(first, std::min(part, data.size - first));
 }
 
 void CheckedTransport::check_usable() const {

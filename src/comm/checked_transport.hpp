@@ -42,6 +42,8 @@ class CheckedTransport : public Transport {
         received_bytes_(sent_bytes_.size()) {}
 
   [[nodiscard]] Seconds timeout() const { return options_.timeout; }
+  /// One rank's part of `data`. Where the ranks do not divide the size, the last parts are short or empty.
+  [[nodiscard]] View part_of(View data, int owner) const;
 
  private:
   /// Throws if this transport cannot serve the calling thread or the stream.

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <utility>
 
 #include "comm/add.hpp"
@@ -28,11 +27,10 @@ class InProcessTransport final : public CheckedTransport {
   void do_all_gather_host(View data) override { gather("all_gather_host", data, Device::cpu(), nullptr); }
 
   void gather(std::string_view call, View data, Device where, Stream stream) {
-    const std::int64_t part = data.size / size();
     together({call, data}, where, stream, [&] {
       for (int peer = 0; peer < size(); ++peer) {
         if (peer == rank()) continue;
-        copy(meeting_->data_of(peer).slice(peer * part, part), data.slice(peer * part, part), stream);
+        copy(part_of(meeting_->data_of(peer), peer), part_of(data, peer), stream);
       }
     });
   }
@@ -46,10 +44,7 @@ class InProcessTransport final : public CheckedTransport {
 
   /// Each rank sums one stretch into rank 0's data, in rank order, and hands it out from there.
   void do_all_reduce(View data, Stream stream) override {
-    const std::int64_t part = (data.size + size() - 1) / size();
-    const std::int64_t first = std::min(rank() * part, data.size);
-    const std::int64_t count = std::min(part, data.size - first);
-    const auto stretch_of = [&](int peer) { return meeting_->data_of(peer).slice(first, count); };
+    const auto stretch_of = [&](int peer) { return part_of(meeting_->data_of(peer), rank()); };
     together({"all_reduce", data}, device(), stream, [&] {
       for (int peer = 1; peer < size(); ++peer) add(stretch_of(peer), stretch_of(0), stream);
       for (int peer = 1; peer < size(); ++peer) copy(stretch_of(0), stretch_of(peer), stream);

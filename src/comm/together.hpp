@@ -6,7 +6,7 @@
 
 #include "gradwire/transport.hpp"
 
-// For the start of a transport or a Sharer.
+// Agreement among ranks outside the steps: at the start, for a new bucket, and around checkpoints.
 namespace gradwire::comm {
 
 /// Collective. Every rank's records, of which all have equally many, in rank order.

@@ -1,4 +1,5 @@
 #include "encode/layout.hpp"
+#include "core/divide.hpp"
 
 #include <algorithm>
 
@@ -11,8 +12,6 @@ namespace {
 constexpr int residual_alignment = 32;
 /// Each slot pays for the message's header and trailer, so its size does not depend on its neighbours.
 constexpr int shared_words = header_words + trailer_words;
-
-std::int64_t divide_up(std::int64_t value, std::int64_t by) { return (value + by - 1) / by; }
 
 /// All of a run's segment but where it lies outside the run.
 Segment cut_segment(std::int64_t elements, int index, double bits) {
@@ -59,7 +58,7 @@ float ceiling_of(DType dtype) {
 std::vector<std::int64_t> residual_starts(std::span<const TensorSpec> tensors) {
   std::vector<std::int64_t> starts{0};
   for (const TensorSpec& tensor : tensors) {
-    starts.push_back(starts.back() + (divide_up(tensor.elements, residual_alignment) * residual_alignment));
+    starts.push_back(starts.back() + round_up(tensor.elements, residual_alignment));
   }
   return starts;
 }

@@ -1,4 +1,5 @@
 #include "share/route.hpp"
+#include <algorithm>
 #include "core/rank_groups.hpp"
 
 #include <numeric>

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <cmath>
+#include "core/divide.hpp"
 
-#include "encode/format.hpp"
 #include "gradwire/sharer.hpp"
 #include "share/shards.hpp"
 
@@ -25,9 +24,7 @@ struct LegBits {
 /// In two_level's float32 parts, each piece starts at a multiple of this, and the first follows a stamp.
 inline constexpr std::int64_t lane_alignment = 4;
 
-inline std::int64_t lane_floats(std::int64_t elements) {
-  return (elements + lane_alignment - 1) / lane_alignment * lane_alignment;
-}
+inline std::int64_t lane_floats(std::int64_t elements) { return round_up(elements, lane_alignment); }
 
 /// What each rank sends in a ring all-reduce of float32 elements.
 inline std::int64_t ring_bytes(std::int64_t elements, int ranks) {

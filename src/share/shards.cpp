@@ -1,4 +1,5 @@
 #include "share/shards.hpp"
+#include "core/divide.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -44,7 +45,7 @@ Deal deal(std::span<const TensorSpec> tensors, int owners, double bits) {
   for (const std::size_t index : by_name) {
     const std::int64_t elements = tensors[index].elements;
     if (elements == 0) continue;
-    const std::int64_t tiles = (elements + native::tile_elements - 1) / native::tile_elements;
+    const std::int64_t tiles = divide_up(elements, native::tile_elements);
     const std::int64_t count = std::clamp<std::int64_t>(tiles / least_tiles, 1, owners);
     // The least loaded owners get a piece, and the least loaded of those the longer ones.
     std::ranges::partial_sort(loads, loads.begin() + count);

@@ -5,8 +5,8 @@
 #include <limits>
 #include <random>
 
+#include "comm/nccl/staging.hpp"
 #include "comm/pairs.hpp"
-#include "comm/staging.hpp"
 #include "comm/tagged.hpp"
 #include "comm/together.hpp"
 #include "support/heap_counter.hpp"

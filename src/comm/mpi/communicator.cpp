@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "comm/staging.hpp"
+#include "comm/keep.hpp"
 #include "core/deadline.hpp"
 #include "core/fail.hpp"
 

@@ -6,7 +6,7 @@
 #include <thread>
 #include <utility>
 
-#include "comm/staging.hpp"
+#include "comm/keep.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
 #include "gradwire/mpi.hpp"

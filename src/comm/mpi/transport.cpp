@@ -1,4 +1,5 @@
 #include "comm/mpi/transport.hpp"
+#include "core/divide.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -6,8 +7,8 @@
 
 #include "comm/add.hpp"
 #include "comm/checked_transport.hpp"
+#include "comm/keep.hpp"
 #include "comm/mpi/courier.hpp"
-#include "comm/staging.hpp"
 #include "comm/together.hpp"
 
 namespace gradwire {
@@ -16,8 +17,6 @@ namespace {
 
 /// Of all_reduce, for all ranks together.
 constexpr std::int64_t pieces_per_round = 64;
-
-std::int64_t divide_up(std::int64_t value, std::int64_t divisor) { return (value + divisor - 1) / divisor; }
 
 /// Every collective is made of messages between pairs of ranks, so a timeout can say who is missing.
 class MpiTransport final : public CheckedTransport {
@@ -90,13 +89,6 @@ class MpiTransport final : public CheckedTransport {
     for (int peer = 1; peer < rank(); ++peer) add(term_of(peer), term_of(0), stream);
     if (rank() > 0) add(term_of(0), sum, stream);
     for (int peer = rank() + 1; peer < size(); ++peer) add(term_of(peer), sum, stream);
-  }
-
-  /// Where the ranks do not divide the size, the last parts are short or empty.
-  [[nodiscard]] View part_of(View data, int owner) const {
-    const std::int64_t part = divide_up(data.size, size());
-    const std::int64_t first = std::min(owner * part, data.size);
-    return data.slice(first, std::min(part, data.size - first));
   }
 
   void give_up(const Error& /*cause*/) override {

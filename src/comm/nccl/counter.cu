@@ -2,8 +2,8 @@
 #include <new>
 #include <utility>
 
+#include "comm/keep.hpp"
 #include "comm/nccl/counter.hpp"
-#include "comm/staging.hpp"
 #include "core/cuda/launch.cuh"
 
 namespace gradwire::comm {

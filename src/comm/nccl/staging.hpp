@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <memory>
+#include <limits>
 
-#include "gradwire/buffer.hpp"
 #include "gradwire/transport.hpp"
 
 // Moving data of any size through a buffer of bounded size that the transport owns.
@@ -12,7 +11,14 @@ namespace gradwire::comm {
 
 /// The most bytes that one rank puts into one piece. It is a multiple of 4, and the parts of all ranks
 /// together fit an int.
-[[nodiscard]] std::int64_t largest_part(int ranks);
+[[nodiscard]] inline std::int64_t largest_part(int ranks) {
+  // A piece is large enough to hide latency and small enough to stay in cache, until many ranks would make
+  // its parts tiny.
+  constexpr std::int64_t piece = 4 << 20;
+  constexpr std::int64_t smallest_part = 64 << 10;
+  const std::int64_t fits_int = std::numeric_limits<int>::max() / ranks;
+  return std::min(std::max(piece / ranks, smallest_part), fits_int) / 4 * 4;
+}
 
 /// All-gathers the bytes `data` in pieces. `exchange` gets the start of `staging`, cut into equal parts of at
 /// most `part_limit` bytes, and all-gathers it in place. The copies in and out are queued on `stream`.
@@ -33,10 +39,5 @@ void gather_in_pieces(const Transport& transport, View data, View staging, std::
     }
   }
 }
-
-/// Never frees `memory`. After a failure, work that cannot be cancelled may still use it, and freeing GPU or
-/// pinned memory would wait for that work without a deadline.
-void keep_until_exit(std::shared_ptr<void> memory);
-void keep_until_exit(Buffer memory);
 
 }  // namespace gradwire::comm
