@@ -1,4 +1,5 @@
 #include "gradwire/codec.hpp"
+#include "memory/check_memory.hpp"
 
 #include <cmath>
 #include <limits>
@@ -27,17 +28,17 @@ void check_message_memory(ConstView view, Device device) {
   if (view.dtype != DType::uint8) {
     fail(ErrorCode::invalid_argument, "a message is a view of uint8, not of ", name_of(view.dtype));
   }
-  if (view.device != device) {
-    fail(ErrorCode::invalid_argument, "the message is on ", name_of(view.device), ", not on ",
-         name_of(device));
-  }
-  if (view.data == nullptr) fail(ErrorCode::invalid_argument, "the message is null");
+  check_memory(view, device, "the message");
   if (reinterpret_cast<std::uintptr_t>(view.data) % message_alignment != 0) {
     fail(ErrorCode::invalid_argument, "the message is not aligned to ", message_alignment, " bytes");
   }
 }
 
 }  // namespace
+
+std::int64_t message_bytes(std::span<const TensorSpec> tensors, double bits) {
+  return native::Layout(tensors, bits).bytes();
+}
 
 struct Codec::Impl {
   Impl(Device on, std::vector<TensorSpec> specs, native::Layout layout, const CodecOptions& options)

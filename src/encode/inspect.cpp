@@ -39,7 +39,7 @@ class Inspector {
     }
     if (!all_zero(end, message_ + layout_.message_words)) refuse("it does not end with zeros");
 
-    info_.used_bytes = (layout_.message_words - layout_.capacity + used_words_) * std::int64_t{sizeof(Word)};
+    info_.used_bytes = bytes_in(layout_.message_words - layout_.capacity + used_words_);
     if (layout_.capacity > 0)
       info_.slot_fill = static_cast<double>(used_words_) / static_cast<double>(layout_.capacity);
     summarise_levels();
@@ -149,10 +149,6 @@ MessageInfo inspect(const Word* message, const Word* first, const Layout& layout
 }
 
 }  // namespace native
-
-std::int64_t message_bytes(std::span<const TensorSpec> tensors, double bits) {
-  return native::Layout(tensors, bits).message_words * std::int64_t{sizeof(native::Word)};
-}
 
 MessageInfo inspect_message(ConstView message, std::span<const TensorSpec> tensors, double bits) {
   if (message.device.is_cuda()) fail(ErrorCode::invalid_argument, "inspect_message needs host memory");

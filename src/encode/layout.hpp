@@ -17,6 +17,10 @@ struct Run {
   float ceiling = 0;  ///< See ceiling_of.
 };
 
+[[nodiscard]] constexpr std::int64_t bytes_in(std::int64_t words) {
+  return words * std::int64_t{sizeof(Word)};
+}
+
 [[nodiscard]] int segments_of(std::int64_t elements);
 /// What a run's slots take of a message.
 [[nodiscard]] std::int64_t slot_words(std::int64_t elements, double bits);
@@ -34,7 +38,7 @@ struct Layout {
   Layout(std::span<const TensorSpec> tensors, double bits);
   Layout(std::span<const std::vector<Run>> messages, double bits, std::uint64_t header_hash);
 
-  [[nodiscard]] std::int64_t bytes() const { return message_words * std::int64_t{sizeof(Word)}; }
+  [[nodiscard]] std::int64_t bytes() const { return bytes_in(message_words); }
 
   std::vector<Segment> segments;
   std::vector<std::int64_t> message_starts;  ///< In words, and last where they end.

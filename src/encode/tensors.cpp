@@ -1,4 +1,5 @@
 #include "encode/tensors.hpp"
+#include "memory/check_memory.hpp"
 
 #include <unordered_set>
 
@@ -54,12 +55,7 @@ void check_tensor_view(const TensorSpec& tensor, ConstView view, Device device, 
   };
   if (view.size != tensor.elements) refuse("has ", view.size, " elements, not ", tensor.elements);
   if (!is_gradient_type(view.dtype)) refuse("is ", name_of(view.dtype), ", not float32, float16 or bfloat16");
-  if (view.size == 0) return;
-  if (view.device != device) refuse("is on ", name_of(view.device), ", not on ", name_of(device));
-  if (view.data == nullptr) refuse("is null");
-  if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
-    refuse("is not aligned to its element size");
-  }
+  check_memory(view, device, "the ", role, " of \"", tensor.name, "\"");
 }
 
 void check_gradient(const TensorSpec& tensor, ConstView view, Device device) {

@@ -1,4 +1,5 @@
 #include "linalg/engine.hpp"
+#include "memory/copy_to_host.hpp"
 
 #include <array>
 #include <initializer_list>
@@ -35,13 +36,6 @@ Extent arrange(ConstMatrix leader, std::initializer_list<Lines*> operands, bool 
 }
 
 }  // namespace
-
-void fetch(ConstView from, View to, Stream stream) {
-  // A copy to pageable memory waits for the stream by itself, and without a deadline.
-  synchronize(from.device, stream);
-  gradwire::copy(from, to, stream);
-  synchronize(from.device, stream);
-}
 
 Lines rows_of(ConstMatrix matrix) {
   const bool by_rows = matrix.layout == Layout::row_major;
@@ -109,7 +103,7 @@ void Engine::scale(Matrix out, Scalar factor) {
 Scalar Engine::read(ConstView element) const {
   const auto parts_as = [&](auto part) {
     std::array<decltype(part), 2> parts{};
-    fetch(element, {parts.data(), 1, element.dtype, Device::cpu()}, workspace.stream());
+    copy_to_host(element, {parts.data(), 1, element.dtype, Device::cpu()}, workspace.stream());
     return Scalar(parts[0], parts[1]);
   };
   return real_type_of(element.dtype) == DType::float32 ? parts_as(float{}) : parts_as(double{});

@@ -48,9 +48,6 @@ class Engine {
   Buffer answer_;
 };
 
-/// Copies to host memory, and waits.
-void fetch(ConstView from, View to, Stream stream);
-
 /// Lines are rows. A single row or column gets a stride of 0, so that it can be repeated.
 [[nodiscard]] Lines rows_of(ConstMatrix matrix);
 

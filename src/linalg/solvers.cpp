@@ -1,4 +1,5 @@
 #include <cmath>
+#include "memory/copy_to_host.hpp"
 
 #include "linalg/arguments.hpp"
 
@@ -39,7 +40,7 @@ int solve(Engine& engine, const char* routine, const detail::SolverCall& call) {
 void check_pivots(Context& context, const Operand& operand, ConstView pivots) {
   Workspace::Scope scope(Engine::of(context).host_workspace);
   const View on_host = scope.allocate(DType::int64, pivots.size).view();
-  detail::fetch(pivots, on_host, context.stream());
+  copy_to_host(pivots, on_host, context.stream());
   for (std::int64_t index = 0; index < pivots.size; ++index) {
     const std::int64_t row = on_host.as<std::int64_t>()[index];
     if (row < 1 || row > pivots.size) {

@@ -50,15 +50,6 @@ void with_usual_pairs(DType from, DType to, Loop loop) {
   loop(from, to);
 }
 
-std::string text_of(ConstView element) {
-  const Buffer on_host = Buffer::copy_of(element, Device::cpu());
-  const Number number = read_number(on_host.view().data, element.dtype, 0);
-  if (number.is_integer) return concat(number.negative ? "-" : "", number.magnitude);
-  const auto digits = std::setprecision(std::numeric_limits<double>::max_digits10);
-  return number.imaginary == 0 ? concat(digits, number.real)
-                               : concat(digits, number.real, std::showpos, number.imaginary, "i");
-}
-
 void check_pair(ConstView from, ConstView to) {
   if (from.size != to.size || from.device != to.device) {
     fail(ErrorCode::invalid_argument, "cannot convert ", from.size, " elements on ", name_of(from.device),
@@ -85,6 +76,14 @@ std::int64_t first_misfit(ConstView from, DType to, Stream stream) {
   return misfit;
 }
 
+std::string text_of_element(ConstView view, std::int64_t index, int digits) {
+  const Number number = read_number(view.data, view.dtype, index);
+  if (number.is_integer) return concat(number.negative ? "-" : "", number.magnitude);
+  const auto precision = std::setprecision(digits);
+  return number.imaginary == 0 ? concat(precision, number.real)
+                               : concat(precision, number.real, std::showpos, number.imaginary, "i");
+}
+
 void convert(ConstView from, View to, Stream stream) {
   check_pair(from, to);
   if (from.dtype == to.dtype) {
@@ -94,7 +93,9 @@ void convert(ConstView from, View to, Stream stream) {
   if (from.size == 0) return;
   if (!always_fits(from.dtype, to.dtype)) {
     if (const std::int64_t index = first_misfit(from, to.dtype, stream); index < from.size) {
-      fail(ErrorCode::invalid_argument, "element ", index, " is ", text_of(from.slice(index, 1)), ", which ",
+      const Buffer misfit = Buffer::copy_of(from.slice(index, 1), Device::cpu());
+      fail(ErrorCode::invalid_argument, "element ", index, " is ",
+           text_of_element(misfit.view(), 0, std::numeric_limits<double>::max_digits10), ", which ",
            name_of(to.dtype), " cannot hold");
     }
   }

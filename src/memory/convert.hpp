@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include "gradwire/view.hpp"
 
 namespace gradwire {
@@ -9,5 +10,8 @@ namespace gradwire {
 
 /// The index of the first element that `to` has no place for, or from.size. On a GPU it waits for the stream.
 [[nodiscard]] std::int64_t first_misfit(ConstView from, DType to, Stream stream);
+
+/// An element of a CPU view, for an error. A floating-point number gets up to `digits`.
+[[nodiscard]] std::string text_of_element(ConstView view, std::int64_t index, int digits = 6);
 
 }  // namespace gradwire

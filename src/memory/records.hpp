@@ -4,6 +4,7 @@
 
 #include <type_traits>
 #include <vector>
+#include "memory/copy_to_host.hpp"
 
 #include "gradwire/buffer.hpp"
 
@@ -28,10 +29,7 @@ template <class Record>
 [[nodiscard]] std::vector<Record> fetch_records(const Buffer& buffer, Stream stream) {
   const ConstView bytes = buffer.view().as_bytes();
   std::vector<Record> records(bytes.bytes() / sizeof(Record));
-  // A copy to ordinary memory would wait without a deadline.
-  synchronize(bytes.device, stream);
-  copy(bytes, {records.data(), bytes.size, DType::uint8, Device::cpu()}, stream);
-  synchronize(bytes.device, stream);
+  copy_to_host(bytes, {records.data(), bytes.size, DType::uint8, Device::cpu()}, stream);
   return records;
 }
 

@@ -14,9 +14,7 @@ namespace {
 
 using Tensors = std::span<const TensorSpec>;
 
-std::int64_t framed_bytes(std::int64_t words) {
-  return native::framed_words(words) * std::int64_t{sizeof(native::Word)};
-}
+std::int64_t framed_bytes(std::int64_t words) { return native::bytes_in(native::framed_words(words)); }
 
 /// The most that any rank sends, if it sends each owner that owner's `out` and gives all others its own
 /// `back`.

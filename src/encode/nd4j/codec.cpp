@@ -2,6 +2,8 @@
 #include <atomic>
 #include <string_view>
 #include <vector>
+#include "memory/check_memory.hpp"
+#include "memory/copy_to_host.hpp"
 
 #include "core/fail.hpp"
 #include "encode/nd4j/backend.hpp"
@@ -30,20 +32,9 @@ void check_format(Format format, std::optional<std::int64_t> limit) {
   if (limit && format == Format::bitmap) refuse("a bitmap takes no limit");
 }
 
-void check_memory(ConstView view, Device device, std::string_view role) {
-  if (view.size < 0) refuse("the ", role, " has size ", view.size);
-  if (view.size == 0) return;
-  if (view.device != device)
-    refuse("the ", role, " is on ", name_of(view.device), ", not on ", name_of(device));
-  if (view.data == nullptr) refuse("the ", role, " is null");
-  if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) != 0) {
-    refuse("the ", role, " is not aligned to its element size");
-  }
-}
-
 void check_message(ConstView message, Device device) {
   if (message.dtype != DType::int32) refuse("a message is a view of int32, not of ", name_of(message.dtype));
-  check_memory(message, device, "message");
+  check_memory(message, device, "the message");
 }
 
 void check_apart(ConstView one, ConstView other, std::string_view roles) {
@@ -57,7 +48,7 @@ void check_gradient_of(ConstView values, ConstView gradient, Device device) {
       !(values.dtype == DType::float32 && is_gradient_type(gradient.dtype))) {
     refuse("a ", name_of(gradient.dtype), " gradient cannot be added to ", name_of(values.dtype), " values");
   }
-  check_memory(gradient, device, "gradient");
+  check_memory(gradient, device, "the gradient");
   check_apart(values, gradient, "vector and the gradient");
 }
 
@@ -118,7 +109,7 @@ struct Codec::Impl {
     if (view.dtype != DType::float64 && !is_gradient_type(view.dtype)) {
       refuse("the ", role, " is ", name_of(view.dtype), ", not float32, float64, float16 or bfloat16");
     }
-    check_memory(view, device, role);
+    check_memory(view, device, "the ", role);
   }
 
   [[nodiscard]] Encoding encoding(ConstView values, std::optional<ConstView> gradient,
@@ -209,15 +200,12 @@ void Codec::decode(std::span<const ConstView> messages, View target, const Decod
 void Codec::decode_checked(std::span<const ConstView> messages, View target, const DecodeOptions& options,
                            Stream stream) {
   impl_->check_decode(messages, target, options);
-  // A copy to ordinary memory would wait without a deadline.
-  synchronize(impl_->device, stream);
   std::vector<std::int32_t> on_host;
   for (std::size_t index = 0; index < messages.size(); ++index) {
     ConstView message = messages[index];
     if (message.device.is_cuda()) {
       on_host.resize(static_cast<std::size_t>(message.size));
-      copy(message, view_of(on_host), stream);
-      synchronize(impl_->device, stream);
+      if (message.size > 0) copy_to_host(message, view_of(on_host), stream);
       message = view_of(on_host);
     }
     try {

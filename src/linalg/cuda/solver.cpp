@@ -1,6 +1,6 @@
 #include "linalg/blas_calls.hpp"
 #include "linalg/cuda/libraries.hpp"
-#include "linalg/engine.hpp"
+#include "memory/copy_to_host.hpp"
 
 namespace gradwire::linalg::detail {
 namespace {
@@ -49,7 +49,7 @@ class Cusolver final : public Solver {
     zero(scratch.info(), stream_);
     queue(call, scratch);
     int info = 0;
-    fetch(scratch.info(), view_of(&info, 1, Device::cpu()), stream_);
+    copy_to_host(scratch.info(), view_of(&info, 1, Device::cpu()), stream_);
     return info;
   }
 

@@ -5,7 +5,6 @@
 #include "memory/convert.hpp"
 #include "memory/files/nd4j_header.hpp"
 #include "memory/files/npy_header.hpp"
-#include "memory/number.hpp"
 
 namespace gradwire {
 namespace array_file {
@@ -77,12 +76,6 @@ void gather_in_c_order(const std::byte* data, const Layout& layout, std::int64_t
   }
 }
 
-std::string text_of(const Number& number) {
-  if (number.is_integer) return concat(number.negative ? "-" : "", number.magnitude);
-  return number.imaginary == 0 ? concat(number.real)
-                               : concat(number.real, std::showpos, number.imaginary, 'i');
-}
-
 /// A view of `size` elements in host memory, for which `buffer` grows or changes its type if it must.
 View scratch(Buffer& buffer, DType dtype, std::int64_t size) {
   if (buffer.size() < size || buffer.view().dtype != dtype) buffer = Buffer(Device::cpu(), dtype, size);
@@ -125,9 +118,8 @@ struct ArrayReader::Impl {
   void check_fit(std::int64_t offset, std::int64_t count, DType dtype) {
     const View values = fetch_chunk(offset, count);
     if (const std::int64_t i = first_misfit(values, dtype, nullptr); i < count) {
-      const Number number = read_number(values.data, values.dtype, i);
       fail(ErrorCode::invalid_argument, "cannot read '", file.path().string(), "': the value ",
-           array_file::text_of(number), " at index ",
+           text_of_element(values, i), " at index ",
            array_file::format_tuple(array_file::unravel(offset + i, layout.shape)), " does not fit ",
            name_of(dtype));
     }

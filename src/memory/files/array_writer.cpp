@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include "memory/copy_to_host.hpp"
 
 #include "gradwire/file.hpp"
 #include "memory/files/nd4j_header.hpp"
@@ -44,10 +45,7 @@ struct ArrayWriter::Impl {
     if (!swap_bytes && !elements.device.is_cuda()) return elements;
     if (chunk.size() < elements.size) chunk = Buffer(Device::cpu(), dtype, elements.size);
     const View on_host = chunk.view().slice(0, elements.size);
-    // A copy to pageable memory waits for the stream by itself, and without a deadline.
-    synchronize(elements.device, stream);
-    copy(elements, on_host, stream);
-    synchronize(elements.device, stream);
+    copy_to_host(elements, on_host, stream);
     if (swap_bytes) array_file::swap_bytes(on_host);
     return on_host;
   }
