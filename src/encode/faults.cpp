@@ -11,7 +11,7 @@ std::string name_message(int rank) {
   return rank == lone_message ? "the message" : concat("the message of rank ", rank);
 }
 
-void raise_header_fault(const HeaderVerdict& verdict, int rank) {
+void raise_header_fault(const HeaderVerdict& verdict, int rank, int first_rank) {
   const std::string message = name_message(rank);
   switch (verdict.fault) {
     case HeaderFault::version:
@@ -21,22 +21,29 @@ void raise_header_fault(const HeaderVerdict& verdict, int rank) {
       fail(ErrorCode::mismatch, message, " was made for other tensors or another budget: its layout hash is ",
            std::hex, verdict.found, ", not ", verdict.expected);
     case HeaderFault::step_number:
-      fail(ErrorCode::mismatch, message, " is from step ", verdict.found,
-           ", but that of rank 0 is from step ", verdict.expected);
+      fail(ErrorCode::mismatch, message, " is from step ", verdict.found, ", but that of rank ", first_rank,
+           " is from step ", verdict.expected);
     default:
       fail(ErrorCode::bad_message, message, " is not a gradwire message: it starts with 0x", std::hex,
            verdict.found);
   }
 }
 
-void raise_faults(Faults& faults) {
+std::optional<TakenFault> take_fault(Faults& faults) {
   const auto bad_header = static_cast<int>(std::atomic_ref(faults.bad_header).load());
   const auto damaged_tile = static_cast<int>(std::atomic_ref(faults.damaged_tile).load());
-  if (bad_header == 0 && damaged_tile == 0) return;
-  const HeaderVerdict verdict = faults.header;
+  if (bad_header == 0 && damaged_tile == 0) return std::nullopt;
+  const TakenFault fault =
+      bad_header != 0 ? TakenFault{bad_header - 1, faults.header} : TakenFault{damaged_tile - 1};
   faults = {};
-  if (bad_header != 0) raise_header_fault(verdict, bad_header - 1);
-  fail(ErrorCode::bad_message, name_message(damaged_tile - 1), " is damaged: a tile contradicts its slot");
+  return fault;
+}
+
+void raise_faults(Faults& faults) {
+  const std::optional<TakenFault> fault = take_fault(faults);
+  if (!fault) return;
+  if (fault->header) raise_header_fault(*fault->header, fault->message);
+  fail(ErrorCode::bad_message, name_message(fault->message), " is damaged: a tile contradicts its slot");
 }
 
 }  // namespace gradwire::native

@@ -2,6 +2,7 @@
 
 // What a decoder finds wrong with its messages, and how that reaches the host without a wait.
 
+#include <optional>
 #include <string>
 
 #include "encode/format.hpp"
@@ -39,9 +40,18 @@ struct Faults {
 inline constexpr int lone_message = -1;
 
 [[nodiscard]] std::string name_message(int rank);
-[[noreturn]] void raise_header_fault(const HeaderVerdict& verdict, int rank);
+/// `first_rank` sent the message whose step number the others must have.
+[[noreturn]] void raise_header_fault(const HeaderVerdict& verdict, int rank, int first_rank = 0);
 
-/// Throws for a recorded fault, and clears the record.
+struct TakenFault {
+  int message = 0;                      ///< Counted from 0.
+  std::optional<HeaderVerdict> header;  ///< Without it, a tile is damaged.
+};
+
+/// Clears the record, and returns what it held. A bad header goes before a damaged tile.
+[[nodiscard]] std::optional<TakenFault> take_fault(Faults& faults);
+
+/// Throws what take_fault finds.
 void raise_faults(Faults& faults);
 
 }  // namespace gradwire::native

@@ -99,6 +99,10 @@ void Ledger::restore_states(std::span<const Word> words, Stream stream) {
   note_reset();
 }
 
+std::int64_t Ledger::steps(Stream stream) const {
+  return static_cast<std::int64_t>(fetch_records<Totals>(totals_, stream).front().steps);
+}
+
 CodecStats Ledger::stats(Stream stream) const {
   const ConstView residuals = residuals_.view();
   double squares = 0;

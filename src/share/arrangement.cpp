@@ -9,7 +9,7 @@ namespace gradwire {
 
 Arrangement::Arrangement(std::span<const TensorSpec> tensors, std::span<const int> nodes, int rank,
                          const SharerOptions& options)
-    : route(plan_route(tensors, nodes, options)) {
+    : route(find_route(tensors, nodes, options)) {
   std::vector<int> apart(nodes.size());
   std::iota(apart.begin(), apart.end(), 0);
   const auto groups = group_ranks(route.exchange == Exchange::two_level ? nodes : apart);

@@ -1,4 +1,3 @@
-#include <atomic>
 #include <ios>
 
 #include "core/fail.hpp"
@@ -99,6 +98,7 @@ class NativeScheme final : public Scheme {
     for (std::size_t index = 0; index < changing.size(); ++index) {
       if (changing[index].size > 0) copy(changing[index], before_[index].view(), stream);
     }
+    // The host never learns whether the last step was undone, and that may have been a segment's first.
     ledger_.note_reset();
     has_step_to_undo_ = true;
   }
@@ -137,14 +137,11 @@ class NativeScheme final : public Scheme {
   }
 
   void check() override {
-    native::Faults& faults = *ledger_.memory().faults;
-    const auto bad_header = static_cast<int>(std::atomic_ref(faults.bad_header).load());
-    if (bad_header == 0 && std::atomic_ref(faults.damaged_tile).load() == 0) return;
-    const native::HeaderVerdict verdict = faults.header;
-    faults = {};
-    if (bad_header == 0)
-      fail(ErrorCode::bad_message, "a peer's message is damaged: a tile contradicts its slot");
-    raise_disagreement(verdict, bad_header - 1);
+    const std::optional<native::TakenFault> fault = native::take_fault(*ledger_.memory().faults);
+    if (!fault) return;
+    if (fault->header) raise_disagreement(*fault->header, fault->message);
+    // A decoder knows a message's place in its group, but not the rank that sent it.
+    fail(ErrorCode::bad_message, "a peer's message is damaged: a tile contradicts its slot");
   }
 
   ConstView residual(std::size_t tensor) override {
@@ -163,6 +160,8 @@ class NativeScheme final : public Scheme {
     if (route().exchange == Exchange::dense) stats.codec.density = 1;
     stats.steps = stats.codec.steps;
   }
+
+  std::int64_t steps(Stream stream) override { return ledger_.steps(stream); }
 
   Snapshot snapshot(Stream stream) override {
     const std::vector<native::Word> states = ledger_.stored_states(stream);
@@ -213,11 +212,9 @@ class NativeScheme final : public Scheme {
   }
 
   [[noreturn]] void raise_disagreement(const native::HeaderVerdict& verdict, int rank) const {
-    if (verdict.fault == native::HeaderFault::step_number) {
-      fail(ErrorCode::mismatch, native::name_message(rank), " is from step ", verdict.found,
-           ", but that of rank ", arrangement_.across.ranks.front(), " is from step ", verdict.expected);
+    if (verdict.fault != native::HeaderFault::layout) {
+      native::raise_header_fault(verdict, rank, arrangement_.across.ranks.front());
     }
-    if (verdict.fault != native::HeaderFault::layout) native::raise_header_fault(verdict, rank);
     if (verdict.found == 0) {
       fail(ErrorCode::mismatch, "rank ", rank, " met a rank that is at another bucket or step");
     }

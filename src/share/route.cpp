@@ -154,18 +154,26 @@ CodecOptions native_options(const SharerOptions& options) {
           .threads = options.threads};
 }
 
-Route plan_route(Tensors tensors, std::span<const int> nodes, const SharerOptions& options) {
+void check_route_inputs(Tensors tensors, const SharerOptions& options) {
   check_tensors(tensors);
   check_options(native_options(options));
-  if (nodes.empty()) fail(ErrorCode::invalid_argument, "a route needs at least 1 rank");
-  if (options.nd4j) fail(ErrorCode::invalid_argument, "the nd4j codec's traffic depends on the gradients");
   if (name_of(options.exchange) == "unknown") {
     fail(ErrorCode::invalid_argument, "unknown exchange ", static_cast<int>(options.exchange));
   }
+}
+
+Route find_route(Tensors tensors, std::span<const int> nodes, const SharerOptions& options) {
   if (options.exchange == Exchange::automatic || options.exchange == Exchange::two_level) {
     return choose(tensors, nodes, options.exchange == Exchange::two_level, options.bits);
   }
   return one_level(options.exchange, tensors, static_cast<int>(nodes.size()), options.bits);
+}
+
+Route plan_route(Tensors tensors, std::span<const int> nodes, const SharerOptions& options) {
+  check_route_inputs(tensors, options);
+  if (nodes.empty()) fail(ErrorCode::invalid_argument, "a route needs at least 1 rank");
+  if (options.nd4j) fail(ErrorCode::invalid_argument, "the nd4j codec's traffic depends on the gradients");
+  return find_route(tensors, nodes, options);
 }
 
 }  // namespace gradwire

@@ -33,4 +33,11 @@ inline std::int64_t ring_bytes(std::int64_t elements, int ranks) {
 
 [[nodiscard]] CodecOptions native_options(const SharerOptions& options);
 
+/// Throws unless the tensors, the exchange and the native codec's options are valid.
+void check_route_inputs(std::span<const TensorSpec> tensors, const SharerOptions& options);
+
+/// plan_route, for arguments that have been checked.
+[[nodiscard]] Route find_route(std::span<const TensorSpec> tensors, std::span<const int> nodes,
+                               const SharerOptions& options);
+
 }  // namespace gradwire

@@ -37,7 +37,6 @@ class Scheme {
 
   // In stream order, before a step's first bucket and after its last.
   virtual void open_step(Stream /*stream*/) {}
-
   virtual void close_step(Stream /*stream*/) {}
 
   // In stream order, between steps. They throw where they do not apply.
@@ -52,6 +51,7 @@ class Scheme {
   // These wait for the stream.
   /// Fills in the steps, and what the codec knows.
   virtual void report(SharerStats& stats, Stream stream) = 0;
+  [[nodiscard]] virtual std::int64_t steps(Stream stream) = 0;
   [[nodiscard]] virtual Snapshot snapshot(Stream stream) = 0;
   /// Takes over the histories of a snapshot that was loaded.
   virtual void resume(const Snapshot& loaded, Stream stream) = 0;
@@ -64,8 +64,8 @@ class Scheme {
 std::unique_ptr<Scheme> make_native_scheme(Transport& transport, Meter& meter,
                                            std::span<const TensorSpec> tensors, std::span<const int> nodes,
                                            const SharerOptions& options);
+/// Needs options.nd4j.
 std::unique_ptr<Scheme> make_nd4j_scheme(Transport& transport, Meter& meter,
-                                         std::span<const TensorSpec> tensors, const SharerOptions& options,
-                                         const Nd4jOptions& nd4j);
+                                         std::span<const TensorSpec> tensors, const SharerOptions& options);
 
 }  // namespace gradwire

@@ -32,10 +32,7 @@ void refuse_native_settings(const SharerOptions& options) {
 }
 
 void check_setup(std::span<const TensorSpec> tensors, const SharerOptions& options, Device device) {
-  check_tensors(tensors);
-  check_options(native_options(options));
-  if (name_of(options.exchange) == "unknown")
-    fail(invalid, "unknown exchange ", static_cast<int>(options.exchange));
+  check_route_inputs(tensors, options);
   if (options.nd4j) refuse_native_settings(options);
   if (const std::optional<ConstView>& scale = options.loss_scale) {
     if (scale->size != 1 || scale->dtype != DType::float32 || scale->device != device ||
@@ -54,7 +51,7 @@ struct Sharer::Impl {
       : transport(std::move(over)),
         tensors(std::move(specs)),
         meter(transport->device()),
-        scheme(options.nd4j ? make_nd4j_scheme(*transport, meter, tensors, options, *options.nd4j)
+        scheme(options.nd4j ? make_nd4j_scheme(*transport, meter, tensors, options)
                             : make_native_scheme(*transport, meter, tensors, nodes, options)),
         steps(*transport, *scheme, meter, tensors.size()),
         overlaps(tensors.size()) {
@@ -216,8 +213,8 @@ std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stre
 
 std::vector<std::byte> Sharer::state(Stream stream) {
   impl_->require_between_steps("state");
-  const std::int64_t steps = stats(stream).steps;
-  return checkpoint::state(*impl_->transport, steps, impl_->scheme->snapshot(stream));
+  synchronize(stream);
+  return checkpoint::state(*impl_->transport, impl_->scheme->steps(stream), impl_->scheme->snapshot(stream));
 }
 
 Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stream stream) {

@@ -16,14 +16,14 @@ detail::BucketPlan::BucketPlan(const std::shared_ptr<Scheme>& of, std::span<cons
   for (const std::size_t tensor : tensors) elements += specs[tensor].elements;
 }
 
-Steps::Steps(Transport& transport, Scheme& scheme, Meter& meter, std::size_t max_buckets)
+Steps::Steps(Transport& transport, Scheme& scheme, Meter& meter, std::size_t tensors)
     : transport_(transport),
       scheme_(scheme),
       meter_(meter),
       stream_(transport.device(), OwnedStream::Priority::high),
       finished_(transport.device()),
-      buckets_(max_buckets),
-      started_tensors_(max_buckets) {}
+      buckets_(tensors),
+      started_tensors_(tensors) {}
 
 void Steps::run_whole(Plan& bucket, std::span<const View> gradients, Stream stream) {
   scheme_.open_step(stream);

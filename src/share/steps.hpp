@@ -27,8 +27,8 @@ class Steps {
  public:
   using Plan = detail::BucketPlan;
 
-  /// A step has at most `max_buckets`. The others must outlive it.
-  Steps(Transport& transport, Scheme& scheme, Meter& meter, std::size_t max_buckets);
+  /// The first three must outlive it.
+  Steps(Transport& transport, Scheme& scheme, Meter& meter, std::size_t tensors);
 
   void run_whole(Plan& bucket, std::span<const View> gradients, Stream stream);
 
@@ -50,7 +50,8 @@ class Steps {
   Meter& meter_;
   OwnedStream stream_;
   Event finished_;
-  std::vector<std::shared_ptr<Plan>> buckets_;  ///< Never resized, since the worker reads it.
+  std::vector<std::shared_ptr<Plan>>
+      buckets_;  ///< Room for one a tensor. Never resized: the worker reads it.
   std::size_t started_ = 0;
   std::vector<bool> started_tensors_;
   std::optional<Worker> worker_;  ///< Last, so that it ends first.

@@ -8,10 +8,6 @@
 
 #include "encode/nd4j/format.hpp"
 
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#endif
-
 namespace gradwire::nd4j {
 
 /// The type in which values of type T are compared and added.

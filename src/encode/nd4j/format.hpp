@@ -3,7 +3,6 @@
 // The layout of a message, for both back ends.
 
 #include <cstdint>
-#include <optional>
 
 #include "core/floats.hpp"
 #include "gradwire/nd4j.hpp"
@@ -16,7 +15,6 @@ using Word = std::uint32_t;
 inline constexpr int word_elements = 16;
 inline constexpr Word low_flag = 1;
 inline constexpr Word high_flag = 1U << word_elements;
-inline constexpr Word both_flags = low_flag | high_flag;
 
 GRADWIRE_HD Word lows_of(Word word) { return word & 0xFFFFU; }
 GRADWIRE_HD Word highs_of(Word word) { return word >> word_elements; }

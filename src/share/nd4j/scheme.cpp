@@ -25,17 +25,17 @@ std::vector<std::int64_t> starts_of(std::span<const TensorSpec> tensors) {
 class Nd4jScheme final : public Scheme {
  public:
   Nd4jScheme(Transport& transport, Meter& meter, std::span<const TensorSpec> tensors,
-             const SharerOptions& options, const Nd4jOptions& nd4j)
+             const SharerOptions& options)
       : transport_(transport),
         meter_(meter),
         tensors_(tensors),
         arrangement_text_(
             concat("rank ", transport.rank(), " of ", transport.size(), ", ", describe_codec(options))),
         device_(transport.device()),
-        scale_(nd4j.sum ? 1 : 1.0F / static_cast<float>(transport.size())),
+        scale_(options.nd4j->sum ? 1 : 1.0F / static_cast<float>(transport.size())),
         tracks_dropped_(options.track_dropped),
         starts_(starts_of(tensors)),
-        policy_(nd4j, elements()),
+        policy_(*options.nd4j, elements()),
         codec_(device_, elements(), {.threads = options.threads}),
         sizes_(transport),
         residual_(Buffer::zeros(device_, DType::float32, elements())),
@@ -87,6 +87,8 @@ class Nd4jScheme final : public Scheme {
                    .residual_norm = std::sqrt(read(scratch, stream).squares)};
     stats.nd4j = {.threshold = policy_.threshold(), .bitmap_steps = bitmap_steps_};
   }
+
+  std::int64_t steps(Stream /*stream*/) override { return steps_; }
 
   Snapshot snapshot(Stream /*stream*/) override {
     Snapshot snapshot{.codec = "nd4j", .arrangement = arrangement_text_, .history = policy_.history()};
@@ -281,9 +283,8 @@ class Nd4jScheme final : public Scheme {
 }  // namespace
 
 std::unique_ptr<Scheme> make_nd4j_scheme(Transport& transport, Meter& meter,
-                                         std::span<const TensorSpec> tensors, const SharerOptions& options,
-                                         const Nd4jOptions& nd4j) {
-  return std::make_unique<Nd4jScheme>(transport, meter, tensors, options, nd4j);
+                                         std::span<const TensorSpec> tensors, const SharerOptions& options) {
+  return std::make_unique<Nd4jScheme>(transport, meter, tensors, options);
 }
 
 }  // namespace gradwire

@@ -3,6 +3,7 @@
 // The element-wise work around ND4J's codecs. The CPU and the GPU run the same functors.
 
 #include "core/floats.hpp"
+#include "encode/rounding.hpp"
 #include "gradwire/device.hpp"
 
 namespace gradwire {
@@ -17,9 +18,6 @@ struct Tally {
 
 /// Copies a gradient into the flat float32 vector, and counts what encoding it would find.
 struct SurveyGradient {
-  /// Sizes from 2^127 on count as not finite, as in the native codec.
-  static constexpr std::uint32_t too_large_bits = 0x7F000000U;
-
   const void* gradient;
   DType dtype;
   const float* residual;
@@ -36,7 +34,7 @@ struct SurveyGradient {
     flat[index] = value;
     tally.hits += hit;
     tally.half_hits += (half - hit) & (bits_of(owed) >> 31);
-    tally.not_finite += size >= too_large_bits ? 1 : 0;
+    tally.not_finite += size >= native::overflow_bits ? 1 : 0;
   }
 };
 
@@ -48,7 +46,7 @@ struct DropGradient {
 
   template <class T>
   GRADWIRE_HD void at(std::int64_t index, Tally& /*tally*/) const {
-    if (magnitude_bits(flat[index]) < SurveyGradient::too_large_bits) dropped[index] += flat[index];
+    if (magnitude_bits(flat[index]) < native::overflow_bits) dropped[index] += flat[index];
   }
 };
 
