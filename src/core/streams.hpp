@@ -11,5 +11,7 @@ void make_current(Device device);
 [[nodiscard]] Stream create_stream(Device device, bool urgent);
 void destroy_stream(Stream stream) noexcept;
 [[nodiscard]] bool is_idle(Device device, Stream stream);
+/// Whether work on the stream is being recorded into a CUDA graph, not run.
+[[nodiscard]] bool is_capturing(Device device, Stream stream);
 
 }  // namespace gradwire::gpu

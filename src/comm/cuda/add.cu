@@ -1,7 +1,5 @@
-#include <algorithm>
-
 #include "comm/add.hpp"
-#include "core/cuda/runtime.hpp"
+#include "core/cuda/launch.cuh"
 
 namespace gradwire::comm {
 namespace {
@@ -17,11 +15,8 @@ __global__ void add_kernel(const float* __restrict__ term, float* __restrict__ s
 
 void add_on_gpu(Device device, const float* term, float* sum, std::int64_t count, Stream stream) {
   constexpr int threads = 256;
-  constexpr std::int64_t most_blocks = 1 << 16;
-  const auto blocks = static_cast<unsigned>(std::min((count + threads - 1) / threads, most_blocks));
   const gpu::DeviceScope scope(device);
-  add_kernel<<<blocks, threads, 0, stream>>>(term, sum, count);
-  gpu::check(cudaGetLastError(), "launching a sum");
+  gpu::launch(add_kernel, gpu::strided_grid(count, threads), stream, term, sum, count);
 }
 
 }  // namespace gradwire::comm

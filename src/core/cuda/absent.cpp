@@ -17,6 +17,10 @@ void gpu::destroy_stream(Stream /*stream*/) noexcept {}
 
 bool gpu::is_idle(Device /*device*/, Stream /*stream*/) { fail(ErrorCode::unavailable, built_without_cuda); }
 
+bool gpu::is_capturing(Device /*device*/, Stream /*stream*/) {
+  fail(ErrorCode::unavailable, built_without_cuda);
+}
+
 // NOLINTBEGIN(modernize-use-equals-default): the headers' destructors have work to do in a build with CUDA.
 Event::Event(Device device) : device_(device) { require_available(device); }
 Event::~Event() {}

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include "core/divide.hpp"
 
 #include "core/cuda/runtime.hpp"
 
@@ -14,6 +16,11 @@ struct Grid {
   /// itself.
   bool overlaps = false;
 };
+
+/// For a kernel that strides over its items: a thread for each, in at most `most_blocks`.
+inline Grid strided_grid(std::int64_t items, int threads, std::int64_t most_blocks = 1 << 16) {
+  return {.blocks = std::min(divide_up(items, threads), most_blocks), .threads = threads};
+}
 
 /// Loads a kernel now. Loading it at its first launch may wait for the whole device, and so for a peer.
 template <class Kernel>

@@ -13,12 +13,6 @@ void check(cudaError_t status, const char* what) {
        " failed: ", cudaGetErrorString(status));
 }
 
-bool is_capturing(Stream stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
-  return status != cudaStreamCaptureStatusNone;
-}
-
 DeviceScope::DeviceScope(Device device) {
   check(cudaGetDevice(&previous_), "cudaGetDevice");
   changed_ = previous_ != device.index;
@@ -53,6 +47,13 @@ bool is_idle(Device device, Stream stream) {
   if (status == cudaErrorNotReady) return false;
   check(status, "work on the GPU");
   return true;
+}
+
+bool is_capturing(Device device, Stream stream) {
+  const DeviceScope scope(device);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 }  // namespace gradwire::gpu

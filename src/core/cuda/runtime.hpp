@@ -9,9 +9,6 @@ namespace gradwire::gpu {
 /// Throws an Error that names `what` unless `status` is success.
 void check(cudaError_t status, const char* what);
 
-/// Whether work on the stream is being recorded into a CUDA graph, not run.
-[[nodiscard]] bool is_capturing(Stream stream);
-
 /// Makes a GPU current, and restores the caller's at the end of the scope.
 class DeviceScope {
  public:

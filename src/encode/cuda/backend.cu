@@ -1,3 +1,4 @@
+#include "core/streams.hpp"
 #include "encode/backend.hpp"
 
 #include <algorithm>
@@ -82,7 +83,7 @@ class CudaBackend final : public Backend {
     const Clearing clearing{message, counters, static_cast<int>(counters_.size())};
     const Scratch scratch{
         {counters}, static_cast<TileRecord*>(records_.view().data), static_cast<Word*>(stash_.view().data)};
-    const bool capturing = gradwire::gpu::is_capturing(stream);
+    const bool capturing = gradwire::gpu::is_capturing(device_, stream);
     const bool overlaps = can_overlap_ && !capturing;
     const int prefetching = overlaps ? prefetching_blocks : 0;
     std::int64_t clearing_blocks = blocks_for(layout_.message_words / 4, plan_threads, 64);
@@ -112,7 +113,7 @@ class CudaBackend final : public Backend {
   void decode(const Word* messages, int count, std::span<const View> results, float scale,
               Stream stream) override {
     const DeviceScope scope(device_);
-    const bool overlaps = can_overlap_ && !gradwire::gpu::is_capturing(stream);
+    const bool overlaps = can_overlap_ && !gradwire::gpu::is_capturing(device_, stream);
     // Room for a round of tiles a little larger than average. More would cost resident blocks.
     const int round = std::min(count, round_messages);
     const auto average =

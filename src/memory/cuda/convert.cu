@@ -9,11 +9,7 @@ namespace {
 
 using Index = unsigned long long;  // The type that atomicMin takes.
 
-Grid grid_for(std::int64_t elements) {
-  constexpr int threads = 256;
-  constexpr std::int64_t most_blocks = 1 << 16;
-  return {.blocks = std::min((elements + threads - 1) / threads, most_blocks), .threads = threads};
-}
+constexpr int block_threads = 256;
 
 __device__ std::int64_t first_index() { return (std::int64_t{blockIdx.x} * blockDim.x) + threadIdx.x; }
 __device__ std::int64_t index_step() { return std::int64_t{gridDim.x} * blockDim.x; }
@@ -43,7 +39,7 @@ std::int64_t first_misfit(ConstView from, DType to, Stream stream) {
   const std::unique_ptr<Index, decltype(release)> owner(first, release);
 
   check(cudaMemsetAsync(first, 0xFF, sizeof(Index), stream), "cudaMemsetAsync");
-  launch(find_misfit, grid_for(from.size), stream, from, to, first);
+  launch(find_misfit, strided_grid(from.size, block_threads), stream, from, to, first);
   synchronize(from.device, stream);  // The copy would wait too, but without a deadline.
   Index found = 0;
   copy(from.device, first, &found, sizeof found, stream);
@@ -53,7 +49,7 @@ std::int64_t first_misfit(ConstView from, DType to, Stream stream) {
 
 void convert(ConstView from, View to, Stream stream) {
   const DeviceScope scope(to.device);
-  launch(convert_elements, grid_for(from.size), stream, from, to);
+  launch(convert_elements, strided_grid(from.size, block_threads), stream, from, to);
 }
 
 }  // namespace gradwire::gpu

@@ -31,6 +31,4 @@ template void tally_elements(Device, std::int64_t, const ClipResidual&, Tally*, 
 template void tally_elements(Device, std::int64_t, const SumSquares&, Tally*, Stream);
 template void tally_elements(Device, std::int64_t, const WriteResult&, Tally*, Stream);
 
-bool is_capturing(Device /*device*/, Stream /*stream*/) { fail(ErrorCode::unavailable, built_without_cuda); }
-
 }  // namespace gradwire::gpu

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "core/cuda/launch.cuh"
 #include "share/passes.hpp"
 
@@ -144,8 +142,8 @@ void copy_if_flagged(const Word* flag, ConstView from, View to, Stream stream) {
   constexpr std::int64_t max_blocks = 1024;
   const DeviceScope scope(to.device);
   const auto words = static_cast<std::int64_t>(to.bytes() / sizeof(Word));
-  launch(copy_kernel, {std::min((words + block_threads - 1) / block_threads, max_blocks), block_threads},
-         stream, flag, static_cast<const Word*>(from.data), static_cast<Word*>(to.data), words);
+  launch(copy_kernel, strided_grid(words, block_threads, max_blocks), stream, flag,
+         static_cast<const Word*>(from.data), static_cast<Word*>(to.data), words);
 }
 
 }  // namespace gradwire::gpu

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "core/cuda/launch.cuh"
 #include "share/nd4j/steps.hpp"
 
@@ -39,7 +37,7 @@ void tally_elements(Device device, std::int64_t count, const Step& step, Tally* 
   // Enough to fill a GPU, and few enough that the atomic additions cost nothing.
   constexpr std::int64_t max_blocks = 2048;
   const DeviceScope scope(device);
-  const Grid grid{std::min((count + block_threads - 1) / block_threads, max_blocks), block_threads};
+  const Grid grid = strided_grid(count, block_threads, max_blocks);
   with_gradient_type(step.dtype, [&](auto type) {
     launch(tally_kernel<Step, decltype(type)>, grid, stream, count, step, total);
   });
@@ -50,10 +48,5 @@ template void tally_elements(Device, std::int64_t, const DropGradient&, Tally*, 
 template void tally_elements(Device, std::int64_t, const ClipResidual&, Tally*, Stream);
 template void tally_elements(Device, std::int64_t, const SumSquares&, Tally*, Stream);
 template void tally_elements(Device, std::int64_t, const WriteResult&, Tally*, Stream);
-
-bool is_capturing(Device device, Stream stream) {
-  const DeviceScope scope(device);
-  return is_capturing(stream);
-}
 
 }  // namespace gradwire::gpu

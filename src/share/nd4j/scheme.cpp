@@ -1,4 +1,5 @@
 #include "share/scheme.hpp"
+#include "core/streams.hpp"
 
 #include <algorithm>
 #include <cmath>

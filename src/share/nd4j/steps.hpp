@@ -96,9 +96,6 @@ namespace gpu {
 /// the tallies to `total` in GPU memory.
 template <class Step>
 void tally_elements(Device device, std::int64_t count, const Step& step, Tally* total, Stream stream);
-
-/// Whether work on the stream is being recorded into a CUDA graph.
-[[nodiscard]] bool is_capturing(Device device, Stream stream);
 }  // namespace gpu
 
 }  // namespace gradwire
