@@ -39,6 +39,10 @@ int segments_of(std::int64_t elements) {
   return static_cast<int>(divide_up(divide_up(elements, tile_elements), max_segment_tiles));
 }
 
+int tiles_of_segment(std::int64_t elements, int index) {
+  return cut_segment(elements, index, min_bits).tiles;
+}
+
 std::int64_t slot_words(std::int64_t elements, double bits) {
   std::int64_t words = 0;
   for (int index = 0; index < segments_of(elements); ++index)

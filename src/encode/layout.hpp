@@ -22,6 +22,8 @@ struct Run {
 }
 
 [[nodiscard]] int segments_of(std::int64_t elements);
+/// Of the run's segment number `index`.
+[[nodiscard]] int tiles_of_segment(std::int64_t elements, int index);
 /// What a run's slots take of a message.
 [[nodiscard]] std::int64_t slot_words(std::int64_t elements, double bits);
 /// The size of a message whose slots take `words`.

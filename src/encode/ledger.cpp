@@ -82,10 +82,11 @@ std::vector<Word> Ledger::stored_states(Stream stream) const {
   return words;
 }
 
-void Ledger::restore_states(std::span<const Word> words, Stream stream) {
-  std::vector<SegmentState> states(words.size() / stored_state_words);
+void Ledger::restore_states(std::span<const Word> words, std::span<const int> tiles, Stream stream) {
+  std::vector<SegmentState> states(tiles.size());
   auto word = words.begin();
-  for (SegmentState& state : states) {
+  for (std::size_t index = 0; index < states.size(); ++index) {
+    SegmentState& state = states[index];
     for_each_stored_field(state, [&]<class T>(T& field) {
       if constexpr (std::is_same_v<T, float>) {
         field = float_of(*word++);
@@ -94,6 +95,11 @@ void Ledger::restore_states(std::span<const Word> words, Stream stream) {
       }
     });
     if (state.steps == 0) state = {};
+    // The one field that the encoders use as an index.
+    if (const int tile = state.outcome.first_deferred_tile; tile < 0 || tile >= tiles[index]) {
+      fail(ErrorCode::bad_message, "the checkpoint's history starts a segment of ", tiles[index],
+           " tiles at tile ", tile);
+    }
   }
   store_records(states, states_, stream);
   note_reset();

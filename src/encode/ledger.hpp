@@ -35,9 +35,11 @@ class Ledger {
   /// Call it when segment states may have been put back to before their first step.
   void note_reset() { ++resets_; }
 
-  /// Each segment's state, as a checkpoint stores it, end to end. These four wait for `stream`.
+  // These four wait for `stream`.
+  /// Each segment's state, as a checkpoint stores it, end to end.
   [[nodiscard]] std::vector<Word> stored_states(Stream stream) const;
-  void restore_states(std::span<const Word> words, Stream stream);
+  /// Throws ErrorCode::bad_message, and changes nothing, if a state does not fit its segment's `tiles`.
+  void restore_states(std::span<const Word> words, std::span<const int> tiles, Stream stream);
   [[nodiscard]] std::int64_t steps(Stream stream) const;
   [[nodiscard]] CodecStats stats(Stream stream) const;
 

@@ -28,8 +28,12 @@ Arrangement::Arrangement(std::span<const TensorSpec> tensors, std::span<const in
                                              : deal(pieces_of(tensors, lanes, node.me), owners, options.bits);
   legs = leg_bits(route.exchange, pieces, owners, options.bits);
   for (const std::vector<Piece>& of_tensor : pieces) {
-    state_starts.push_back(state_starts.back());
-    for (const Piece& piece : of_tensor) state_starts.back() += native::segments_of(piece.elements);
+    for (const Piece& piece : of_tensor) {
+      for (int index = 0; index < native::segments_of(piece.elements); ++index) {
+        state_tiles.push_back(native::tiles_of_segment(piece.elements, index));
+      }
+    }
+    state_starts.push_back(static_cast<int>(state_tiles.size()));
   }
 }
 

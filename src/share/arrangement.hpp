@@ -30,6 +30,7 @@ struct Arrangement {
   Deal pieces;     ///< Of this rank's lane, from its start, among `across`. Whole for gather; none for dense.
   LegBits legs{};  ///< Of sharded and reduce_scatter.
   std::vector<int> state_starts{0};  ///< Each tensor's first segment state, and last their number.
+  std::vector<int> state_tiles;      ///< The tiles of each state's segment.
 };
 
 }  // namespace gradwire

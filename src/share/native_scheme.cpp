@@ -189,7 +189,7 @@ class NativeScheme final : public Scheme {
       }
       std::ranges::copy(history, states.begin() + first_word(index));
     }
-    ledger_.restore_states(states, stream);
+    ledger_.restore_states(states, arrangement_.state_tiles, stream);
     has_step_to_undo_ = false;
   }
 

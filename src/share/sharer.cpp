@@ -122,6 +122,11 @@ struct Sharer::Impl {
     return taken;
   }
 
+  /// Collective.
+  void resume(const Snapshot& loaded, Stream stream) const {
+    comm::succeed_or_fail_together(*transport, [&] { scheme->resume(loaded, stream); });
+  }
+
   /// Gives the scheme residuals, and `loaded` their views.
   void make_residuals(Snapshot& loaded, Stream stream) const {
     scheme->make_residuals();
@@ -207,7 +212,7 @@ std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stre
   Snapshot snapshot = impl_->snapshot(stream);
   std::optional<Resumed> resumed = checkpoint::load(*impl_->transport, directory, snapshot,
                                                     [&] { impl_->make_residuals(snapshot, stream); });
-  if (resumed) impl_->scheme->resume(snapshot, stream);
+  if (resumed) impl_->resume(snapshot, stream);
   return resumed;
 }
 
@@ -222,7 +227,7 @@ Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stre
   Snapshot snapshot = impl_->snapshot(stream);
   Resumed resumed = checkpoint::restore(*impl_->transport, states, snapshot,
                                         [&] { impl_->make_residuals(snapshot, stream); });
-  impl_->scheme->resume(snapshot, stream);
+  impl_->resume(snapshot, stream);
   return resumed;
 }
 

@@ -24,6 +24,10 @@ void require(bool holds, const char* name, const char* range, double value) {
   if (!holds) fail(ErrorCode::invalid_argument, name, " must be ", range, ", not ", value);
 }
 
+bool is_threshold(double value) {
+  return value >= Nd4jOptions::min_threshold && value <= Nd4jOptions::max_threshold;
+}
+
 void check_sparsity(const char* name, double value) {
   require(value > 0 && value < bitmap_sparsity, name, "above 0 and under 1/16", value);
 }
@@ -46,8 +50,7 @@ void check_options(const Nd4jOptions& options) {
   if (name_of(options.policy) == "unknown") {
     fail(ErrorCode::invalid_argument, "unknown threshold policy ", static_cast<int>(options.policy));
   }
-  require(options.threshold >= Nd4jOptions::min_threshold && options.threshold <= Nd4jOptions::max_threshold,
-          "threshold", "from 1e-30 to 1e30", options.threshold);
+  require(is_threshold(options.threshold), "threshold", "from 1e-30 to 1e30", options.threshold);
   check_sparsity("min_sparsity", options.min_sparsity);
   check_sparsity("max_sparsity", options.max_sparsity);
   check_sparsity("target_sparsity", options.target_sparsity);
@@ -111,6 +114,9 @@ void Nd4jPolicy::resume(std::span<const std::uint32_t> history) {
   }
   std::ranges::copy(history, words.begin());
   const auto kept = std::bit_cast<History>(words);
+  if (!is_threshold(kept.threshold)) {
+    fail(ErrorCode::bad_message, "the checkpoint's history has the threshold ", kept.threshold);
+  }
   threshold_ = kept.threshold;
   step_ = kept.step;
   stays_bitmap_ = kept.stays_bitmap != 0;

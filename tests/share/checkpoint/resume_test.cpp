@@ -3,6 +3,8 @@
 #include <cstring>
 #include <limits>
 #include <map>
+#include "share/checkpoint/checkpoint.hpp"
+#include "share/checkpoint/format.hpp"
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
@@ -194,6 +196,35 @@ TEST_P(Resume, FromMemoryIsBitExactAndNeedsEveryRanksStateOfOneStep) {
     }
     EXPECT_TRUE(second.sharer.restore(States{state}, stream).exact);
     EXPECT_TRUE(same_bits(second.run(3, 6), expected));
+  });
+}
+
+TEST_P(Resume, AnImpossibleHistoryWithGoodChecksumsIsRefusedOnAllRanks) {
+  on_ranks([](Peer transport, Stream stream) {
+    const auto expect_refusal = [&](const SharerOptions& options, const auto& spoil, const char* text) {
+      Job job(transport, stream, options);
+      job.run(0, 2);
+      const Bytes state = job.sharer.state(stream);
+      const auto read = [&](std::int64_t offset, std::span<std::byte> target) {
+        std::copy_n(state.begin() + offset, target.size(), target.begin());
+      };
+      Snapshot index = checkpoint::verify_file({"the state", std::ssize(state), read}).index;
+      if (transport->rank() == ranks() - 1) spoil(index);
+      const Bytes spoiled = checkpoint::state(*transport, 2, index);
+      const std::span<const std::byte> states[] = {spoiled};
+      EXPECT_THAT([&] { job.sharer.restore(states, stream); }, fails_with(ErrorCode::bad_message, text));
+      EXPECT_TRUE(std::isfinite(norm(job.run(2, 3))));
+    };
+    constexpr std::size_t first_tile_word = 8;
+    for (const std::uint32_t tile : {3U, ~0U}) {
+      expect_refusal(
+          options_for(Exchange::gather),
+          [&](Snapshot& index) { index.tensors[0].history[first_tile_word] = tile; },
+          "a segment of 3 tiles at tile");
+    }
+    expect_refusal(
+        {.nd4j = Nd4jOptions{}, .track_dropped = true},
+        [](Snapshot& index) { index.history[0] = index.history[1] = 0; }, "has the threshold 0");
   });
 }
 
