@@ -1,4 +1,5 @@
 #include "gradwire/nccl.hpp"
+#include "support/graph.hpp"
 
 #include <cstdlib>
 #include <thread>
@@ -73,20 +74,15 @@ TEST_P(Nccl, CallsReturnWhileTheGpuIsBusy) {
 TEST_P(Nccl, CallsReplayFromAGraph) {
   on_ranks([](Peer transport, Stream stream) {
     const Step step(*transport);
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t replay = nullptr;
-    gpu::check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "cudaStreamBeginCapture");
-    step.queue(stream);
-    std::this_thread::sleep_for(Seconds(0.2));  // The watchdog looks in meanwhile.
-    gpu::check(cudaStreamEndCapture(stream, &graph), "cudaStreamEndCapture");
-    gpu::check(cudaGraphInstantiate(&replay, graph, 0), "cudaGraphInstantiate");
+    const Graph graph(stream, cudaStreamCaptureModeGlobal, [&] {
+      step.queue(stream);
+      std::this_thread::sleep_for(Seconds(0.2));  // The watchdog looks in meanwhile.
+    });
     for (const float first : {10.0F, 20.0F}) {
       step.fill(first, stream);
-      gpu::check(cudaGraphLaunch(replay, stream), "cudaGraphLaunch");
+      graph.replay();
       step.expect_results(first, stream);
     }
-    gpu::check(cudaGraphExecDestroy(replay), "cudaGraphExecDestroy");
-    gpu::check(cudaGraphDestroy(graph), "cudaGraphDestroy");
   });
 }
 

@@ -79,16 +79,4 @@ Floats CodecRig::dropped() {
   return join(views_.size(), stream_, [&](std::size_t index) { return codec.dropped(index); });
 }
 
-testing::AssertionResult same_bits(const Floats& left, const Floats& right) {
-  if (left.size() != right.size())
-    return testing::AssertionFailure() << left.size() << " and " << right.size() << " elements";
-  for (std::size_t index = 0; index < left.size(); ++index) {
-    if (bits_of(left[index]) != bits_of(right[index])) {
-      return testing::AssertionFailure()
-             << "element " << index << " is " << left[index] << " and " << right[index];
-    }
-  }
-  return testing::AssertionSuccess();
-}
-
 }  // namespace gradwire::test

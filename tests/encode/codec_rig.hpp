@@ -4,6 +4,7 @@
 #include "gradwire/codec.hpp"
 #include "support/devices.hpp"
 #include "support/gradients.hpp"
+#include "support/same_bits.hpp"
 
 namespace gradwire::test {
 
@@ -37,8 +38,5 @@ class CodecRig {
   std::vector<Buffer> buffers_;
   std::vector<View> views_;
 };
-
-/// Equal bits, which == is not for zeros and NaN.
-testing::AssertionResult same_bits(const Floats& left, const Floats& right);
 
 }  // namespace gradwire::test

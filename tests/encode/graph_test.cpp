@@ -1,5 +1,4 @@
-#include <cuda_runtime_api.h>
-
+#include "support/graph.hpp"
 #include "encode/codec_rig.hpp"
 
 namespace gradwire::test {
@@ -14,24 +13,19 @@ TEST_P(Graphs, ReplayAnEncodeAndADecodeAsTheCpuComputesThem) {
   const Buffer values(device(), DType::float32, elements);
   const Buffer message(device(), DType::uint8, codec.message_bytes());
 
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t executable = nullptr;
-  ASSERT_EQ(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), cudaSuccess);
-  codec.encode(std::array<ConstView, 1>{values.view()}, message.view(), stream());
-  codec.decode(message.view(), std::array{values.view()}, 1, stream());
-  ASSERT_EQ(cudaStreamEndCapture(stream(), &graph), cudaSuccess);
-  ASSERT_EQ(cudaGraphInstantiate(&executable, graph), cudaSuccess);
+  const Graph graph(stream(), cudaStreamCaptureModeThreadLocal, [&] {
+    codec.encode(std::array<ConstView, 1>{values.view()}, message.view(), stream());
+    codec.decode(message.view(), std::array{values.view()}, 1, stream());
+  });
 
   GradientSource source(Pattern::gaussian, elements, 1);
   for (int step = 0; step < 12; ++step) {
     const Floats gradient = source.next(elements, step == 2 ? 1000 : 1);
     copy(view_of(gradient), values.view(), stream());
-    EXPECT_EQ(cudaGraphLaunch(executable, stream()), cudaSuccess);
+    graph.replay();
     EXPECT_TRUE(same_bits(download(values.view(), stream()), on_cpu.round_trip(gradient))) << "step " << step;
   }
   EXPECT_EQ(codec.stats(stream()).guard_clips, 1);
-  cudaGraphExecDestroy(executable);
-  cudaGraphDestroy(graph);
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Graphs, testing::Values(Device::cuda()), device_label);

@@ -1,6 +1,7 @@
 #include <cuda_runtime_api.h>
 
 #include "share/sharer_rig.hpp"
+#include "support/graph.hpp"
 #include "support/stall.hpp"
 
 namespace gradwire::test {
@@ -106,12 +107,7 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
         SharerRig replayed(transport, stream, model(ranks()), options);
         for (SharerRig* rig : {&eager, &replayed})
           rig->group(in_buckets ? Grouping{{2, 3}, {0, 1, 4}} : Grouping{});
-        cudaGraph_t graph = nullptr;
-        cudaGraphExec_t executable = nullptr;
-        ASSERT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), cudaSuccess);
-        replayed.step();
-        ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
-        ASSERT_EQ(cudaGraphInstantiate(&executable, graph), cudaSuccess);
+        const Graph graph(stream, cudaStreamCaptureModeThreadLocal, [&] { replayed.step(); });
 
         Gradients source(Pattern::heavy_tailed, *transport);
         for (int step = 0; step < 4; ++step) {
@@ -121,15 +117,13 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
           if (step == 1 && transport->rank() == 1) values[0] = NAN;
           Floats result;
           replayed.put(values);
-          EXPECT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
+          graph.replay();
           replayed.get(result);
           EXPECT_TRUE(same_bits(result, eager.result_of(values))) << "step " << step;
         }
         const SharerStats stats = replayed.sharer.stats(stream);
         EXPECT_EQ(stats.steps, 4);
         EXPECT_EQ(stats.bytes_sent, eager.sharer.stats(stream).bytes_sent);
-        cudaGraphExecDestroy(executable);
-        cudaGraphDestroy(graph);
       }
     }
   });

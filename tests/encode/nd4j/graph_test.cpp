@@ -1,5 +1,4 @@
-#include <cuda_runtime_api.h>
-
+#include "support/graph.hpp"
 #include "encode/nd4j/rig.hpp"
 
 namespace gradwire::nd4j::test {
@@ -22,14 +21,11 @@ TEST_P(Nd4jGraph, ReplaysEncodeAndDecodeOnNewData) {
   const Buffer bitmap(device(), DType::int32, max_message_words(Format::bitmap, size));
   const ConstView messages[] = {list.view(), bitmap.view()};
 
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t executable = nullptr;
-  ASSERT_EQ(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), cudaSuccess);
-  codec.encode(values.view(), std::nullopt, bitmap.view(), bitmap_options, stream());
-  codec.encode(values.view(), gradient.view(), list.view(), list_options, stream());
-  codec.decode(messages, target.view(), {.scale = 0.5}, stream());
-  ASSERT_EQ(cudaStreamEndCapture(stream(), &graph), cudaSuccess);
-  ASSERT_EQ(cudaGraphInstantiate(&executable, graph), cudaSuccess);
+  const gradwire::test::Graph graph(stream(), cudaStreamCaptureModeThreadLocal, [&] {
+    codec.encode(values.view(), std::nullopt, bitmap.view(), bitmap_options, stream());
+    codec.encode(values.view(), gradient.view(), list.view(), list_options, stream());
+    codec.decode(messages, target.view(), {.scale = 0.5}, stream());
+  });
 
   for (int step = 0; step < 4; ++step) {
     // The peak rises and falls, so one left over from an earlier step would show.
@@ -38,7 +34,7 @@ TEST_P(Nd4jGraph, ReplaysEncodeAndDecodeOnNewData) {
     fresh[7] = step % 2 == 0 ? 16 : -16;
     const Guarded next(device(), dtype, fresh);
     copy(next.view(), gradient.view(), stream());
-    ASSERT_EQ(cudaGraphLaunch(executable, stream()), cudaSuccess);
+    graph.replay();
 
     const Encoded first = reference_encode(dtype, residual, {}, bitmap_options);
     const Encoded second = reference_encode(dtype, first.residual, fresh, list_options);
@@ -48,8 +44,6 @@ TEST_P(Nd4jGraph, ReplaysEncodeAndDecodeOnNewData) {
     EXPECT_TRUE(same(values.read(stream()), residual));
     EXPECT_TRUE(same(target.read(stream()), sums));
   }
-  cudaGraphExecDestroy(executable);
-  cudaGraphDestroy(graph);
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Nd4jGraph, testing::Values(Device::cuda()), gradwire::test::device_label);

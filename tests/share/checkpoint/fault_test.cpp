@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include "support/forwarding_transport.hpp"
 
 #include <atomic>
 #include <csignal>
@@ -69,31 +70,17 @@ void expect_failed_save(const fs::path& folder, int version, const std::string& 
 }
 
 /// Fails in its collective number `last`, which the peers see succeed if `after` is set.
-class FailingTransport final : public Transport {
+class FailingTransport final : public ForwardingTransport {
  public:
-  FailingTransport(Transport& inner, int last, bool after) : inner_(inner), left_(last), after_(after) {}
+  FailingTransport(Peer inner, int last, bool after)
+      : ForwardingTransport(inner), left_(last), after_(after) {}
 
-  [[nodiscard]] std::string_view name() const override { return inner_.name(); }
-  [[nodiscard]] int rank() const override { return inner_.rank(); }
-  [[nodiscard]] int size() const override { return inner_.size(); }
-  [[nodiscard]] Device device() const override { return inner_.device(); }
-  [[nodiscard]] std::string host() const override { return inner_.host(); }
-  [[nodiscard]] Progress progress() const override { return inner_.progress(); }
-  void reserve(std::size_t bytes) override { inner_.reserve(bytes); }
-  void check(Stream stream) override { inner_.check(stream); }
-  void synchronize(Stream stream) override { inner_.synchronize(stream); }
-  void all_gather(View data, Stream stream) override { inner_.all_gather(data, stream); }
-  void all_reduce(View data, Stream stream) override { inner_.all_reduce(data, stream); }
-  void all_to_all(std::span<const ConstView> sent, std::span<const View> received, Stream stream) override {
-    inner_.all_to_all(sent, received, stream);
-  }
   void all_gather_host(View data) override {
-    if (--left_ > 0 || after_) inner_.all_gather_host(data);
+    if (--left_ > 0 || after_) ForwardingTransport::all_gather_host(data);
     if (left_ <= 0) fail(ErrorCode::transport, "cut off");
   }
 
  private:
-  Transport& inner_;
   int left_;
   bool after_;
 };
@@ -107,7 +94,7 @@ TEST(CheckpointFaults, ARankLostAtAnyCollectiveLeavesTheOldOrTheNew) {
       const Scratch folder;
       if (old > 0) save_version(folder.path, old);
       on_threads(ranks, [&](Peer transport, Stream) {
-        FailingTransport failing(*transport, moment / 2, moment % 2 == 1);
+        FailingTransport failing(transport, moment / 2, moment % 2 == 1);
         const bool is_victim = transport->rank() == 1;
         try {
           KnownState(*transport, 2).save(is_victim ? failing : *transport, folder.path);

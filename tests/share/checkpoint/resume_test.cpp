@@ -1,10 +1,10 @@
 // Jobs that go on from a checkpoint, through the public Sharer.
 
-#include <cstring>
 #include <limits>
 #include <map>
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/checkpoint/format.hpp"
+#include "support/same_bits.hpp"
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
@@ -34,10 +34,6 @@ Floats gradient(int step, int rank) {
   // A scale that falls keeps step sizes and thresholds on the move.
   for (float& value : values) value = uniform() * uniform() * 24 / static_cast<float>(step + 4);
   return values;
-}
-
-bool same_bits(const Floats& left, const Floats& right) {
-  return left.size() == right.size() && std::memcmp(left.data(), right.data(), left.size() * 4) == 0;
 }
 
 /// Its vectors are in the order of `model`, whatever the order of `tensors`.
