@@ -1,4 +1,4 @@
-#include <utility>
+#include <algorithm>
 
 #include "core/floats.hpp"
 #include "linalg/arguments.hpp"

@@ -4,6 +4,7 @@
 
 #include "encode/coder.hpp"
 #include "encode/ledger.hpp"
+#include "memory/records.hpp"
 #include "share/arrangement.hpp"
 #include "share/bucket_scratch.hpp"
 #include "share/scheme.hpp"

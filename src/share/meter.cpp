@@ -1,5 +1,6 @@
 #include "share/meter.hpp"
 
+#include "memory/records.hpp"
 #include "share/route.hpp"
 
 namespace gradwire {

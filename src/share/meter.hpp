@@ -1,8 +1,8 @@
 #pragma once
 
 #include "core/trace.hpp"
+#include "gradwire/buffer.hpp"
 #include "gradwire/sharer.hpp"
-#include "memory/records.hpp"
 #include "share/passes.hpp"
 
 namespace gradwire {

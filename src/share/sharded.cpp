@@ -1,7 +1,6 @@
 #include <utility>
 
 #include "share/exchanges.hpp"
-#include "share/route.hpp"
 
 namespace gradwire {
 namespace {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "gradwire/view.hpp"
+#include "gradwire/device.hpp"
 
 namespace gradwire::comm {
 

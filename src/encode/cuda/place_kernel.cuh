@@ -5,7 +5,6 @@
 
 #include "core/cuda/overlap.cuh"
 #include "encode/backend.hpp"
-#include "encode/cuda/batch.cuh"
 #include "encode/cuda/size_counters.cuh"
 #include "encode/cuda/sum_lists.cuh"
 

@@ -2,7 +2,6 @@
 
 // What the formats of array files share: each is a header, and then the elements without gaps.
 
-#include <span>
 #include <string>
 
 #include "core/fail.hpp"

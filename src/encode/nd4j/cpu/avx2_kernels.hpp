@@ -2,6 +2,8 @@
 
 // The loops of plain_kernels.hpp in AVX2, for whole words of 16 elements.
 
+#include <cstring>
+
 #include "core/avx2.hpp"
 #include "encode/nd4j/cpu/plain_kernels.hpp"
 
