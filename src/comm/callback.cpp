@@ -1,5 +1,4 @@
 #include "comm/callback.hpp"
-#include "core/divide.hpp"
 
 #include <cxxabi.h>
 
@@ -7,6 +6,7 @@
 
 #include "comm/add.hpp"
 #include "comm/keep.hpp"
+#include "core/divide.hpp"
 #include "core/fail.hpp"
 
 namespace gradwire::comm {

@@ -1,11 +1,11 @@
 #include "comm/checked_transport.hpp"
-#include <algorithm>
-#include "core/divide.hpp"
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 
+#include "core/divide.hpp"
 #include "core/fail.hpp"
 
 namespace gradwire::comm {

@@ -1,10 +1,10 @@
 #include "comm/meeting.hpp"
-#include "core/rank_groups.hpp"
 
 #include <algorithm>
 #include <utility>
 
 #include "core/fail.hpp"
+#include "core/rank_groups.hpp"
 
 namespace gradwire::comm {
 

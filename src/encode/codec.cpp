@@ -1,5 +1,4 @@
 #include "gradwire/codec.hpp"
-#include "memory/check_memory.hpp"
 
 #include <cmath>
 #include <limits>
@@ -10,6 +9,7 @@
 #include "encode/ledger.hpp"
 #include "encode/tensors.hpp"
 #include "gradwire/buffer.hpp"
+#include "memory/check_memory.hpp"
 #include "memory/overlaps.hpp"
 
 namespace gradwire {

@@ -1,8 +1,8 @@
 #include "encode/layout.hpp"
-#include "core/divide.hpp"
 
 #include <algorithm>
 
+#include "core/divide.hpp"
 #include "core/hash.hpp"
 #include "encode/tensors.hpp"
 

@@ -1,10 +1,10 @@
 #include "encode/tensors.hpp"
-#include "memory/check_memory.hpp"
 
 #include <unordered_set>
 
 #include "core/fail.hpp"
 #include "encode/format.hpp"
+#include "memory/check_memory.hpp"
 
 namespace gradwire {
 

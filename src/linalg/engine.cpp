@@ -1,11 +1,11 @@
 #include "linalg/engine.hpp"
-#include "memory/copy_to_host.hpp"
 
 #include <array>
 #include <initializer_list>
 #include <utility>
 
 #include "core/fail.hpp"
+#include "memory/copy_to_host.hpp"
 
 namespace gradwire::linalg {
 

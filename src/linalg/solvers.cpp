@@ -1,7 +1,7 @@
 #include <cmath>
-#include "memory/copy_to_host.hpp"
 
 #include "linalg/arguments.hpp"
+#include "memory/copy_to_host.hpp"
 
 namespace gradwire::linalg {
 namespace {

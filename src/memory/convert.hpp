@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+
 #include "gradwire/view.hpp"
 
 namespace gradwire {

@@ -4,9 +4,9 @@
 
 #include <type_traits>
 #include <vector>
-#include "memory/copy_to_host.hpp"
 
 #include "gradwire/buffer.hpp"
+#include "memory/copy_to_host.hpp"
 
 namespace gradwire {
 

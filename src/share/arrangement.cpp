@@ -1,8 +1,8 @@
 #include "share/arrangement.hpp"
-#include "core/rank_groups.hpp"
 
 #include <numeric>
 
+#include "core/rank_groups.hpp"
 #include "encode/layout.hpp"
 
 namespace gradwire {

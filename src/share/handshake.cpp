@@ -1,5 +1,4 @@
 #include "share/handshake.hpp"
-#include "core/rank_groups.hpp"
 
 #include <algorithm>
 #include <array>
@@ -10,6 +9,7 @@
 #include "comm/together.hpp"
 #include "core/fail.hpp"
 #include "core/hash.hpp"
+#include "core/rank_groups.hpp"
 #include "encode/format.hpp"
 
 namespace gradwire {

@@ -1,10 +1,10 @@
 #include "share/route.hpp"
-#include <algorithm>
-#include "core/rank_groups.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "core/fail.hpp"
+#include "core/rank_groups.hpp"
 #include "encode/layout.hpp"
 #include "encode/tensors.hpp"
 #include "share/shards.hpp"

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cmath>
-#include "core/divide.hpp"
 
+#include "core/divide.hpp"
 #include "gradwire/sharer.hpp"
 #include "share/shards.hpp"
 

@@ -1,10 +1,10 @@
 #include "share/shards.hpp"
-#include "core/divide.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "core/divide.hpp"
 #include "encode/layout.hpp"
 
 namespace gradwire {

@@ -1,11 +1,10 @@
-#include "gradwire/nccl.hpp"
-#include "support/graph.hpp"
-
 #include <cstdlib>
 #include <thread>
 
 #include "comm/tagged.hpp"
 #include "core/cuda/runtime.hpp"
+#include "gradwire/nccl.hpp"
+#include "support/graph.hpp"
 #include "support/ranks_mpi.hpp"
 #include "support/stall.hpp"
 

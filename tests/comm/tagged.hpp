@@ -9,8 +9,6 @@
 // Small data whose value tells which rank and which round it came from.
 namespace gradwire::test {
 
-using Peer = const std::shared_ptr<Transport>&;
-
 /// A float for each rank. This rank's holds `first + rank`, and the others 0.
 inline std::vector<float> own_tag(const Transport& transport, float first) {
   std::vector<float> tags(static_cast<std::size_t>(transport.size()));

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <functional>
-#include "support/forwarding_transport.hpp"
 
 #include "share/nd4j/sizes.hpp"
+#include "support/forwarding_transport.hpp"
 
 namespace gradwire::test {
 

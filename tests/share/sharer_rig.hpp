@@ -12,7 +12,6 @@
 namespace gradwire::test {
 
 using Floats = std::vector<float>;
-using Peer = const std::shared_ptr<Transport>&;
 
 /// The indices of each bucket's tensors.
 using Grouping = std::vector<std::vector<std::size_t>>;

@@ -21,7 +21,9 @@ struct RanksSetup {
 std::string label_of(const RanksSetup& setup);
 inline std::ostream& operator<<(std::ostream& out, const RanksSetup& setup) { return out << label_of(setup); }
 
-using RankBody = std::function<void(const std::shared_ptr<Transport>&, Stream)>;
+/// A rank's transport, as a test body gets it.
+using Peer = const std::shared_ptr<Transport>&;
+using RankBody = std::function<void(Peer, Stream)>;
 
 /// Long enough for a busy machine. Only a failing test waits for it.
 inline constexpr Seconds test_timeout{60};

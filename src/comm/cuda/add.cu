@@ -1,4 +1,5 @@
 #include "comm/add.hpp"
+
 #include "core/cuda/launch.cuh"
 
 namespace gradwire::comm {

@@ -1,5 +1,4 @@
 #include "comm/mpi/courier.hpp"
-#include "core/rank_groups.hpp"
 
 #include <algorithm>
 #include <chrono>
@@ -8,6 +7,7 @@
 
 #include "comm/keep.hpp"
 #include "core/fail.hpp"
+#include "core/rank_groups.hpp"
 #include "core/streams.hpp"
 #include "gradwire/mpi.hpp"
 

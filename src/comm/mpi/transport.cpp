@@ -1,5 +1,4 @@
 #include "comm/mpi/transport.hpp"
-#include "core/divide.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -10,6 +9,7 @@
 #include "comm/keep.hpp"
 #include "comm/mpi/courier.hpp"
 #include "comm/together.hpp"
+#include "core/divide.hpp"
 
 namespace gradwire {
 namespace comm {

@@ -1,11 +1,11 @@
 #include <utility>
 #include <vector>
-#include "comm/nccl/staging.hpp"
 
 #include "comm/checked_transport.hpp"
 #include "comm/keep.hpp"
 #include "comm/nccl/communicator.hpp"
 #include "comm/nccl/gpu.hpp"
+#include "comm/nccl/staging.hpp"
 #include "core/cuda/runtime.hpp"
 #include "core/fail.hpp"
 

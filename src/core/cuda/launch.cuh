@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstddef>
-#include "core/divide.hpp"
 
 #include "core/cuda/runtime.hpp"
+#include "core/divide.hpp"
 
 namespace gradwire::gpu {
 

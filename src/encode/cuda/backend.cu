@@ -1,9 +1,9 @@
-#include "core/streams.hpp"
 #include "encode/backend.hpp"
 
 #include <algorithm>
 
 #include "core/cuda/launch.cuh"
+#include "core/streams.hpp"
 #include "encode/cuda/decode_kernel.cuh"
 #include "encode/cuda/encode_kernel.cuh"
 #include "encode/cuda/place_kernel.cuh"

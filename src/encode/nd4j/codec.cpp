@@ -2,12 +2,12 @@
 #include <atomic>
 #include <string_view>
 #include <vector>
-#include "memory/check_memory.hpp"
-#include "memory/copy_to_host.hpp"
 
 #include "core/fail.hpp"
 #include "encode/nd4j/backend.hpp"
 #include "gradwire/buffer.hpp"
+#include "memory/check_memory.hpp"
+#include "memory/copy_to_host.hpp"
 #include "memory/overlaps.hpp"
 
 namespace gradwire::nd4j {

@@ -1,10 +1,10 @@
 #include "share/scheme.hpp"
-#include "core/streams.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include "core/fail.hpp"
+#include "core/streams.hpp"
 #include "gradwire/buffer.hpp"
 #include "share/bucket_scratch.hpp"
 #include "share/handshake.hpp"

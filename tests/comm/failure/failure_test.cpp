@@ -5,6 +5,7 @@
 
 #include "comm/failure/job.hpp"
 #include "gradwire/nccl.hpp"
+#include "support/temporary_folder.hpp"
 
 // The build defines MPIRUN, which is empty without MPI.
 namespace gradwire::test {
@@ -43,7 +44,8 @@ class MpiJob : public testing::Test {
   }
 
  private:
-  TemporaryFolder folder_;
+  TemporaryFolder temporary_;
+  Folder folder_{temporary_.path};
 };
 
 TEST_F(MpiJob, AStoppedRankIsNamedInEveryCollectiveAndTheJobEnds) {
@@ -83,7 +85,8 @@ TEST_P(NcclJob, EverySurvivorGetsAnErrorAndExits) {
   const Scene scene = GetParam();
   // A start that is to succeed has to fit into the timeout too.
   const char* const timeout = std::string_view(scene.call) == "start" ? "1" : "6";
-  const TemporaryFolder folder;
+  const TemporaryFolder temporary;
+  const Folder folder(temporary.path);
   std::array<std::optional<Process>, job_ranks> ranks;
   for (int rank = 0; rank < job_ranks; ++rank) {
     ranks[rank].emplace(

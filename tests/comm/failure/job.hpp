@@ -4,7 +4,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <optional>
 #include <vector>
 
@@ -45,24 +44,6 @@ class Process {
   int farewell_;
   pid_t pid_ = 0;
   std::optional<int> status_;
-};
-
-class TemporaryFolder : public Folder {
- public:
-  TemporaryFolder() : Folder(make()) {}
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path(), ignored);
-  }
-
- private:
-  static std::string make() {
-    std::string name = std::filesystem::temp_directory_path() / "gradwire-job-XXXXXX";
-    if (mkdtemp(name.data()) == nullptr) fail(ErrorCode::io, "cannot make ", name);
-    return name;
-  }
 };
 
 }  // namespace gradwire::test

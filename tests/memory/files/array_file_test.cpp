@@ -1,5 +1,3 @@
-#include "gradwire/array_file.hpp"
-
 #include <unistd.h>
 
 #include <fstream>
@@ -8,8 +6,10 @@
 #include <span>
 #include <sstream>
 
+#include "gradwire/array_file.hpp"
 #include "support/devices.hpp"
 #include "support/stall.hpp"
+#include "support/temporary_folder.hpp"
 
 // tests/cli checks every type against NumPy, and against ND4J streams that Python assembles. These cases
 // cover unusual and damaged files, and the calls that the program does not make.
@@ -71,9 +71,6 @@ std::vector<T> read(ArrayReader& reader, std::int64_t offset, std::int64_t count
 
 class ArrayFile : public testing::Test {
  protected:
-  void SetUp() override { fs::create_directory(folder_); }
-  void TearDown() override { fs::remove_all(folder_); }
-
   [[nodiscard]] ArrayReader open(const std::string& bytes) const {
     fs::remove(path_);
     std::ofstream(path_, std::ios::binary) << bytes;
@@ -86,7 +83,8 @@ class ArrayFile : public testing::Test {
   }
   [[nodiscard]] auto files() const { return std::distance(fs::directory_iterator(folder_), {}); }
 
-  fs::path folder_ = fs::path(testing::TempDir()) / ("gradwire-arrays-" + std::to_string(getpid()));
+  TemporaryFolder temporary_;
+  fs::path folder_ = temporary_.path;
   fs::path path_ = folder_ / "array.npy";
 };
 

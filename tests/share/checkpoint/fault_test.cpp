@@ -7,7 +7,6 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
-#include "support/forwarding_transport.hpp"
 
 #include <atomic>
 #include <csignal>
@@ -19,11 +18,10 @@
 #include "share/checkpoint/folder.hpp"
 #include "share/checkpoint/rig.hpp"
 #include "support/exit_status.hpp"
+#include "support/forwarding_transport.hpp"
 
 namespace gradwire::test {
 namespace {
-
-using Peer = const std::shared_ptr<Transport>&;
 
 constexpr int ranks = 3;
 
@@ -91,7 +89,7 @@ TEST(CheckpointFaults, ARankLostAtAnyCollectiveLeavesTheOldOrTheNew) {
     std::atomic<bool> saved = false;
     for (int moment = 2; !saved; ++moment) {
       ASSERT_LT(moment, 40);
-      const Scratch folder;
+      const TemporaryFolder folder;
       if (old > 0) save_version(folder.path, old);
       on_threads(ranks, [&](Peer transport, Stream) {
         FailingTransport failing(transport, moment / 2, moment % 2 == 1);
@@ -116,7 +114,7 @@ TEST(CheckpointFaults, AKillAtARandomMomentLosesNoFinishedSave) {
       mmap(nullptr, sizeof(std::atomic<int>), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   ASSERT_NE(page, MAP_FAILED);
   std::atomic<int>& finished = *new (page) std::atomic<int>(0);
-  const Scratch folder;
+  const TemporaryFolder folder;
   std::mt19937 random(1);
   int version = 0;
   for (int round = 0; round < kills && !HasFailure(); ++round) {
@@ -144,7 +142,7 @@ TEST(CheckpointFaults, AKillAtARandomMomentLosesNoFinishedSave) {
 }
 
 TEST(CheckpointFaults, AFileSizeLimitOnOneRankFailsAllAndKeepsTheOld) {
-  const Scratch folder;
+  const TemporaryFolder folder;
   const pid_t child = start_child([&] {
     constexpr rlimit limit{1 << 19, 1 << 19};
     ASSERT_NE(std::signal(SIGXFSZ, SIG_IGN), SIG_ERR);
@@ -157,7 +155,7 @@ TEST(CheckpointFaults, AFileSizeLimitOnOneRankFailsAllAndKeepsTheOld) {
 }
 
 TEST(CheckpointFaults, AFullOrReadOnlyDiskKeepsTheOld) {
-  const Scratch folder;
+  const TemporaryFolder folder;
   const int status = status_of(start_child([&] {
     if (unshare(CLONE_NEWNS) != 0 || mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
         mount("tmpfs", folder.path.c_str(), "tmpfs", 0, "size=256k") != 0) {
@@ -178,7 +176,7 @@ TEST(CheckpointFaults, AFullOrReadOnlyDiskKeepsTheOld) {
 }
 
 TEST(CheckpointFaults, AFolderThatTheUserMayNotWriteKeepsTheOld) {
-  const Scratch folder;
+  const TemporaryFolder folder;
   save_version(folder.path, 1);
   for (const fs::path& file : files_in(folder.path)) fs::permissions(file, fs::perms{0444});
   fs::permissions(folder.path, fs::perms{0555});

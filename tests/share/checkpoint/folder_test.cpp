@@ -6,7 +6,6 @@
 namespace gradwire::test {
 namespace {
 
-using Peer = const std::shared_ptr<Transport>&;
 using testing::HasSubstr;
 
 class CheckpointFolder : public FolderTest {

@@ -2,19 +2,18 @@
 
 #include <limits>
 #include <map>
-#include "share/checkpoint/checkpoint.hpp"
-#include "share/checkpoint/format.hpp"
-#include "support/same_bits.hpp"
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
+#include "share/checkpoint/checkpoint.hpp"
+#include "share/checkpoint/format.hpp"
 #include "share/checkpoint/rig.hpp"
 #include "support/gradients.hpp"
+#include "support/same_bits.hpp"
 
 namespace gradwire::test {
 namespace {
 
-using Peer = const std::shared_ptr<Transport>&;
 using Floats = std::vector<float>;
 using Doubles = std::vector<double>;
 using Groups = std::vector<std::vector<std::size_t>>;
@@ -338,7 +337,7 @@ TEST_P(Resume, TheDenseExchangeSavesWhatItStillOwes) {
 }
 
 TEST(ResumeOnNodes, TwoLevelsAreBitExact) {
-  const Scratch folder;
+  const TemporaryFolder folder;
   on_threads(6, [&](Peer transport, Stream stream) {
     for (const int per_node : {2, 3}) {
       SharerOptions options = options_for(Exchange::two_level, transport->rank() / per_node);
@@ -357,7 +356,7 @@ TEST(ResumeOnNodes, AChainOfLayoutsConserves) {
     int per_node;
     Exchange exchange;
   };
-  const Scratch folder;
+  const TemporaryFolder folder;
   Account account;
   int step = 0;
   for (const auto& [ranks, per_node, exchange] : {Layout{6, 2, Exchange::two_level},

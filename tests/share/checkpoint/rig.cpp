@@ -1,7 +1,6 @@
 #include "share/checkpoint/rig.hpp"
 
 #include <array>
-#include <cstdlib>
 #include <fstream>
 
 #include "comm/together.hpp"
@@ -42,17 +41,6 @@ fs::path file_of(const fs::path& folder, int rank) {
   return *files.begin();
 }
 
-Scratch::Scratch() {
-  std::string pattern = fs::temp_directory_path() / "gradwire checkpoint XXXXXX";
-  if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot make " + pattern);
-  path = pattern;
-}
-
-Scratch::~Scratch() {
-  std::error_code ignored;
-  fs::remove_all(path, ignored);
-}
-
 void on_first_rank(Transport& transport, const std::function<void()>& work) {
   static_cast<void>(comm::gather_records(transport, 0));
   if (transport.rank() == 0) work();
@@ -65,7 +53,7 @@ void on_threads(int ranks, const RankBody& body) {
 
 void FolderTest::in_folder(const Body& body) {
   on_ranks([&](const std::shared_ptr<Transport>& transport, Stream stream) {
-    std::optional<Scratch> scratch;
+    std::optional<TemporaryFolder> scratch;
     std::array<char, 512> name{};
     if (transport->rank() == 0) scratch.emplace().path.string().copy(name.data(), name.size() - 1);
     body(transport, stream, comm::gather_records(*transport, name).front().data());

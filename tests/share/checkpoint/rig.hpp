@@ -7,6 +7,7 @@
 
 #include "share/checkpoint/checkpoint.hpp"
 #include "support/ranks.hpp"
+#include "support/temporary_folder.hpp"
 
 namespace gradwire::test {
 
@@ -19,17 +20,6 @@ void overwrite(const fs::path& file, const Bytes& contents);
 [[nodiscard]] std::set<fs::path> files_in(const fs::path& folder);
 /// The one file in `folder` that this rank saved.
 [[nodiscard]] fs::path file_of(const fs::path& folder, int rank);
-
-/// A new, empty folder, which is removed with this object.
-class Scratch {
- public:
-  Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch();
-
-  fs::path path;
-};
 
 /// Collective. Runs `work` on rank 0 while the others wait.
 void on_first_rank(Transport& transport, const std::function<void()>& work);
