@@ -1,7 +1,6 @@
 """Runs the gradwire program as a user would, alone or under mpirun."""
 
 import contextlib
-import functools
 import json
 import os
 import subprocess
@@ -10,10 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
+from skipping import ON_THIS_HOST, PROGRAM, info, pytest_runtest_setup, pytest_sessionfinish  # noqa: F401
 
-PROGRAM = Path(os.environ.get("GRADWIRE_PROGRAM", Path(__file__).parents[2] / "build/bin/gradwire")).resolve()
 MPIRUN = os.environ.get("GRADWIRE_MPIRUN", "mpirun")
-SKIPPED_STATUS = 77
 
 CPU = ("--device", "cpu")
 CUDA_NCCL = ("--device", "cuda", "--transport", "nccl")
@@ -29,9 +27,7 @@ ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_osc": "^ucx",
+    **ON_THIS_HOST,
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_RAS_ENABLE": "0",
     "NCCL_DEBUG": "WARN",  # It prints to stdout, which must stay one JSON document.
@@ -131,10 +127,10 @@ class Program:
             "FAULT_SIGNAL": str(int(number)),
         }
 
-    def run(self, *args, ranks=None, mpirun=(), env=None, timeout=120):
-        """Returns the CompletedProcess, whatever its status."""
+    def run(self, *args, ranks=None, mpirun=(), under=(), env=None, timeout=120):
+        """Returns the CompletedProcess, whatever its status. `under` is a command that runs the rest."""
         launcher = [] if ranks is None else [MPIRUN, "-np", ranks, *mpirun]
-        command = [str(word) for word in (*launcher, self.path, *args)]
+        command = [str(word) for word in (*under, *launcher, self.path, *args)]
         with subprocess.Popen(
             command,
             cwd=self.folder,
@@ -182,32 +178,3 @@ def gradwire(tmp_path):
         job.process.terminate()
     for job in program.jobs:
         job.finish()
-
-
-@functools.cache
-def _info():
-    return Program(None).json("info")
-
-
-@pytest.fixture
-def info():
-    """The document of `gradwire info`."""
-    return _info()
-
-
-def pytest_runtest_setup(item):
-    """Skips a case that has "cuda" or "nccl" in its name, where that is missing."""
-    for component in ("cuda", "nccl"):
-        if component in item.name and not _info()[component]["available"]:
-            pytest.skip(_info()[component]["why_unavailable"])
-
-
-def pytest_sessionfinish(session, exitstatus):
-    """A run in which nothing passed is not a pass."""
-    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if (
-        exitstatus == pytest.ExitCode.OK
-        and not session.config.option.collectonly
-        and "passed" not in reporter.stats
-    ):
-        session.exitstatus = SKIPPED_STATUS

@@ -1,11 +1,12 @@
-import functools
-import json
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from launching import DEADLINE, PROGRAM, Job, cluster
+from launching import DEADLINE, Job, cluster
 
-SKIPPED_STATUS = 77
+sys.path.append(str(Path(__file__).parents[1] / "cli"))
+from skipping import pytest_runtest_setup, pytest_sessionfinish  # noqa: F401
 
 
 @pytest.fixture
@@ -50,26 +51,3 @@ def namespaces():
     lacks = ("packages are missing", "Unknown device type", "qdisc kind is unknown")
     if result.returncode == 125 and any(words in result.stderr for words in lacks):
         pytest.skip(result.stderr.strip())
-
-
-@functools.cache
-def _info():
-    return json.loads(_run(PROGRAM, "info", "--json").stdout)
-
-
-def pytest_runtest_setup(item):
-    """Skips a case that has "cuda" or "nccl" in its name, where that is missing."""
-    for component in ("cuda", "nccl"):
-        if component in item.name and not _info()[component]["available"]:
-            pytest.skip(_info()[component]["why_unavailable"])
-
-
-def pytest_sessionfinish(session, exitstatus):
-    """A run in which nothing passed is not a pass."""
-    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if (
-        exitstatus == pytest.ExitCode.OK
-        and not session.config.option.collectonly
-        and "passed" not in reporter.stats
-    ):
-        session.exitstatus = SKIPPED_STATUS

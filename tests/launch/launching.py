@@ -11,7 +11,6 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 LAUNCH = HERE.parents[1] / "launch"
-PROGRAM = Path(os.environ.get("GRADWIRE_PROGRAM", HERE.parents[1] / "build/bin/gradwire")).resolve()
 DEADLINE = 180
 
 

@@ -6,7 +6,8 @@ import statistics
 from dataclasses import dataclass
 
 import pytest
-from launching import PROGRAM, cluster, cut_off
+from launching import cluster, cut_off
+from skipping import PROGRAM
 
 HOSTS = 3
 COUNTER = "/sys/class/net/eth0/statistics/tx_bytes"

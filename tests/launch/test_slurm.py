@@ -6,7 +6,8 @@ import shlex
 import shutil
 
 import pytest
-from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, PROGRAM, cluster, descriptions, variables
+from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables
+from skipping import PROGRAM
 
 SCRIPT = LAUNCH / "slurm"
 FUNCTIONS = """
