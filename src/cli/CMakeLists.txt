@@ -5,8 +5,9 @@ find_package(ZLIB REQUIRED)
 
 # The program's modules name none of gradwire's libraries: it links them with the shared ones, and tests with the
 # static ones.
-gradwire_module(job SOURCES cores.cpp job.cpp rank_groups.cpp sigterm.cpp watchdog.cpp
-  USES MPI::MPI_CXX fmt::fmt Threads::Threads)
+gradwire_module(host SOURCES host.cpp units.cpp USES fmt::fmt)
+gradwire_module(job SOURCES job.cpp rank_groups.cpp signals.cpp watchdog.cpp
+  USES gradwire_host MPI::MPI_CXX fmt::fmt Threads::Threads)
 
 add_executable(gradwire_program)
 set_target_properties(gradwire_program PROPERTIES OUTPUT_NAME gradwire)
@@ -20,8 +21,8 @@ set_source_files_properties(bench/contender.cpp bench/exchange_rows.cpp replay/o
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
 
 gradwire_sources(gradwire_program
-  SOURCES command_line.cpp connection.cpp convert.cpp flags.cpp info.cpp main.cpp rank_paths.cpp
-          replay/command.cpp replay/outcome.cpp report.cpp
+  SOURCES command_line.cpp connection.cpp convert.cpp flags.cpp info.cpp main.cpp paths.cpp
+          replay/command.cpp replay/outcome.cpp report.cpp sharing_report.cpp
   CUDA_SOURCES cuda/gpu.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire_job CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -5,8 +5,8 @@
 
 #include "cli/flags.hpp"
 #include "cli/job.hpp"
+#include "cli/refuse.hpp"
 #include "cli/report.hpp"
-#include "gradwire/error.hpp"
 
 namespace gradwire::cli {
 
@@ -44,7 +44,7 @@ class Tool : public Command {
 
   void run(Job& job, Report& report) final {
     if (job.size() > 1) {
-      throw Error(ErrorCode::invalid_argument, help().name + " is a single process; run it without mpirun");
+      refuse(help().name + " is a single process; run it without mpirun");
     }
     run_alone(report);
   }

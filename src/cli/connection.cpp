@@ -9,14 +9,13 @@
 #include "cli/environment.hpp"
 #include "cli/gpu.hpp"
 #include "cli/rank_groups.hpp"
-#include "gradwire/error.hpp"
+#include "cli/refuse.hpp"
+#include "cli/units.hpp"
 #include "gradwire/mpi.hpp"
 #include "gradwire/nccl.hpp"
 
 namespace gradwire::cli {
 namespace {
-
-[[noreturn]] void refuse(const std::string& why) { throw Error(ErrorCode::unavailable, why); }
 
 Device choose_device(Job& job, const Placement& placement) {
   if (placement.device == "cpu") {
@@ -30,7 +29,8 @@ Device choose_device(Job& job, const Placement& placement) {
   }
   const std::vector<std::string> reasons = job.gather(cuda.why_unavailable);
   if (const std::vector<RankGroup> without = group_ranks(reasons); !without.empty()) {
-    if (std::ranges::count(reasons, "") > 0) {
+    // On machines that have no driver, nobody expects a GPU.
+    if (cuda.driver_version != 0 || std::ranges::count(reasons, "") > 0) {
       job.note(fmt::format("all ranks use the CPU, since there is no GPU for {}: {}", without[0].label(),
                            without[0].text));
     }
@@ -73,12 +73,12 @@ SharerOptions Connection::place(SharerOptions options) const {
 }
 
 std::string Connection::summary() const {
-  const int ranks = transport->size();
   const bool cuda = transport->device().is_cuda();
-  std::string text = fmt::format("{} rank{} on {} over {}", ranks, ranks == 1 ? "" : "s",
+  std::string text = fmt::format("{} on {} over {}", counted(transport->size(), "rank"),
                                  cuda ? "cuda" : "cpu", transport->name());
   if (shared_gpu) text += ", ranks share a GPU";
-  if (!cuda) text += fmt::format(", {} thread{} a rank", threads, threads == 1 ? "" : "s");
+  if (!cuda) text += fmt::format(", {} a rank", counted(threads, "thread"));
+  if (crowded) text += ", more ranks than cores";
   return text;
 }
 
@@ -97,7 +97,7 @@ Connection connect(Job& job, const Placement& placement) {
   job.require_same("--ranks-per-node", per_node ? std::to_string(*per_node) : "");
   const TransportOptions options{.device = choose_device(job, placement),
                                  .timeout = Seconds(placement.timeout)};
-  Connection connection{.threads = job.threads(), .timeout = options.timeout};
+  Connection connection{.threads = job.threads(), .crowded = job.any(job.crowded())};
   if (per_node) connection.node = static_cast<int>(job.rank() / *per_node);
 
   bool use_nccl = false;
@@ -119,28 +119,6 @@ Connection connect(Job& job, const Placement& placement) {
       use_nccl ? nccl_transport(MPI_COMM_WORLD, options) : mpi_transport(MPI_COMM_WORLD, options);
   job.keep(connection.transport);
   return connection;
-}
-
-std::string summary_of(const Route& route) {
-  if (route.exchange != Exchange::two_level) return std::string(name_of(route.exchange));
-  return fmt::format("{} ({} across nodes)", name_of(route.exchange), name_of(route.across_nodes));
-}
-
-std::string in_node_remark(std::int64_t bytes) {
-  return bytes == 0 ? "" : fmt::format("; also {} inside the node", format_bytes(bytes));
-}
-
-std::string dealt_again_note(int ranks) {
-  return fmt::format(
-      "the checkpoint's {} rank{} had another layout or other settings, so the residuals were dealt out "
-      "again",
-      ranks, ranks == 1 ? "" : "s");
-}
-
-void describe(const Route& route, Json& json) {
-  json["exchange"] = name_of(route.exchange);
-  json["across_nodes"] = route.exchange == Exchange::two_level ? Json(name_of(route.across_nodes)) : Json();
-  json["notice"] = route.notice.empty() ? Json() : Json(route.notice);
 }
 
 }  // namespace gradwire::cli

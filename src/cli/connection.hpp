@@ -26,8 +26,8 @@ struct Placement {
 struct Connection {
   std::shared_ptr<Transport> transport;  ///< Its device() is this rank's device.
   int threads = 1;
+  bool crowded = false;     ///< Some host has more ranks than cores.
   bool shared_gpu = false;  ///< Some GPU serves more than one rank.
-  Seconds timeout = default_timeout;
   std::optional<int> node;  ///< This rank's, if --ranks-per-node was given.
 
   /// `options` with this rank's threads and node.
@@ -43,17 +43,5 @@ struct Connection {
 /// Collective. Resolves "auto" alike on all ranks: GPUs if every rank has one, dealt out by the rank's place
 /// on its host; NCCL if there are several ranks and no two share a GPU. Makes the GPU the current device.
 [[nodiscard]] Connection connect(Job& job, const Placement& placement);
-
-/// "sharded", or "two-level (gather across nodes)".
-[[nodiscard]] std::string summary_of(const Route& route);
-
-/// "; also 1.25 MB inside the node", or nothing for 0.
-[[nodiscard]] std::string in_node_remark(std::int64_t bytes);
-
-/// For a resume that is not exact, from a checkpoint of so many ranks.
-[[nodiscard]] std::string dealt_again_note(int ranks);
-
-/// Sets the JSON keys exchange, across_nodes and notice. The last two are null where they do not apply.
-void describe(const Route& route, Json& json);
 
 }  // namespace gradwire::cli

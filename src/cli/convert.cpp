@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.hpp"
-#include "cli/rank_paths.hpp"
+#include "cli/paths.hpp"
 #include "gradwire/array_file.hpp"
 
 namespace gradwire::cli {
@@ -54,15 +54,11 @@ class Convert final : public Tool {
 
   void run_alone(Report& report) override {
     ArrayReader input(input_);
-    if (same_file(output_, input_)) {
-      throw Error(ErrorCode::invalid_argument,
-                  fmt::format("the output '{}' would overwrite the input", output_));
-    }
+    require_separate(output_, input_);
     const ArrayFormat format = chosen(format_, formats_, format_for(output_));
     const DType dtype = chosen(dtype_, dtypes_, input.dtype());
     if (format == ArrayFormat::npy && dtype == DType::bfloat16) {
-      throw Error(ErrorCode::invalid_argument,
-                  fmt::format("cannot write '{}': .npy has no bfloat16; give --dtype float32", output_));
+      refuse(fmt::format("cannot write '{}': .npy has no bfloat16; give --dtype float32", output_));
     }
     ArrayWriter output(output_, input.shape(), dtype, format);
     pass_elements(input, output, dtype);

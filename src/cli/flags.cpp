@@ -6,10 +6,11 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <cmath>
+#include <concepts>
 #include <utility>
 
-#include "gradwire/error.hpp"
+#include "cli/refuse.hpp"
+#include "cli/units.hpp"
 
 namespace gradwire::cli {
 namespace {
@@ -20,63 +21,33 @@ std::string with_default(const std::string& help, const T& value) {
   return text.empty() ? help : fmt::format("{} [default: {}]", help, text);
 }
 
+std::optional<double> read_number(const std::string& text) {
+  double value = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  return stop == end && error == std::errc{} ? std::optional(value) : std::nullopt;
+}
+
 template <class Target, class T>
-auto assign_in_range(Target& target, T low, T high, std::string_view kind) {
-  return [&target, low, high, kind](const std::string& text) {
-    T value{};
-    const char* end = text.data() + text.size();
-    const auto parsed = std::from_chars(text.data(), end, value);
-    const bool in_range = value >= low && value <= high;
-    if (parsed.ec != std::errc{} || parsed.ptr != end || !in_range) {
-      throw Error(ErrorCode::invalid_argument,
-                  fmt::format("expected {} from {} to {}, found '{}'", kind, low, high, text));
+auto assign_in_range(Target& target, T low, T high) {
+  return [&target, low, high](const std::string& text) {
+    std::optional<T> value;
+    if constexpr (std::integral<T>) {
+      value = read_count(text);
+    } else {
+      value = read_number(text);
     }
-    target = value;
-  };
-}
-
-/// "1.3B" as "1.3e9", which is then read without a rounding error.
-std::string without_suffix(const std::string& text) {
-  static constexpr std::array suffixes{std::pair{"kK", "e3"}, std::pair{"mM", "e6"}, std::pair{"bBgG", "e9"},
-                                       std::pair{"tT", "e12"}};
-  for (const auto& [letters, exponent] : suffixes) {
-    if (!text.empty() && text.find_first_of(letters) == text.size() - 1) {
-      return text.substr(0, text.size() - 1) + exponent;
+    if (!value || !(*value >= low && *value <= high)) {
+      refuse(fmt::format("expected a {} from {} to {}, found '{}'",
+                         std::integral<T> ? "whole number" : "number", low, high, text));
     }
-  }
-  return text;
-}
-
-/// A number, or a power with an optional "+N" or "-N". NaN for anything else.
-double evaluate(const std::string& text) {
-  const char* at = text.data();
-  const char* end = at + text.size();
-  const auto number = [&] {
-    double value = NAN;
-    at = std::from_chars(at, end, value).ptr;
-    return value;
+    target = T{*value};
   };
-  const auto skip = [&](char sign) {
-    if (at == end || *at != sign) return false;
-    ++at;
-    return true;
-  };
-  double value = number();
-  if (skip('^')) {
-    const double exponent = number();
-    value = value >= 2 && exponent >= 0 ? std::pow(value, exponent) : NAN;
-    if (skip('+')) {
-      value += number();
-    } else if (skip('-')) {
-      value -= number();
-    }
-  }
-  return at == end ? value : NAN;
 }
 
 auto assign_text(std::string& target) {
   return [&target](const std::string& text) {
-    if (text.empty()) throw Error(ErrorCode::invalid_argument, "the value is empty");
+    if (text.empty()) refuse("the value is empty");
     target = text;
   };
 }
@@ -94,38 +65,23 @@ void Flags::required_text(std::string name, std::string value_name, std::string&
 
 void Flags::integer(std::string name, std::int64_t& target, std::int64_t low, std::int64_t high,
                     const std::string& help) {
-  flags_.push_back({std::move(name), "N", with_default(help, target), false,
-                    assign_in_range(target, low, high, "a whole number")});
+  flags_.push_back(
+      {std::move(name), "N", with_default(help, target), false, assign_in_range(target, low, high)});
 }
 
 void Flags::number(std::string name, double& target, double low, double high, const std::string& help) {
-  flags_.push_back({std::move(name), "X", with_default(help, target), false,
-                    assign_in_range(target, low, high, "a number")});
+  flags_.push_back(
+      {std::move(name), "X", with_default(help, target), false, assign_in_range(target, low, high)});
 }
 
 void Flags::integer(std::string name, std::optional<std::int64_t>& target, std::int64_t low,
                     std::int64_t high, std::string help) {
-  flags_.push_back(
-      {std::move(name), "N", std::move(help), false, assign_in_range(target, low, high, "a whole number")});
+  flags_.push_back({std::move(name), "N", std::move(help), false, assign_in_range(target, low, high)});
 }
 
 void Flags::number(std::string name, std::optional<double>& target, double low, double high,
                    std::string help) {
-  flags_.push_back(
-      {std::move(name), "X", std::move(help), false, assign_in_range(target, low, high, "a number")});
-}
-
-void Flags::count(std::string name, std::optional<std::int64_t>& target, std::int64_t high,
-                  std::string help) {
-  const auto assign = [&target, high](const std::string& text) {
-    const double value = evaluate(without_suffix(text));
-    if (!(value >= 1 && value <= static_cast<double>(high) && value == std::floor(value))) {
-      throw Error(ErrorCode::invalid_argument,
-                  fmt::format("expected a whole number from 1 to {}, found '{}'", high, text));
-    }
-    target = static_cast<std::int64_t>(value);
-  };
-  flags_.push_back({std::move(name), "N", std::move(help), false, assign});
+  flags_.push_back({std::move(name), "X", std::move(help), false, assign_in_range(target, low, high)});
 }
 
 void Flags::choice(std::string name, std::string& target, const std::vector<std::string>& choices,
@@ -153,7 +109,7 @@ void Flags::sharer_options(SharerOptions& target) {
 
 void Flags::timeout(double& seconds) {
   flags_.push_back({"--timeout", "SECONDS", with_default("How long a rank waits for its peers", seconds),
-                    false, assign_in_range(seconds, 0.1, 1e6, "a number")});
+                    false, assign_in_range(seconds, 0.1, 1e6)});
   timeout_ = &seconds;
 }
 
@@ -162,8 +118,7 @@ void Flags::one_of(std::string name, const std::vector<std::string>& choices, st
   auto assign = [choices, select = std::move(select)](const std::string& text) {
     const auto found = std::ranges::find(choices, text);
     if (found == choices.end()) {
-      throw Error(ErrorCode::invalid_argument,
-                  fmt::format("expected one of {}, found '{}'", fmt::join(choices, ", "), text));
+      refuse(fmt::format("expected one of {}, found '{}'", fmt::join(choices, ", "), text));
     }
     select(static_cast<std::size_t>(found - choices.begin()));
   };

@@ -26,7 +26,7 @@ class Flags {
   void text(std::string name, std::string value_name, std::string& target, const std::string& help);
   void required_text(std::string name, std::string value_name, std::string& target, std::string help);
 
-  /// Both bounds are allowed.
+  /// Both bounds are allowed. An integer may be written in any form of read_count.
   void integer(std::string name, std::int64_t& target, std::int64_t low, std::int64_t high,
                const std::string& help);
   void number(std::string name, double& target, double low, double high, const std::string& help);
@@ -35,9 +35,6 @@ class Flags {
   void integer(std::string name, std::optional<std::int64_t>& target, std::int64_t low, std::int64_t high,
                std::string help);
   void number(std::string name, std::optional<double>& target, double low, double high, std::string help);
-
-  /// A size from 1 to `high`, written as 4096, 1e8, 124M, 1.3B, 2^27 or 2^31+5.
-  void count(std::string name, std::optional<std::int64_t>& target, std::int64_t high, std::string help);
 
   void choice(std::string name, std::string& target, const std::vector<std::string>& choices,
               const std::string& help);

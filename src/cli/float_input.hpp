@@ -2,8 +2,8 @@
 
 #include <string>
 
+#include "cli/refuse.hpp"
 #include "gradwire/array_file.hpp"
-#include "gradwire/error.hpp"
 
 namespace gradwire::cli {
 
@@ -13,9 +13,8 @@ namespace gradwire::cli {
   const DType dtype = reader.dtype();
   if (dtype != DType::float16 && dtype != DType::bfloat16 && dtype != DType::float32 &&
       dtype != DType::float64) {
-    throw Error(ErrorCode::invalid_argument,
-                "'" + path.string() + "' holds " + std::string(name_of(dtype)) +
-                    ", not float16, bfloat16, float32 or float64; see gradwire convert --dtype");
+    refuse("'" + path.string() + "' holds " + std::string(name_of(dtype)) +
+           ", not float16, bfloat16, float32 or float64; see gradwire convert --dtype");
   }
   return reader;
 }

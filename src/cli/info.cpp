@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.hpp"
+#include "cli/units.hpp"
 #include "gradwire/mpi.hpp"
 #include "gradwire/nccl.hpp"
 
@@ -17,8 +18,6 @@ std::string cuda_version(int code) {
 std::string nccl_version(int code) {
   return code == 0 ? "" : fmt::format("{}.{}.{}", code / 10000, code % 10000 / 100, code % 100);
 }
-
-Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json availability(const std::string& version, const std::string& why_unavailable) {
   return {{"available", why_unavailable.empty()},

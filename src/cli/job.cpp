@@ -10,10 +10,10 @@
 #include <thread>
 #include <utility>
 
-#include "cli/cores.hpp"
 #include "cli/environment.hpp"
+#include "cli/host.hpp"
 #include "cli/rank_groups.hpp"
-#include "cli/sigterm.hpp"
+#include "cli/signals.hpp"
 #include "gradwire/error.hpp"
 
 namespace gradwire::cli {
@@ -209,7 +209,9 @@ Job::Job(Seconds timeout) : timeout_(timeout) {
   std::vector<std::string> host(host_ranks_.size());
   std::ranges::transform(host_ranks_, host.begin(),
                          [&](int rank) { return all[static_cast<std::size_t>(rank)]; });
-  threads_ = thread_share(mine, host);
+  const int cores = core_share(mine, host);
+  threads_ = threads_for(cores);
+  crowded_ = cores == 0 && host.size() > 1;
 }
 
 Job::~Job() {

@@ -34,6 +34,9 @@ class Job {
   /// How many CPU threads this rank should use: OMP_NUM_THREADS, or else its share of the host's cores.
   [[nodiscard]] int threads() const { return threads_; }
 
+  /// Whether this rank has less than a core to itself.
+  [[nodiscard]] bool crowded() const { return crowded_; }
+
   /// Collective. Call it after work that can fail on some ranks only, such as opening files.
   void meet();
 
@@ -76,6 +79,7 @@ class Job {
   int rank_ = 0;
   int size_ = 1;
   int threads_ = 1;
+  bool crowded_ = false;
   std::vector<int> host_ranks_;
   std::vector<std::shared_ptr<void>> kept_;
 };

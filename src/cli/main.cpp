@@ -1,15 +1,17 @@
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <new>
 #include <stdexcept>
 #include <system_error>
 #include <vector>
 
 #include "cli/command_line.hpp"
+#include "cli/host.hpp"
 
 namespace gradwire::cli {
 namespace {
@@ -39,6 +41,10 @@ class ReportOutput {
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_;
 };
 
+const char* text_of(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of host memory" : error.what();
+}
+
 void serve(const Request& request, Job& job, const ReportOutput& output) {
   Command* command = request.command;
   job.require_same("the subcommand", command == nullptr ? "" : command->help().name);
@@ -51,6 +57,9 @@ void serve(const Request& request, Job& job, const ReportOutput& output) {
 }
 
 int run(int argc, const char* const* argv) {
+  // A write past ulimit -f then fails like one to a full disk.
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+  require_room_for_blas();
   const ReportOutput output;
   std::vector<std::unique_ptr<Command>> commands;
   commands.push_back(make_info_command());
@@ -69,7 +78,7 @@ int run(int argc, const char* const* argv) {
 
   // A lone process needs no MPI to give help.
   if (request.command == nullptr && !Job::launched()) {
-    if (!request.error.empty()) fmt::print(stderr, "gradwire: {}\n", request.error);
+    write_line(request.error);
     output.print(request.text);
     return request.error.empty() ? 0 : usage_status;
   }
@@ -89,10 +98,8 @@ int run(int argc, const char* const* argv) {
   } catch (const Error& error) {
     if (error.code() == ErrorCode::timeout || error.code() == ErrorCode::transport) job.abandon(error.what());
     job.fail(error.what(), failure_status);
-  } catch (const std::bad_alloc&) {
-    job.fail("out of memory", failure_status);
   } catch (const std::exception& error) {
-    job.fail(error.what(), failure_status);
+    job.fail(text_of(error), failure_status);
   }
   return 0;
 }
@@ -104,7 +111,8 @@ int main(int argc, char** argv) {
   try {
     return gradwire::cli::run(argc, argv);
   } catch (const std::exception& error) {
-    static_cast<void>(std::fprintf(stderr, "gradwire: %s\n", error.what()));
-    return gradwire::cli::failure_status;
+    gradwire::cli::write_line(gradwire::cli::text_of(error));
+    // OpenBLAS would wait for its threads, which may be waiting for memory.
+    std::_Exit(gradwire::cli::failure_status);
   }
 }

@@ -1,9 +1,6 @@
 #include "cli/report.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -42,13 +39,6 @@ std::string Report::render(bool as_json) const {
   return as_json ? json_->dump(2, ' ', false, Json::error_handler_t::replace) + '\n' : text_;
 }
 
-std::string format_bytes(std::int64_t bytes) {
-  if (bytes < 1000) return fmt::format("{} B", bytes);
-  static constexpr std::array units{"kB", "MB", "GB", "TB", "PB", "EB"};
-  double amount = static_cast<double>(bytes) / 1000;
-  std::size_t unit = 0;
-  for (; amount >= 999.5; ++unit) amount /= 1000;
-  return fmt::format("{:.3g} {}", amount, units.at(unit));
-}
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 }  // namespace gradwire::cli

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -44,7 +43,6 @@ class Report {
   std::string failure_;
 };
 
-/// "512 B" or "1.25 MB", in powers of 1000.
-[[nodiscard]] std::string format_bytes(std::int64_t bytes);
+[[nodiscard]] Json text_or_null(const std::string& text);
 
 }  // namespace gradwire::cli

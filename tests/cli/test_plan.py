@@ -1,6 +1,7 @@
 """`gradwire plan`, against arithmetic done here and against the bytes of real runs."""
 
 import pytest
+from rates import BYTES, NO_RATES, SPELLINGS_OF_2500_MBIT
 
 
 @pytest.fixture
@@ -97,10 +98,15 @@ def test_thousands_of_ranks(plan):
     assert report["gather", 1]["step_ms"] > report["dense", 32]["step_ms"] > report["two-level", 1]["step_ms"]
 
 
-@pytest.mark.parametrize("link", ["2500mbit", "2.5G", "2.5Gbps", "2.5 Gbit/s"])
+@pytest.mark.parametrize("link", SPELLINGS_OF_2500_MBIT)
 def test_rates_and_counts_as_people_write_them(plan, link):
     report = plan(link=link, parameters="1.3B")
     assert (report["link_bits_per_s"], report["parameters"]) == (2.5e9, 1_300_000_000)
+
+
+def test_every_whole_number_takes_the_forms_of_a_size(plan):
+    report = plan("--ranks-per-node", "2^3", parameters="124 M", ranks="1e2")
+    assert (report["parameters"], report["ranks"], report["ranks_per_node"]) == (124_000_000, 100, 8)
 
 
 def test_the_table_needs_no_mpi(gradwire):
@@ -121,8 +127,9 @@ def test_the_table_needs_no_mpi(gradwire):
         ({"--ranks": "0"}, "found '0'"),
         ({"--step-ms": "-1"}, "found '-1'"),
         ({"--step-ms": None}, "are all required"),
+        *(({"--link": text}, "reads as bytes") for text in BYTES),
+        *(({"--link": text}, f"not '{text}'") for text in NO_RATES),
     ],
-    ids=range(8),
 )
 def test_errors_name_the_cause(gradwire, changes, cause):
     flags = {"--parameters": "1M", "--ranks": "4", "--link": "1gbit", "--step-ms": "10", **changes}

@@ -38,8 +38,8 @@ def refusal(gradwire, *args, **options):
     return result.stderr.splitlines()[-1]
 
 
-def stopping_step(result):
-    steps = re.findall(r"^gradwire: stopped by SIGTERM after step (\d+) ", result.stderr, re.MULTILINE)
+def stopping_step(result, cause="SIGTERM"):
+    steps = re.findall(rf"^gradwire: stopped by {cause} after step (\d+) ", result.stderr, re.MULTILINE)
     assert len(steps) == 1, result.stderr
     return int(steps[0])
 
@@ -93,6 +93,17 @@ def test_sigterm_to_mpirun_saves(gradwire):
     job.process.terminate()
     step = stopping_step(job.finish())
     assert f"it is at step {step}, and --epochs 1 ends at step 5" in refusal(gradwire, *train, "--epochs", 1)
+
+
+def test_ctrl_c_saves(gradwire):
+    train = training(gradwire, *CPU, *SAVED, batches=5)
+    job = gradwire.start(*train, "--epochs", 10**6, ranks=2, env={"OMPI_MCA_odls_base_sigkill_timeout": "0"})
+    job.wait_for_text("  loss ")
+    job.signal_rank(1, signal.SIGINT)
+    stopped = job.finish()
+    assert (stopped.returncode, stopped.stdout) == (128 + signal.SIGINT, "")
+    step = stopping_step(stopped, "SIGINT")
+    assert f"it is at step {step}," in refusal(gradwire, *train, "--epochs", 1)
 
 
 def test_a_finished_run_gives_its_report_again_and_can_go_on(gradwire):

@@ -3,14 +3,14 @@ gradwire_module(bench OPENMP
           cpu/machine.cpp
   CUDA_SOURCES cuda/machine.cu cuda/peers.cu
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES fmt::fmt)
+  USES gradwire_host fmt::fmt)
 
 # Without this the compiler cannot vectorise the checks' selects. Results are the same.
 set_source_files_properties(cpu/machine.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)
 
 gradwire_sources(gradwire_program
   SOURCES codec_command.cpp codec_report.cpp contender.cpp exchange_command.cpp exchange_report.cpp
-          exchange_rows.cpp
+          exchange_rows.cpp local_bench.cpp
   USES gradwire_bench)
 
 add_subdirectory(memory)

@@ -1,11 +1,10 @@
 #include <fmt/core.h>
 
-#include "cli/bench/choose_machine.hpp"
 #include "cli/bench/codec_report.hpp"
 #include "cli/bench/codec_rows.hpp"
-#include "cli/command.hpp"
+#include "cli/bench/local_bench.hpp"
 #include "cli/float_input.hpp"
-#include "gradwire/error.hpp"
+#include "cli/host.hpp"
 #include "gradwire/nd4j.hpp"
 
 namespace gradwire::cli::bench {
@@ -16,7 +15,7 @@ constexpr std::int64_t most_elements = std::int64_t{1} << 40;
 /// Leaves float32 room for sums over steps and ranks.
 constexpr float largest_input = 1e30F;
 
-class BenchCodec final : public Command {
+class BenchCodec final : public LocalBench {
  public:
   [[nodiscard]] Help help() const override {
     return {"bench codec", "Time the codecs beside their floors and peers, and verify each result",
@@ -24,9 +23,9 @@ class BenchCodec final : public Command {
   }
 
   void declare(Flags& flags) override {
-    flags.choice("--device", device_, {"auto", "cpu", "cuda"}, "auto is cuda if there is a GPU");
-    flags.count("--elements", elements_, most_elements,
-                "Only this size, such as 4096, 1e8 or 2^31+5 [default: two sizes, and GPT-2's tensors]");
+    LocalBench::declare(flags);
+    flags.integer("--elements", elements_, 1, most_elements,
+                  "Only this size, such as 4096, 1e8 or 2^31+5 [default: two sizes, and GPT-2's tensors]");
     flags.text("--input", "FILE", input_, "Take the data from a .npy file or an ND4J stream");
     flags.choice("--codec", codec_, {"all", "native", "nd4j"}, "Only these rows; nd4j includes the peers");
     flags.number("--bits", bits_, min_bits, max_bits, "Only this native budget [default: 0.125 to 2]");
@@ -36,10 +35,8 @@ class BenchCodec final : public Command {
     if (bits_ && codec_ == "nd4j") refuse("--bits is a budget of the native codec, and --codec is nd4j");
   }
 
-  void run(Job& job, Report& report) override {
-    if (job.size() > 1) job.note("bench codec measures rank 0 alone");
-    if (job.rank() != 0) return;
-    const std::unique_ptr<Machine> machine = choose_machine(device_, job);
+ private:
+  void measure(const Job& job, Machine& machine, Report& report) override {
     std::vector<Measurement> rows;
     if (!input_.empty()) {
       ArrayReader file = open_floats(input_);
@@ -48,29 +45,26 @@ class BenchCodec final : public Command {
       if (elements > file.size()) {
         refuse(fmt::format("--elements is {}, but '{}' has only {}", elements, input_, file.size()));
       }
-      check_size(job, *machine, elements);
-      const Gradients recorded = Gradients::recorded(*machine, file, elements);
+      check_size(job, machine, elements);
+      const Gradients recorded = Gradients::recorded(machine, file, elements);
       if (recorded.bound() >= largest_input) {
         refuse(fmt::format(
             "'{}' holds a value of size {}; all must be under {}, or the benchmark's sums overflow", input_,
             recorded.bound(), largest_input));
       }
-      sweep(job, *machine, recorded, elements, rows);
+      sweep(job, machine, recorded, elements, rows);
     } else {
-      const Gradients gaussian = Gradients::gaussian(*machine);
-      const Gradients heavy_tailed = Gradients::heavy_tailed(*machine);
-      for (const std::int64_t elements : sizes(machine->device())) {
-        check_size(job, *machine, elements);
-        sweep(job, *machine, gaussian, elements, rows);
-        sweep(job, *machine, heavy_tailed, elements, rows);
+      const Gradients gaussian = Gradients::gaussian(machine);
+      const Gradients heavy_tailed = Gradients::heavy_tailed(machine);
+      for (const std::int64_t elements : sizes(machine.device())) {
+        check_size(job, machine, elements);
+        sweep(job, machine, gaussian, elements, rows);
+        sweep(job, machine, heavy_tailed, elements, rows);
       }
-      if (!elements_ && with_native()) compare_buckets(job, *machine, heavy_tailed, rows);
+      if (!elements_ && with_native()) compare_buckets(job, machine, heavy_tailed, rows);
     }
-    report_rows(*machine, rows, report);
+    report_rows(machine, rows, report);
   }
-
- private:
-  [[noreturn]] static void refuse(const std::string& why) { throw Error(ErrorCode::invalid_argument, why); }
 
   [[nodiscard]] bool with_native() const { return codec_ != "nd4j"; }
   [[nodiscard]] bool with_nd4j(std::int64_t elements) const {
@@ -98,11 +92,8 @@ class BenchCodec final : public Command {
     // Float32 arrays, messages, and on the CPU the copies that wait to be inspected.
     const std::int64_t each = (with_nd4j(elements) ? 24 : 18) + static_cast<std::int64_t>(bits_.value_or(2)) +
                               (input_.empty() ? 0 : 4) + (machine.device().is_cuda() ? 0 : 4);
-    if (const std::int64_t free = machine.free_bytes(); elements > free / each) {
-      throw Error(ErrorCode::out_of_memory,
-                  fmt::format("out of memory: {} elements need about {}, and {} has {} free", elements,
-                              format_bytes(elements * each), name_of(machine.device()), format_bytes(free)));
-    }
+    require_memory(fmt::format("{} elements need", elements), static_cast<double>(elements * each),
+                   machine.device(), machine.free_bytes());
   }
 
   void sweep(const Job& job, Machine& machine, const Gradients& gradients, std::int64_t elements,
@@ -122,7 +113,6 @@ class BenchCodec final : public Command {
     }
   }
 
-  std::string device_ = "auto";
   std::optional<std::int64_t> elements_;
   std::string input_;
   std::string codec_ = "all";

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "cli/bench/local_bench.hpp"
+
 namespace gradwire::cli::bench {
 namespace {
 
@@ -67,25 +69,16 @@ Row cells_of(const Measurement& row) {
 }  // namespace
 
 void report_rows(const Machine& machine, const std::vector<Measurement>& rows, Report& report) {
-  const bool cuda = machine.device().is_cuda();
-  Json& json = report.json();
-  json["device"] = cuda ? "cuda" : "cpu";
-  json["device_name"] = machine.name();
-  json["threads"] = cuda ? Json() : Json(machine.threads());
+  report_machine(machine, {}, report);
   std::vector<Row> table;
   for (const Measurement& row : rows) {
-    json["rows"].push_back(json_of(row));
+    report.json()["rows"].push_back(json_of(row));
     table.push_back(cells_of(row));
   }
-  std::vector<Row> facts{{"device", machine.name()}};
-  if (!cuda) facts.push_back({"threads", std::to_string(machine.threads())});
-  report.add_facts(facts);
   report.add_table({"elements", "data", "codec", "op", "type", "budget", "ms", "GB/s", "floor", "x floor",
                     "bits", "entropy", "x entropy", "% sent", "% fill", "% deferred", "verified"},
                    std::move(table));
-  if (const auto wrong = std::ranges::count(rows, false, &Measurement::verified); wrong > 0) {
-    report.set_failure(fmt::format("{} of {} rows gave a wrong result", wrong, rows.size()));
-  }
+  report_wrong_rows(std::ranges::count(rows, false, &Measurement::verified), rows.size(), report);
 }
 
 }  // namespace gradwire::cli::bench

@@ -5,6 +5,7 @@
 
 #include "cli/bench/exchange_report.hpp"
 #include "cli/command.hpp"
+#include "cli/host.hpp"
 
 namespace gradwire::cli::bench {
 namespace {
@@ -24,8 +25,8 @@ class BenchExchange final : public Command {
   void declare(Flags& flags) override {
     std::vector<std::string> names{"all"};
     for (const Exchange exchange : exchanges) names.emplace_back(name_of(exchange));
-    flags.count("--elements", elements_, most_elements,
-                "Only this size, such as 124M, 1e8 or 2^24 [default: 2^15 to 2^24, and 2^27 on a GPU]");
+    flags.integer("--elements", elements_, 1, most_elements,
+                  "Only this size, such as 124M, 1e8 or 2^24 [default: 2^15 to 2^24, and 2^27 on a GPU]");
     flags.choice("--exchange", exchange_, names,
                  "all is gather, sharded, dense, and two-level where it applies");
     flags.number("--bits", bits_, min_bits, max_bits, "The budget per element");
@@ -103,12 +104,8 @@ class BenchExchange final : public Command {
     const double each = 12 + (bits_ / 4 * (gathers ? job.size() : 4));
     const bool alone = machine.device().is_cuda() && !connection.shared_gpu;
     const double sharers = alone ? 1 : static_cast<double>(job.host_ranks().size());
-    const double needed = each * sharers * static_cast<double>(elements);
-    if (const std::int64_t free = machine.free_bytes(); needed > static_cast<double>(free)) {
-      throw Error(ErrorCode::out_of_memory,
-                  fmt::format("out of memory: {} elements need about {:.3g} GB on {}, which has less free",
-                              elements, needed / 1e9, name_of(machine.device())));
-    }
+    require_memory(fmt::format("{} elements need", elements), each * sharers * static_cast<double>(elements),
+                   machine.device(), machine.free_bytes());
     job.meet();
   }
 

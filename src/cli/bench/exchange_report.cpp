@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include "cli/sharing_report.hpp"
+#include "cli/units.hpp"
 
 namespace gradwire::cli::bench {
 namespace {

@@ -8,11 +8,11 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.hpp"
-#include "cli/cores.hpp"
 #include "cli/float_input.hpp"
+#include "cli/host.hpp"
 #include "cli/message/encoder.hpp"
 #include "cli/message/file.hpp"
-#include "cli/rank_paths.hpp"
+#include "cli/paths.hpp"
 
 namespace gradwire::cli {
 namespace {
@@ -25,15 +25,9 @@ constexpr const char* bitmap_name = "nd4j-bitmap";
 constexpr double min_native_threshold = 0x1p-121;
 constexpr double max_native_threshold = 0x1p125;
 
-[[noreturn]] void refuse(const std::string& why) { throw Error(ErrorCode::invalid_argument, why); }
-
-void require_separate(const std::string& output, const std::string& input) {
-  if (same_file(output, input)) refuse(fmt::format("the output '{}' would overwrite the input", output));
-}
-
 int threads() {
   const std::string cpus = allowed_cpus();
-  return thread_share(cpus, std::array{cpus});
+  return threads_for(core_share(cpus, std::array{cpus}));
 }
 
 /// The double with the shortest decimal form that names this float32: 0.001, not 0.0010000000474974513.
@@ -136,6 +130,7 @@ class Encode final : public Tool {
         refuse(fmt::format("--residual '{}' would overwrite the message", residual_));
       residual.emplace(residual_, input.shape(), residual_type(input.dtype()), ArrayFormat::npy);
     }
+    require_writable(output_);
 
     const Encoded encoded = encode(input);
     StagedFile file(output_, file_bytes(encoded.message));
@@ -185,6 +180,7 @@ class Decode final : public Tool {
   void run_alone(Report& report) override {
     const Message message = read_message(input_);
     require_separate(output_, input_);
+    if (message.is_native()) require_host_memory(message.elements(), 2 * sizeof(float));
     ArrayWriter output(output_, message.shape(), DType::float32, ArrayFormat::npy);
     output.append(view_of(message.decode(threads()).get(), message.elements(), Device::cpu()), nullptr);
     output.commit();

@@ -8,7 +8,8 @@
 #include <cmath>
 #include <utility>
 
-#include "gradwire/error.hpp"
+#include "cli/host.hpp"
+#include "cli/refuse.hpp"
 
 namespace gradwire::cli {
 namespace {
@@ -34,12 +35,12 @@ std::string index_text(std::int64_t flat, const Shape& shape) {
 }
 
 Buffer read_for_native(ArrayReader& input) {
+  require_host_memory(input.size(), 2 * sizeof(float));  // With the codec's residual.
   Buffer buffer = read_all(input, DType::float32);
   const std::span<float> values = floats_of(buffer);
   const auto bad = std::ranges::find_if_not(values, [](float value) { return std::abs(value) < 0x1p127F; });
   if (bad != values.end()) {
-    throw Error(
-        ErrorCode::invalid_argument,
+    refuse(
         fmt::format("the value at index {} is {}; the native format takes finite values under 2^127 in size",
                     index_text(bad - values.begin(), input.shape()), *bad));
   }
@@ -100,8 +101,9 @@ Encoded encode_to_threshold(ArrayReader& input, double threshold, int threads) {
 }
 
 Encoded encode_nd4j(ArrayReader& input, const nd4j::EncodeOptions& options, int threads) {
-  const Buffer words(Device::cpu(), DType::int32,
-                     nd4j::max_message_words(options.format, input.size(), options.limit));
+  const std::int64_t most_words = nd4j::max_message_words(options.format, input.size(), options.limit);
+  require_host_memory(input.size(), static_cast<double>(size_of(input.dtype())));
+  const Buffer words(Device::cpu(), DType::int32, most_words);
   const Buffer values = read_all(input, input.dtype());
   nd4j::Codec codec(Device::cpu(), input.size(), {.threads = threads});
   codec.encode(values.view(), std::nullopt, words.view(), options, nullptr);

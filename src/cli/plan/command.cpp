@@ -2,13 +2,11 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <cctype>
-#include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "cli/connection.hpp"
 #include "cli/plan/model.hpp"
+#include "cli/sharing_report.hpp"
+#include "cli/units.hpp"
 
 namespace gradwire::cli {
 namespace plan {
@@ -17,31 +15,8 @@ namespace {
 constexpr std::int64_t most_parameters = 10'000'000'000'000;
 constexpr std::int64_t most_ranks = 1 << 16;
 
-[[noreturn]] void refuse(const std::string& why) { throw Error(ErrorCode::invalid_argument, why); }
-
-/// Bits a second, from 10gbit, 2.5G, 400Gbps or 100 Mbit/s.
-double read_rate(std::string_view flag, const std::string& text) {
-  double rate = 0;
-  const char* end = text.data() + text.size();
-  std::string unit(std::from_chars(text.data(), end, rate).ptr, end);
-  if (unit.starts_with(' ')) unit.erase(0, 1);
-  if (unit.ends_with("ps") || unit.ends_with("/s")) unit.resize(unit.size() - 2);
-  if (unit.ends_with('B')) {
-    refuse(fmt::format("{} is in bits a second, and '{}' reads as bytes; write it like 10gbit", flag, text));
-  }
-  std::ranges::transform(unit, unit.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  for (const char* prefix : {"k", "m", "g", "t"}) {
-    rate *= 1000;
-    for (const char* bit : {"", "b", "bit", "bits", "be"}) {
-      if (unit == std::string(prefix) + bit && rate >= 1e3 && rate <= 1e15) return rate;
-    }
-  }
-  refuse(
-      fmt::format("{} takes a rate from 1kbit to 1000tbit, such as 100mbit or 2.5G, not '{}'", flag, text));
-}
-
 std::string label_of(const Prediction& row) {
-  return fmt::format("{} at {} bit{}", name_of(row.route.exchange), row.bits, row.bits > 1 ? "s" : "");
+  return fmt::format("{} at {}", name_of(row.route.exchange), counted(row.bits, "bit"));
 }
 
 class Plan final : public Tool {
@@ -53,9 +28,9 @@ class Plan final : public Tool {
   }
 
   void declare(Flags& flags) override {
-    flags.count("--parameters", parameters_, most_parameters,
-                "The model's size, such as 124M, 7B or 2^24 (required)");
-    flags.count("--ranks", ranks_, most_ranks, "In all (required)");
+    flags.integer("--parameters", parameters_, 1, most_parameters,
+                  "The model's size, such as 124M, 7B or 2^24 (required)");
+    flags.integer("--ranks", ranks_, 1, most_ranks, "In all (required)");
     flags.text("--link", "RATE", link_, "Each node's link, such as 10gbit (required)");
     flags.number("--step-ms", step_ms_, 0, 1e9, "A step without any exchange (required)");
     flags.integer("--ranks-per-node", ranks_per_node_, 1, most_ranks, "Ranks that share a link");
@@ -164,7 +139,7 @@ class Plan final : public Tool {
                           {"dense_wins", dense_wins},
                           {"verdict", verdict},
                           {"auto", name_of(automatic.exchange)},
-                          {"notice", automatic.notice.empty() ? Json() : Json(automatic.notice)}});
+                          {"notice", text_or_null(automatic.notice)}});
     std::vector<Row> facts{{"verdict", verdict}, {"auto", summary_of(automatic) + ", which sends least"}};
     if (!automatic.notice.empty()) facts.push_back({"notice", automatic.notice});
     report.add_facts(facts);

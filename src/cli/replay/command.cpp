@@ -10,8 +10,10 @@
 
 #include "cli/connection.hpp"
 #include "cli/float_input.hpp"
-#include "cli/rank_paths.hpp"
+#include "cli/host.hpp"
+#include "cli/paths.hpp"
 #include "cli/replay/outcome.hpp"
+#include "cli/sharing_report.hpp"
 #include "gradwire/array_file.hpp"
 #include "gradwire/buffer.hpp"
 #include "gradwire/error.hpp"
@@ -22,32 +24,35 @@ namespace {
 
 /// The report holds a row for each step.
 constexpr std::int64_t max_steps = 1'000'000;
+/// A gradient, a residual, and three float64 arrays for the errors.
+constexpr double host_bytes_an_element = 32;
 constexpr const char* tensor_name = "gradient";
 
 ArrayReader open_gradients(const std::filesystem::path& path) {
   ArrayReader reader = open_floats(path);
   const std::vector<std::int64_t>& shape = reader.shape();
-  const auto refuse = [&](std::string_view why) {
-    throw Error(ErrorCode::invalid_argument,
-                fmt::format("'{}' has shape ({}{}), and {}", path.string(), fmt::join(shape, ", "),
-                            shape.size() == 1 ? "," : "", why));
+  const auto refuse_shape = [&](std::string_view why) {
+    refuse(fmt::format("'{}' has shape ({}{}), and {}", path.string(), fmt::join(shape, ", "),
+                       shape.size() == 1 ? "," : "", why));
   };
-  if (shape.size() != 2) refuse("replay needs (steps, n); save array.reshape(steps, -1)");
-  if (shape[0] > max_steps) refuse(fmt::format("replay takes up to {} steps", max_steps));
+  if (shape.size() != 2) refuse_shape("replay needs (steps, n); save array.reshape(steps, -1)");
+  if (shape[0] > max_steps) refuse_shape(fmt::format("replay takes up to {} steps", max_steps));
   return reader;
 }
 
 /// One rank's exchange, fed from the host one step at a time.
 class Replayer {
  public:
-  Replayer(Job& job, const Connection& connection, std::int64_t elements, const SharerOptions& options)
+  /// `gradient` is on the connection's device.
+  Replayer(Job& job, const Connection& connection, Buffer gradient, const SharerOptions& options)
       : job_(job),
         device_(connection.transport->device()),
         stream_(device_),
-        sharer_(connection.transport, {{tensor_name, elements}}, options),
-        host_(Device::cpu(), DType::float32, elements),
-        gradient_(device_.is_cuda() ? Buffer(device_, DType::float32, elements) : host_.slice(0, elements)),
-        true_mean_(static_cast<std::size_t>(elements)),
+        sharer_(connection.transport, {{tensor_name, gradient.size()}}, options),
+        host_(device_.is_cuda() ? Buffer(Device::cpu(), DType::float32, gradient.size())
+                                : gradient.slice(0, gradient.size())),
+        gradient_(std::move(gradient)),
+        true_mean_(static_cast<std::size_t>(host_.size())),
         sum_of_means_(true_mean_.size()),
         sum_of_errors_(true_mean_.size()) {}
 
@@ -186,7 +191,11 @@ class Replay final : public Command {
     const Connection connection = connect(job, placement_);
     if (job.size() > 1 && !input_.varies())
       job.note("the input has no {rank} in it, so all ranks read one file");
-    const auto replayer = std::make_shared<Replayer>(job, connection, elements, connection.place(options_));
+    Buffer gradient(connection.transport->device(), DType::float32, elements);
+    require_host_memory(elements, host_bytes_an_element * static_cast<double>(job.host_ranks().size()));
+    job.meet();
+    const auto replayer =
+        std::make_shared<Replayer>(job, connection, std::move(gradient), connection.place(options_));
     job.keep(replayer);
     Outcome outcome{.elements = elements, .route = replayer->route()};
     job.note(outcome.route.notice);

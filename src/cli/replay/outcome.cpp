@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
+#include "cli/sharing_report.hpp"
+#include "cli/units.hpp"
 
 namespace gradwire::cli::replay {
 namespace {
@@ -13,8 +15,7 @@ std::string format_error(const Deviation& deviation) {
 
 std::string format_exchange(const Route& route, const SharerOptions& options) {
   if (route.exchange == Exchange::dense) return "dense";
-  return fmt::format("{}, {} bit{} an element", summary_of(route), options.bits,
-                     options.bits == 1 ? "" : "s");
+  return fmt::format("{}, {} an element", summary_of(route), counted(options.bits, "bit"));
 }
 
 std::string format_traffic(const Outcome& outcome) {

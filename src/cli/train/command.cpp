@@ -6,9 +6,12 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/connection.hpp"
+#include "cli/host.hpp"
+#include "cli/sharing_report.hpp"
 #include "cli/train/epochs.hpp"
 #include "cli/train/sharing_flags.hpp"
 #include "cli/train/trainer.hpp"
+#include "cli/units.hpp"
 
 namespace gradwire::cli {
 namespace train {
@@ -61,7 +64,7 @@ class TrainCommand final : public Command {
     flags.integer("--seed", settings_.seed, 0, INT64_MAX, "Decides the first weights and the batches");
     flags.text("--data", "DIR", data_, "The four idx files, with or without .gz");
     flags.text("--checkpoint", "DIR", checkpoint_,
-               "Save here each epoch and on SIGTERM, and resume from here");
+               "Save here each epoch and on SIGTERM or Ctrl-C, and resume from here");
   }
 
   void check_flags() const override { static_cast<void>(sharing_.options()); }
@@ -81,6 +84,7 @@ class TrainCommand final : public Command {
     linalg::set_cpu_threads(connection.threads);
     const auto trainer = std::make_shared<Trainer>(connection.transport, data, settings_);
     job.keep(trainer);
+    require_room_for_blas();
 
     job.note(fmt::format("training with {}: {}", exchange_summary(trainer->route()), connection.summary()));
     job.note(trainer->route().notice);
@@ -91,12 +95,11 @@ class TrainCommand final : public Command {
 
  private:
   [[nodiscard]] std::string exchange_summary(const Route& route) const {
-    const double bits = settings_.sharing.bits;
     if (route.exchange == Exchange::dense) return "dense";
     if (const auto& nd4j = settings_.sharing.nd4j) {
       return fmt::format("nd4j updates under the {} policy", name_of(nd4j->policy));
     }
-    return fmt::format("{} at {} bit{}", summary_of(route), bits, bits == 1 ? "" : "s");
+    return fmt::format("{} at {}", summary_of(route), counted(settings_.sharing.bits, "bit"));
   }
 
   void write_json(const Outcome& outcome, const Connection& connection, Json& json) const {

@@ -3,11 +3,12 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <csignal>
 
-#include "cli/connection.hpp"
-#include "cli/rank_paths.hpp"
-#include "cli/sigterm.hpp"
-#include "gradwire/error.hpp"
+#include "cli/paths.hpp"
+#include "cli/refuse.hpp"
+#include "cli/sharing_report.hpp"
+#include "cli/signals.hpp"
 
 namespace gradwire::cli::train {
 namespace {
@@ -27,7 +28,7 @@ std::optional<Origin> resume(Trainer& trainer, Job& job, const std::filesystem::
   return origin;
 }
 
-/// Trains to the end of the epoch. Returns false if it stopped for SIGTERM, which it heeds only if
+/// Trains to the end of the epoch. Returns false if it stopped for a signal, which it heeds only if
 /// `stoppable`.
 bool run_steps(Trainer& trainer, Job& job, bool stoppable) {
   do {
@@ -36,7 +37,7 @@ bool run_steps(Trainer& trainer, Job& job, bool stoppable) {
     if (stoppable) {
       // SIGKILL follows soon, so the GPU must have no backlog of steps.
       trainer.synchronize();
-      if (job.any(got_sigterm())) return false;
+      if (job.any(stop_signal() != 0)) return false;
     }
   } while (!trainer.between_epochs());
   return true;
@@ -44,9 +45,8 @@ bool run_steps(Trainer& trainer, Job& job, bool stoppable) {
 
 void require_finite(const Score& score, const Trainer& trainer) {
   if (std::isfinite(score.loss)) return;
-  throw Error(ErrorCode::invalid_argument,
-              fmt::format("training diverged in epoch {}; {} may help", trainer.epoch(),
-                          trainer.settings().sharing.nd4j ? "a lower threshold" : "more --bits"));
+  refuse(fmt::format("training diverged in epoch {}; {} may help", trainer.epoch(),
+                     trainer.settings().sharing.nd4j ? "a lower threshold" : "more --bits"));
 }
 
 }  // namespace
@@ -63,9 +63,11 @@ std::optional<Origin> run_epochs(Trainer& trainer, Job& job, const std::filesyst
     require_finite(score, trainer);
     if (saving) trainer.save(checkpoint);
     if (stopped) {
-      job.fail(fmt::format("stopped by SIGTERM after step {} of {}, and saved in '{}'", trainer.steps(),
-                           trainer.total_steps(), checkpoint.string()),
-               sigterm_status);
+      const bool terminated = job.any(stop_signal() == SIGTERM);
+      job.fail(fmt::format("stopped by {} after step {} of {}, and saved in '{}'",
+                           terminated ? "SIGTERM" : "SIGINT", trainer.steps(), trainer.total_steps(),
+                           checkpoint.string()),
+               status_after(terminated ? SIGTERM : SIGINT));
     }
     job.note(fmt::format("epoch {:>{}}/{}  loss {:.4f}  training accuracy {:.4f}  {:.1f} s", trainer.epoch(),
                          fmt::formatted_size("{}", epochs), epochs, score.loss, score.accuracy,

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "gradwire/error.hpp"
+#include "cli/refuse.hpp"
 
 namespace gradwire::cli::train {
 namespace {
@@ -22,7 +22,7 @@ constexpr double default_sparsity = 3e-3;
 constexpr double bits_not_given = 0;
 
 void refuse_if(bool given, std::string_view flag, std::string_view chosen) {
-  if (given) throw Error(ErrorCode::invalid_argument, fmt::format("{} does not go with {}", flag, chosen));
+  if (given) refuse(fmt::format("{} does not go with {}", flag, chosen));
 }
 
 }  // namespace

@@ -4,10 +4,9 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
-#include <fstream>
-#include <limits>
 
 #include "cli/bench/cpu/floors.hpp"
+#include "cli/host.hpp"
 
 namespace gradwire::cli::bench {
 namespace {
@@ -23,16 +22,6 @@ void split(int threads, std::int64_t elements, Body body) {
     const std::int64_t first = grains * part / parts * grain;
     body(part, first, std::min(grains * (part + 1) / parts * grain, elements) - first);
   }
-}
-
-/// What follows the colon on the first line of a file that starts with `key`, or nothing.
-std::string field_of(const char* path, std::string_view key) {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    const std::size_t start = line.find_first_not_of(": \t", key.size());
-    if (line.starts_with(key) && start != std::string::npos) return line.substr(start);
-  }
-  return {};
 }
 
 /// A branch for each element. Each thread lists its own hits, and the lists are then joined.
@@ -80,21 +69,8 @@ class CpuMachine final : public Machine {
   [[nodiscard]] Device device() const override { return Device::cpu(); }
   [[nodiscard]] Stream stream() const override { return nullptr; }
   [[nodiscard]] int threads() const override { return threads_; }
-
-  [[nodiscard]] std::string name() const override {
-    const std::string model = field_of("/proc/cpuinfo", "model name");
-    return model.empty() ? "CPU" : model;
-  }
-
-  /// Linux grants more than it has, and later ends the process without a word.
-  [[nodiscard]] std::int64_t free_bytes() const override {
-    const std::string kibibytes = field_of("/proc/meminfo", "MemAvailable");
-    const std::int64_t free =
-        kibibytes.empty() ? std::numeric_limits<std::int64_t>::max() : std::stoll(kibibytes) * 1024;
-    std::int64_t container_limit = 0;
-    std::ifstream file("/sys/fs/cgroup/memory.max");
-    return file >> container_limit ? std::min(free, container_limit) : free;
-  }
+  [[nodiscard]] std::string name() const override { return cpu_model(); }
+  [[nodiscard]] std::int64_t free_bytes() const override { return free_host_bytes(); }
 
   void add(View sums, ConstView values) override {
     split(threads_, sums.size, [&](int, auto first, auto count) {

@@ -1,12 +1,11 @@
-#include "cli/command.hpp"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "cli/bench/choose_machine.hpp"
 #include "cli/bench/linalg/rig.hpp"
+#include "cli/bench/local_bench.hpp"
+#include "cli/host.hpp"
 
 namespace gradwire::cli::bench {
 namespace {
@@ -39,7 +38,7 @@ Row cells_of(const LinalgRow& row) {
           row.verified ? "yes" : "NO"};
 }
 
-class BenchLinalg final : public Command {
+class BenchLinalg final : public LocalBench {
  public:
   [[nodiscard]] Help help() const override {
     return {"bench linalg",
@@ -48,56 +47,41 @@ class BenchLinalg final : public Command {
   }
 
   void declare(Flags& flags) override {
-    flags.choice("--device", device_, {"auto", "cpu", "cuda"}, "auto is cuda if there is a GPU");
+    LocalBench::declare(flags);
     flags.integer("--size", size_, 2, linalg::max_syev_order, "Rows and columns of the matrices");
   }
 
-  void run(Job& job, Report& report) override {
-    if (job.size() > 1) job.note("bench linalg measures rank 0 alone");
-    if (job.rank() != 0) return;
-    const std::unique_ptr<Machine> machine = choose_machine(device_, job);
-    const std::int64_t needed = LinalgRig::required_bytes(machine->device(), size_);
-    if (const std::int64_t free = machine->free_bytes(); needed > free) {
-      throw Error(ErrorCode::out_of_memory,
-                  fmt::format("out of memory: --size {} needs about {}, and {} has {} free", size_,
-                              format_bytes(needed), name_of(machine->device()), format_bytes(free)));
-    }
+ private:
+  void measure(const Job& job, Machine& machine, Report& report) override {
+    const std::int64_t needed = LinalgRig::required_bytes(machine.device(), size_);
+    require_memory(fmt::format("--size {} needs", size_), static_cast<double>(needed), machine.device(),
+                   machine.free_bytes());
     linalg::set_cpu_threads(job.threads());
-    LinalgRig rig(*machine, size_);
+    LinalgRig rig(machine, size_);
     std::vector<LinalgRow> rows;
     job.note("measuring element-wise operations and reductions");
     measure_streaming(rig, rows);
     job.note("measuring gemv, gemm, getrf and syev");
+    require_room_for_blas();
     measure_library(rig, rows);
-    write(*machine, rows, report);
+    write(machine, rows, report);
   }
 
- private:
   void write(const Machine& machine, const std::vector<LinalgRow>& rows, Report& report) const {
-    const bool cuda = machine.device().is_cuda();
+    report_machine(machine, {{"matrices", fmt::format("{0} x {0}, float32", size_)}}, report);
     Json& json = report.json();
-    json["device"] = cuda ? "cuda" : "cpu";
-    json["device_name"] = machine.name();
-    json["threads"] = cuda ? Json() : Json(machine.threads());
     json["size"] = size_;
     std::vector<Row> table;
     for (const LinalgRow& row : rows) {
       json["rows"].push_back(json_of(row));
       table.push_back(cells_of(row));
     }
-    std::vector<Row> facts{{"device", machine.name()},
-                           {"matrices", fmt::format("{0} x {0}, float32", size_)}};
-    if (!cuda) facts.push_back({"threads", std::to_string(machine.threads())});
-    report.add_facts(facts);
     report.add_table(
         {"routine", "operands", "ms", "baseline", "its ms", "x baseline", "GB/s", "% of copy", "verified"},
         std::move(table));
-    if (const auto wrong = std::ranges::count(rows, false, &LinalgRow::verified); wrong > 0) {
-      report.set_failure(fmt::format("{} of {} rows gave a wrong result", wrong, rows.size()));
-    }
+    report_wrong_rows(std::ranges::count(rows, false, &LinalgRow::verified), rows.size(), report);
   }
 
-  std::string device_ = "auto";
   std::int64_t size_ = 4096;
 };
 

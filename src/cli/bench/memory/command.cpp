@@ -2,14 +2,14 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cli/bench/choose_machine.hpp"
+#include "cli/bench/local_bench.hpp"
 #include "cli/bench/memory/measures.hpp"
-#include "cli/command.hpp"
+#include "cli/units.hpp"
 
 namespace gradwire::cli::bench {
 namespace {
 
-class BenchMemory final : public Command {
+class BenchMemory final : public LocalBench {
  public:
   [[nodiscard]] Help help() const override {
     return {"bench memory",
@@ -17,20 +17,12 @@ class BenchMemory final : public Command {
             "gradwire bench memory\ngradwire bench memory --device cpu --json"};
   }
 
-  void declare(Flags& flags) override {
-    flags.choice("--device", device_, {"auto", "cpu", "cuda"}, "auto is cuda if there is a GPU");
-  }
-
-  void run(Job& job, Report& report) override {
-    if (job.size() > 1) job.note("bench memory measures rank 0 alone");
-    if (job.rank() != 0) return;
-    const std::unique_ptr<Machine> machine = choose_machine(device_, job);
-    const std::vector<AllocatorRow> rows = time_allocators(machine->device());
-    const TrainingRow training = count_training_allocations(machine->device());
+ private:
+  void measure(const Job& /*job*/, Machine& machine, Report& report) override {
+    const std::vector<AllocatorRow> rows = time_allocators(machine.device());
+    const TrainingRow training = count_training_allocations(machine.device());
 
     Json& json = report.json();
-    json["device"] = machine->device().is_cuda() ? "cuda" : "cpu";
-    json["device_name"] = machine->name();
     std::vector<Row> table;
     for (const AllocatorRow& row : rows) {
       const double ratio = row.ns / rows.front().ns;
@@ -45,16 +37,13 @@ class BenchMemory final : public Command {
                         {"later_steps", training.later_steps},
                         {"later_allocations", training.in_later_steps}};
     report.add_facts(
-        {{"device", machine->name()},
+        {{"device", machine.name()},
          {"first training step", fmt::format("{} buffers allocated; the workspace learns {}",
                                              training.while_learning, format_bytes(training.capacity))},
          {fmt::format("next {} steps", training.later_steps),
           fmt::format("{} buffers allocated", training.in_later_steps)}});
     report.add_table({"allocator", "ns a request", "x workspace", "verified"}, std::move(table));
   }
-
- private:
-  std::string device_ = "auto";
 };
 
 }  // namespace

@@ -1,7 +1,8 @@
-#include "cli/rank_paths.hpp"
+#include "cli/paths.hpp"
 
 #include <fmt/core.h>
 
+#include "cli/refuse.hpp"
 #include "gradwire/error.hpp"
 #include "gradwire/file.hpp"
 
@@ -18,8 +19,8 @@ fs::path resolve(const fs::path& path) {
   return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
 }
 
-[[noreturn]] void refuse(const RankPath& output, std::string_view why) {
-  throw Error(ErrorCode::invalid_argument, fmt::format("{} '{}' {}", output.flag, output.pattern, why));
+[[noreturn]] void refuse_output(const RankPath& output, std::string_view why) {
+  refuse(fmt::format("{} '{}' {}", output.flag, output.pattern, why));
 }
 
 }  // namespace
@@ -41,23 +42,31 @@ fs::path RankPath::of(int rank) const {
   return path;
 }
 
+void require_separate(const std::string& output, const std::string& input) {
+  if (same_file(output, input)) refuse(fmt::format("the output '{}' would overwrite the input", output));
+}
+
 void require_separate_outputs(const Job& job, const RankPath& input, std::span<const RankPath> outputs) {
   for (const RankPath& output : outputs) {
     if (job.size() > 1 && !output.varies()) {
-      refuse(output,
-             fmt::format("needs {} in it, or all {} ranks would write one file", placeholder, job.size()));
+      refuse_output(output, fmt::format("needs {} in it, or all {} ranks would write one file", placeholder,
+                                        job.size()));
     }
     const fs::path mine = output.of(job.rank());
     for (int rank = 0; rank < job.size(); ++rank) {
-      if (same_file(mine, input.of(rank))) refuse(output, "would overwrite an input");
+      if (same_file(mine, input.of(rank))) refuse_output(output, "would overwrite an input");
       for (const RankPath& other : outputs) {
         const bool itself = &other == &output && rank == job.rank();
         if (!itself && same_file(mine, other.of(rank))) {
-          refuse(output, fmt::format("would overwrite another file of {}", other.flag));
+          refuse_output(output, fmt::format("would overwrite another file of {}", other.flag));
         }
       }
     }
   }
+}
+
+void require_writable(const fs::path& path, std::int64_t bytes) {
+  const StagedFile never_committed(path, bytes);
 }
 
 void require_writable_directory(const fs::path& directory, std::int64_t bytes) {
@@ -69,7 +78,7 @@ void require_writable_directory(const fs::path& directory, std::int64_t bytes) {
   }
   // A save first removes what killed ones have left, so only an empty directory tells how much room it will
   // have.
-  const StagedFile never_committed(directory / "checkpoint", fs::is_empty(directory, error) ? bytes : 0);
+  require_writable(directory / "checkpoint", fs::is_empty(directory, error) ? bytes : 0);
 }
 
 }  // namespace gradwire::cli

@@ -1,0 +1,24 @@
+#pragma once
+
+// The words and JSON keys that all commands use for a Sharer's work.
+
+#include <string>
+
+#include "cli/report.hpp"
+#include "gradwire/sharer.hpp"
+
+namespace gradwire::cli {
+
+/// "sharded", or "two-level (gather across nodes)".
+[[nodiscard]] std::string summary_of(const Route& route);
+
+/// "; also 1.25 MB inside the node", or nothing for 0.
+[[nodiscard]] std::string in_node_remark(std::int64_t bytes);
+
+/// For a resume that is not exact, from a checkpoint of so many ranks.
+[[nodiscard]] std::string dealt_again_note(int ranks);
+
+/// Sets the JSON keys exchange, across_nodes and notice. The last two are null where they do not apply.
+void describe(const Route& route, Json& json);
+
+}  // namespace gradwire::cli
