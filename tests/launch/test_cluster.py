@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables, wait_until
+from rates import BYTES, NO_RATES, SPELLINGS_OF_2500_MBIT
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,24 @@ def test_rates_are_read_as_people_write_them(namespaces, start):
     jobs = [start(cluster(1, "sh", "-c", show, rate=rate)) for rate in rates]
     for job, expected in zip(jobs, rates.values(), strict=True):
         assert f" rate {expected} " in job.output()
+
+
+def test_rates_are_read_as_the_program_reads_them(start):
+    def read(rate):
+        script = 'source "$0/basics.sh"; source "$0/options.sh"; read_rate "$1"; echo $bits_per_second'
+        return start(["bash", "-euc", script, LAUNCH / "parts", rate])
+
+    assert {read(rate).output() for rate in SPELLINGS_OF_2500_MBIT} == {"2500000000\n"}
+    for rate in BYTES:
+        assert "reads as bytes" in read(rate).refusal()
+    for rate in NO_RATES:
+        assert f"not '{rate}'" in read(rate).refusal()
+
+
+def test_output_that_cannot_be_written_is_a_failure(namespaces, start):
+    job = start(["sh", "-c", 'exec "$@" >/dev/full', "sh", *cluster(1, "echo", "a report")])
+    assert job.wait() == 1
+    assert "No space left on device" in job.stderr
 
 
 def test_a_link_is_never_faster_than_its_rate_either_way(namespaces, start):

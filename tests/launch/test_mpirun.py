@@ -1,6 +1,7 @@
 """launch/mpirun. The hosts are those of launch/cluster."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -21,6 +22,8 @@ HOSTFILE = "\ufeff# The racks\r\nhost2 slots=2  # two GPUs\r\n\r\n\thost0\r\nhos
         ("-oProxyCommand\n", "", "line 1: expected NAME"),
         ("a slots=0\n", "", "line 1: slots must be a whole number"),
         ("a\r\na\r\n", "", "line 2: a is on line 1 too"),
+        ("# racks\ra\rb 4\r", "", "line 3: expected NAME"),
+        ("a\0\n\0", "", "save it as UTF-8"),
         ("a slots=3\n", "--gpus 0,1", "a has 3 ranks, and --gpus names only 2"),
         ("a\n", "--gpus 0;1", "--gpus takes a list"),
         ("a\n", "--interface eth0,eth1", "--interface takes one name"),
@@ -41,6 +44,32 @@ def test_a_dry_run_prints_no_forwarded_value(start):
     )
     assert words[words.index("TOKEN") - 1] == "-x"
     assert "hush" not in " ".join(words)
+
+
+def test_a_host_that_cannot_be_reached_is_named_in_full(namespaces, start, tmp_path):
+    """Open MPI would cut both names to "gpu", and take them for one host."""
+    (tmp_path / "hosts").write_text("gpu.rack-a.invalid\ngpu.rack-b.invalid\n")
+    (tmp_path / "ssh").write_text("#!/bin/sh\nexit 255\n")
+    (tmp_path / "ssh").chmod(0o755)
+    line = shlex.join([str(MPIRUN), "--hostfile", "hosts", "true"])
+    job = start(on_host0(f'PATH="$PWD:$PATH" {line} || echo failed'))
+    assert "failed" in job.output()
+    assert re.search(r"ssh cannot reach gpu\.rack-[ab]\.invalid", job.stderr)
+
+
+@pytest.mark.parametrize(("ranks", "yields"), [(1, None), (2, "1")])
+def test_ranks_that_outnumber_the_cores_do_not_spin(start, tmp_path, ranks, yields):
+    one_core = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
+    options = ["--ranks-per-host", ranks, "--interface", "lo", "--mca", f"orte_tmpdir_base={tmp_path}"]
+    start([*one_core, MPIRUN, *options, *DESCRIBE], env={"OMP_NUM_THREADS": "8"}).output()
+    assert variables(descriptions(tmp_path), "OMPI_MCA_mpi_yield_when_idle") == [(yields,)] * ranks
+
+
+def test_a_full_temporary_folder_is_named(namespaces, start):
+    fill = 'mkdir full; mount -t tmpfs -o size=4k tmpfs full; TMPDIR=full exec "$0" --dry-run true'
+    job = start(cluster(1, "sh", "-ec", f"unset OMPI_MCA_orte_tmpdir_base; {fill}", MPIRUN))
+    job.output()
+    assert "'full' is nearly full" in job.stderr
 
 
 def on_host0(script, others="true"):
