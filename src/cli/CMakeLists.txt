@@ -6,7 +6,7 @@ find_package(ZLIB REQUIRED)
 # The program's modules name none of gradwire's libraries: it links them with the shared ones, and tests with the
 # static ones.
 gradwire_module(host SOURCES host.cpp units.cpp USES fmt::fmt)
-gradwire_module(job SOURCES job.cpp rank_groups.cpp signals.cpp watchdog.cpp
+gradwire_module(job SOURCES job.cpp signals.cpp watchdog.cpp
   USES gradwire_host MPI::MPI_CXX fmt::fmt Threads::Threads)
 
 add_executable(gradwire_program)

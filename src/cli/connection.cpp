@@ -8,14 +8,21 @@
 
 #include "cli/environment.hpp"
 #include "cli/gpu.hpp"
-#include "cli/rank_groups.hpp"
 #include "cli/refuse.hpp"
 #include "cli/units.hpp"
+#include "core/rank_groups.hpp"
 #include "gradwire/mpi.hpp"
 #include "gradwire/nccl.hpp"
 
 namespace gradwire::cli {
 namespace {
+
+/// Collective. Takes why this rank lacks something, or "", and gives the ranks that have each reason.
+std::vector<RankGroup<std::string>> ranks_without(Job& job, const std::string& why) {
+  auto groups = group_ranks(job.gather(why));
+  std::erase_if(groups, [](const auto& group) { return group.value.empty(); });
+  return groups;
+}
 
 Device choose_device(Job& job, const Placement& placement) {
   if (placement.device == "cpu") {
@@ -27,12 +34,11 @@ Device choose_device(Job& job, const Placement& placement) {
     if (placement.device == "cuda") refuse("--device cuda needs a GPU: " + cuda.why_unavailable);
     if (placement.transport == "nccl") refuse("--transport nccl needs a GPU: " + cuda.why_unavailable);
   }
-  const std::vector<std::string> reasons = job.gather(cuda.why_unavailable);
-  if (const std::vector<RankGroup> without = group_ranks(reasons); !without.empty()) {
+  if (const auto without = ranks_without(job, cuda.why_unavailable); !without.empty()) {
     // On machines that have no driver, nobody expects a GPU.
-    if (cuda.driver_version != 0 || std::ranges::count(reasons, "") > 0) {
-      job.note(fmt::format("all ranks use the CPU, since there is no GPU for {}: {}", without[0].label(),
-                           without[0].text));
+    if (cuda.driver_version != 0 || std::ssize(without[0].ranks) < job.size()) {
+      job.note(fmt::format("all ranks use the CPU, since there is no GPU for {}: {}",
+                           name_ranks(without[0].ranks), without[0].value));
     }
     return Device::cpu();
   }
@@ -103,9 +109,9 @@ Connection connect(Job& job, const Placement& placement) {
   bool use_nccl = false;
   if (options.device.is_cuda()) {
     connection.shared_gpu = claim_and_check_sharing(job, options.device);
-    const std::vector<RankGroup> without = group_ranks(job.gather(nccl_info().why_unavailable));
+    const auto without = ranks_without(job, nccl_info().why_unavailable);
     if (placement.transport == "nccl") {
-      if (!without.empty()) refuse("--transport nccl is unavailable: " + without[0].text);
+      if (!without.empty()) refuse("--transport nccl is unavailable: " + without[0].value);
       use_nccl = true;
     } else if (placement.transport == "auto") {
       use_nccl = without.empty() && job.size() > 1 && !connection.shared_gpu;

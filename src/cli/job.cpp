@@ -12,8 +12,8 @@
 
 #include "cli/environment.hpp"
 #include "cli/host.hpp"
-#include "cli/rank_groups.hpp"
 #include "cli/signals.hpp"
+#include "core/rank_groups.hpp"
 #include "gradwire/error.hpp"
 
 namespace gradwire::cli {
@@ -99,8 +99,8 @@ class Job::Channel {
     if (exit_status_ == 0) exchange(error, exit_status);
     on_sigterm(OnSigterm::end_quietly);
     if (rank_ == 0) {
-      for (const RankGroup& group : group_ranks(errors_)) {
-        write_line(group.ranks.size() == size_ ? group.text : group.label() + ": " + group.text);
+      for (const auto& [text, ranks] : group_ranks(errors_)) {
+        if (!text.empty()) write_line(ranks.size() == size_ ? text : name_ranks(ranks) + ": " + text);
       }
     }
     // A transport that timed out may have left requests on which MPI_Finalize would wait for ever.
@@ -230,13 +230,9 @@ bool Job::any(bool mine) {
 }
 
 void Job::require_same(std::string_view what, std::string_view value) {
-  const std::vector<RankGroup> groups = group_ranks(gather(value.empty() ? "nothing" : value));
+  const auto groups = group_ranks(gather(value.empty() ? "nothing" : value));
   if (groups.size() == 1) return;
-  std::string values;
-  for (const RankGroup& group : groups) {
-    values += fmt::format("{}{} on {}", values.empty() ? "" : "; ", group.text, group.label());
-  }
-  throw Error(ErrorCode::mismatch, fmt::format("ranks disagree on {}: {}", what, values));
+  throw Error(ErrorCode::mismatch, fmt::format("ranks disagree on {}: {}", what, describe_groups(groups)));
 }
 
 void Job::sum(std::span<double> values) {
