@@ -21,7 +21,7 @@ WRITERS = [
 ]
 # A mount namespace for each command. The file that was there before is shown afterwards.
 SMALL_DISK = """mount -t tmpfs -o size=$1 tmpfs 'a disk' && printf old >'a disk/old' &&
-    mount -o remount,$2 'a disk' && shift 2 && "$@"
+    mount -o remount,bind,$2 'a disk' && shift 2 && "$@"
 status=$?; find 'a disk' -type f -exec cat {} +; exit $status"""
 
 
