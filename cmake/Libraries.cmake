@@ -15,7 +15,7 @@ function(gradwire_library name)
   target_include_directories(${target} INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
   target_compile_features(${target} INTERFACE cxx_std_20)
   # A component takes public functions from libgradwire.so, which comes first. From the modules behind it, it gets
-  # its own copy of the internal helpers. So these hold no state, and share no source file with a public function.
+  # its own copy of the internal helpers. So these share no state, and no source file with a public function.
   target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE ${arg_MODULES})
   target_link_options(${target} PRIVATE "LINKER:--version-script=${gradwire_exports}" LINKER:--as-needed)
   if(NOT GRADWIRE_SANITIZE)

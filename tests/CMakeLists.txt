@@ -11,6 +11,12 @@ if(NOT GRADWIRE_TORCH_PYTHON)
   set(GRADWIRE_TORCH_PYTHON "${Python3_EXECUTABLE}")
 endif()
 
+set(pytest -B -m pytest -q -rs -p no:cacheprovider)
+set(python_package "PYTHONPATH=${PROJECT_SOURCE_DIR}/python" "GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire::gradwire>")
+set(all_skipped "\n[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")  # pytest's last line.
+
+add_test(NAME layers COMMAND "${Python3_EXECUTABLE}" ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}/test_layers.py")
+
 # Flags for targets that include GoogleTest. They share gradwire_test_main's precompiled header, so all must
 # agree on threads and on position independence.
 function(gradwire_test_options target)
@@ -81,7 +87,7 @@ add_library(gradwire_test_main OBJECT support/main.cpp)
 target_link_libraries(gradwire_test_main PRIVATE gradwire_test_support)
 gradwire_test_options(gradwire_test_main)
 
-foreach(module core memory encode encode/nd4j comm share share/checkpoint capi python)
+foreach(module core memory encode encode/nd4j comm share share/checkpoint capi python compatibility)
   add_subdirectory(${module})
 endforeach()
 if(GRADWIRE_HAS_LINALG)
@@ -91,4 +97,8 @@ if(GRADWIRE_PROGRAM)
   add_subdirectory(cli)
   add_subdirectory(launch)
   add_subdirectory(fuzz)
+  add_subdirectory(docs)
+  if(GRADWIRE_INSTALL AND NOT GRADWIRE_SANITIZE)
+    add_subdirectory(install)
+  endif()
 endif()

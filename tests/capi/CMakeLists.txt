@@ -15,6 +15,3 @@ target_compile_options(average_example PRIVATE -Wpedantic)
 target_link_libraries(average_example PRIVATE gradwire::gradwire Threads::Threads m)
 gradwire_compile_options(average_example)
 add_test(NAME capi.example COMMAND average_example)
-
-add_test(NAME capi.linkage COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/linkage_test.sh"
-  $<TARGET_FILE:gradwire::gradwire> "${PROJECT_SOURCE_DIR}/include/gradwire/gradwire.h")

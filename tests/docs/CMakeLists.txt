@@ -23,7 +23,6 @@ target_compile_options(docs_test PRIVATE -O0 -Wno-shadow -Wno-unused-variable -W
 file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/files")
 add_test(NAME docs.cpp COMMAND docs_test WORKING_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/files")
 
-set(pytest -B -m pytest -q -rs -p no:cacheprovider)
 add_test(NAME docs.pages COMMAND "${Python3_EXECUTABLE}" ${pytest} test_pages.py test_commands.py
   WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
 
@@ -38,7 +37,7 @@ if(NOT GRADWIRE_SANITIZE)
   add_test(NAME docs.python COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} test_python_blocks.py
     WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
   set_tests_properties(docs.python PROPERTIES
-    ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/python;GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire::gradwire>"
+    ENVIRONMENT "${python_package}"
     SKIP_REGULAR_EXPRESSION "could not import 'torch'"
     TIMEOUT 600)
 endif()

@@ -3,14 +3,13 @@ if(GRADWIRE_SANITIZE)
   return()
 endif()
 
-set(pytest "${GRADWIRE_TORCH_PYTHON}" -B -m pytest -q -rs -p no:cacheprovider)
+list(PREPEND pytest "${GRADWIRE_TORCH_PYTHON}")
 set(install_test "${CMAKE_CURRENT_SOURCE_DIR}/test_install.py")
 set(in_checkout ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}" "--ignore=${install_test}")
 
 add_test(NAME python COMMAND ${in_checkout} -k "not cuda")
 add_test(NAME python.cuda COMMAND ${in_checkout} -k cuda)
-set_tests_properties(python python.cuda PROPERTIES
-  ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/python;GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire::gradwire>")
+set_tests_properties(python python.cuda PROPERTIES ENVIRONMENT "${python_package}")
 gradwire_own_mpi_folder(python)
 set_tests_properties(python PROPERTIES COST 100)
 set_tests_properties(python.cuda PROPERTIES LABELS gpu)
@@ -24,6 +23,5 @@ set_tests_properties(python.install PROPERTIES ENVIRONMENT "CXX=${CMAKE_CXX_COMP
 # names failures first and errors last.
 set_tests_properties(python python.install PROPERTIES SKIP_REGULAR_EXPRESSION
   "could not import '(torch|scikit_build_core)'.*\n([0-9]+ passed, )?[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")
-set_tests_properties(python.cuda PROPERTIES SKIP_REGULAR_EXPRESSION
-  "\n[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")
+set_tests_properties(python.cuda PROPERTIES SKIP_REGULAR_EXPRESSION "${all_skipped}")
 set_tests_properties(python python.cuda python.install PROPERTIES TIMEOUT 900)

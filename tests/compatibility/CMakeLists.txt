@@ -1,0 +1,23 @@
+# Clients of released versions. They are never edited; a release that adds to the API adds a client.
+# tests/install builds and runs them against an installed copy.
+
+function(gradwire_client target source)
+  add_executable(${target} ${source})
+  set_target_properties(${target} PROPERTIES
+    C_STANDARD 99 C_EXTENSIONS OFF RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")
+  target_link_libraries(${target} PRIVATE ${ARGN} Threads::Threads m)
+  gradwire_compile_options(${target})
+  gradwire_optimize_lightly(${target})
+endfunction()
+
+gradwire_client(cpp_client client.cpp gradwire::gradwire)
+if(GRADWIRE_HAS_MPI AND GRADWIRE_HAS_LINALG)
+  gradwire_client(components_client components_client.cpp gradwire::linalg gradwire::mpi gradwire::nccl)
+endif()
+gradwire_client(c_client client.c gradwire::gradwire)
+
+if(NOT GRADWIRE_SANITIZE)
+  add_test(NAME compatibility.python
+    COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}/test_python_client.py")
+  set_tests_properties(compatibility.python PROPERTIES ENVIRONMENT "${python_package}" TIMEOUT 600)
+endif()
