@@ -94,7 +94,7 @@ void run(gradwire::Transport& transport, const fs::path& data, const fs::path& o
     return la::matrix_of(scope.allocate(DType::float32, rows * columns).view(), rows, columns);
   };
 
-  const Share train(data, "train", transport.rank(), transport.size(), context);
+  const Share train(data, "train", transport.rank(), transport.ranks(), context);
   const double per_image = 1.0 / static_cast<double>(train.total);
   const la::Matrix mean = matrix(1, pixels);
   la::sum_columns(context, train.images, mean);

@@ -93,4 +93,4 @@ class Bench:
             *("--ranks", run.hosts, "--link", run.rate, "--step-ms", 0, "--bits", 1, "--device", run.device),
             *flags,
         )
-        return {row["exchange"]: row["exchange_ms"] for row in document["rows"]}
+        return {row["exchange"]: row["ms"] for row in document["rows"]}

@@ -40,7 +40,7 @@ struct CodecOptions {
   double decay = 1;
   /// A fixed step size, from 2^-120 to 2^126, in place of one chosen to fit. `bits` then only sizes the
   /// slots, and the guard is off.
-  std::optional<double> step;
+  std::optional<double> step_size;
   bool track_dropped = false;  ///< Keep what is dropped, at 4 bytes an element; see Codec::dropped.
   int threads = 0;             ///< On the CPU. 0 is OpenMP's default.
   std::optional<Simd> simd;    ///< On the CPU. By default best_simd(). Messages do not depend on it.
@@ -60,16 +60,15 @@ struct CodecStats {
 
 /// What one native message holds.
 struct MessageInfo {
-  int version = 0;
   std::int64_t step_number = 0;
   bool finite = true;
   std::int64_t elements = 0;
   std::int64_t entries = 0;     ///< Elements that it sends; all of those that travel as float32.
   std::int64_t used_bytes = 0;  ///< Without the room that its slots leave empty.
   double slot_fill = 0;
-  double least_bits = 0;     ///< The smallest budget whose slots hold the same tiles.
-  double smallest_step = 0;  ///< Over its segments; 0 if all travel as float32.
-  double largest_step = 0;
+  double least_bits = 0;          ///< The smallest budget whose slots hold the same tiles.
+  double smallest_step_size = 0;  ///< Over its segments; 0 if all travel as float32.
+  double largest_step_size = 0;
   int largest_level = 0;
   double entropy_bits = 0;  ///< Per element: the order-0 entropy of the levels, zeros included.
 };
@@ -107,8 +106,7 @@ class Codec {
   /// Sets `results` to `scale` times the sum of the messages, which lie end to end in the order of their
   /// ranks. Results may be of any of the three gradient types. All are NaN if a message is marked as not
   /// finite, or if the messages disagree on version, layout or step; check() then reports the disagreement.
-  /// So is
-  /// a tile that contradicts its slot. Other damage gives wrong values, but no access out of bounds.
+  /// A tile that contradicts its slot is NaN too. Other damage gives wrong values, but stays within bounds.
   void decode(ConstView messages, std::span<const View> results, float scale, Stream stream);
 
   /// Like decode, for messages that may be damaged: it inspects them first, and if one is wrong throws and

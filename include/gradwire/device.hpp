@@ -65,7 +65,7 @@ struct GpuInfo {
 };
 
 struct CudaInfo {
-  int runtime_version = 0;  ///< 13000 for 13.0; 0 in a build without CUDA.
+  int version = 0;  ///< 13000 for 13.0; 0 in a build without CUDA.
   int driver_version = 0;
   std::vector<GpuInfo> gpus;
   std::string why_unavailable;  ///< Empty exactly when there is a GPU.

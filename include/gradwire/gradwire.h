@@ -87,7 +87,7 @@ typedef struct gradwire_codec_options {
   gradwire_rounding rounding; /* Toward zero, with decay, suits optimizer updates. */
   int32_t track_dropped;      /* Non-zero: keep the sum of what is dropped, at 4 bytes an element. */
   const double* decay; /* The share of the residual that each step carries over, from 0 to 1. Null is 1. */
-  double step;         /* A fixed step size, with which bits may be up to 32. 0 chooses one that fits. */
+  double step_size;    /* A fixed step size, with which bits may be up to 32. 0 chooses one that fits. */
 } gradwire_codec_options;
 
 /* Totals since creation, except residual_norm. */
@@ -118,7 +118,7 @@ gradwire_status gradwire_codec_create(gradwire_device device, const gradwire_ten
 void gradwire_codec_destroy(gradwire_codec* codec);
 
 /* The size of every message: a multiple of 16 that follows from the lengths and the budget alone. */
-gradwire_status gradwire_codec_message_bytes(const gradwire_codec* codec, int64_t* bytes);
+gradwire_status gradwire_codec_get_message_bytes(const gradwire_codec* codec, int64_t* bytes);
 
 /* Adds the gradients, one per tensor and only read, to the residuals, and moves what the budget allows from
  * there into the message. An inf or NaN is left out, and marks the message as not finite. */

@@ -20,7 +20,7 @@ namespace gradwire {
 [[nodiscard]] std::shared_ptr<Transport> mpi_transport(MPI_Comm comm, TransportOptions options = {});
 
 struct MpiInfo {
-  std::string library;  ///< Such as "Open MPI v4.1.4".
+  std::string version;  ///< Such as "Open MPI v4.1.4".
   bool cuda_aware = false;
 };
 

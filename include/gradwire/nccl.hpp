@@ -31,7 +31,7 @@ struct NcclId {
 ///
 /// A thread of its own aborts a collective that fails or passes the timeout. The stream then drains with
 /// garbage in the buffers, and the transport's next call throws: call synchronize before you keep a result.
-[[nodiscard]] std::shared_ptr<Transport> nccl_transport(const NcclId& id, int rank, int size,
+[[nodiscard]] std::shared_ptr<Transport> nccl_transport(const NcclId& id, int rank, int ranks,
                                                         TransportOptions options);
 
 struct NcclInfo {

@@ -35,13 +35,10 @@ struct EncodeOptions {
   std::optional<std::int64_t> limit;
 };
 
-/// Throws what encode would throw for these options.
-void check_options(const EncodeOptions& options);
-
 /// What encode did, or what count found that it would do. In a bitmap, half steps count too.
 struct Counts {
   std::int64_t found = 0;  ///< Hits before the limit.
-  std::int64_t sent = 0;
+  std::int64_t entries = 0;
   std::int64_t words = 0;  ///< Of the message, header included.
   float threshold = 0;
 };
@@ -59,7 +56,8 @@ struct MessageInfo {
 /// Checks every bit of a message in host memory, whatever its bytes, and describes it. The view is int32, or
 /// uint8 of any alignment, and holds the message and nothing else. It needs memory only in proportion to the
 /// view. Throws ErrorCode::bad_message, or ErrorCode::mismatch if the message is not for `elements`.
-[[nodiscard]] MessageInfo inspect(ConstView message, std::optional<std::int64_t> elements = std::nullopt);
+[[nodiscard]] MessageInfo inspect_message(ConstView message,
+                                          std::optional<std::int64_t> elements = std::nullopt);
 
 struct DecodeOptions {
   double scale = 1;

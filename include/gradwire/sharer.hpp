@@ -62,14 +62,14 @@ struct Nd4jOptions {
 };
 
 /// All but node, track_dropped and threads must be the same on all ranks. See CodecOptions for the fields
-/// that it shares; the dense exchange has no use for bits, guard, rounding, decay and step.
+/// that it shares; the dense exchange has no use for bits, guard, rounding, decay and step_size.
 struct SharerOptions {
   double bits = 1.0;
   Exchange exchange = Exchange::automatic;
   bool guard = true;
   Rounding rounding = Rounding::nearest;
   double decay = 1;
-  std::optional<double> step;
+  std::optional<double> step_size;
   /// One float32 on the transport's device, by which the gradients have been multiplied. Each step reads it
   /// there; results keep the factor, and residuals are kept without it. It turns rollback on.
   std::optional<ConstView> loss_scale;
@@ -112,11 +112,6 @@ struct Resumed {
   std::vector<std::byte> attachment;
 };
 
-struct Nd4jStats {
-  double threshold = 0;           ///< Of the next step.
-  std::int64_t bitmap_steps = 0;  ///< The others sent a list, or nothing.
-};
-
 /// This rank's totals since construction.
 struct SharerStats {
   std::int64_t steps = 0;
@@ -126,8 +121,9 @@ struct SharerStats {
   double encode_seconds = 0;  ///< The phases as the device saw them. Waiting for peers counts as exchange.
   double exchange_seconds = 0;
   double decode_seconds = 0;
-  CodecStats codec;  ///< With the dense exchange the density is 1, and nothing is owed or dropped.
-  Nd4jStats nd4j;    ///< Zeros unless ND4J's codec is in use.
+  CodecStats codec;           ///< With the dense exchange the density is 1, and nothing is owed or dropped.
+  double nd4j_threshold = 0;  ///< Of the next step; 0 with the native codec.
+  std::int64_t nd4j_bitmap_steps = 0;  ///< The others sent a list, or nothing.
 };
 
 namespace detail {

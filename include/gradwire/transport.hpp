@@ -39,7 +39,7 @@ class Transport {
   /// "mpi", "nccl" or "in-process".
   [[nodiscard]] virtual std::string_view name() const = 0;
   [[nodiscard]] virtual int rank() const = 0;
-  [[nodiscard]] virtual int size() const = 0;
+  [[nodiscard]] virtual int ranks() const = 0;
   [[nodiscard]] virtual Device device() const = 0;
   /// The name of this rank's machine.
   [[nodiscard]] virtual std::string host() const = 0;
@@ -49,7 +49,7 @@ class Transport {
   /// allocate. For all_to_all, that is all sent and all received views together.
   virtual void reserve(std::size_t bytes) = 0;
 
-  /// Collective, in place, in stream order. `data` lies on device() and has size() equal parts. Part rank()
+  /// Collective, in place, in stream order. `data` lies on device() and has ranks() equal parts. Part rank()
   /// is sent, and the other parts are received. NCCL only queues the work; the others may wait for it.
   virtual void all_gather(View data, Stream stream) = 0;
 

@@ -57,7 +57,7 @@ class CodecOptions(Sized):
         rounding=c_int32,
         track_dropped=c_int32,
         decay=POINTER(c_double),
-        step=c_double,
+        step_size=c_double,
     )
 
 
@@ -153,7 +153,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "stream_wait": (_status, Device, _pointer, _pointer),
     "codec_create": (_status, Device, _pointer, _count, _pointer, _pointer),
     "codec_destroy": (None, _pointer),
-    "codec_message_bytes": (_status, _pointer, _pointer),
+    "codec_get_message_bytes": (_status, _pointer, _pointer),
     "codec_encode": (_status, _pointer, _pointer, _count, _pointer, _count, _pointer),
     "codec_decode": (_status, _pointer, _pointer, _count, _pointer, _count, c_float, _pointer),
     "codec_get_stats": (_status, _pointer, _pointer, _pointer),

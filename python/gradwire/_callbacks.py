@@ -19,7 +19,7 @@ class Collectives(Protocol):
     """
 
     rank: int
-    size: int
+    ranks: int
     device: str
     # True: they only queue work on `stream`, and are called from the thread that calls the Sharer.
     # False: they block. They find `stream` idle, and between start and wait are called from another thread.
@@ -102,7 +102,7 @@ def _entry(calls: Calls) -> Callable[..., object]:
 
 
 def table_of(collectives: Collectives, calls: Calls) -> _abi.Collectives:
-    ranks = integer("size", collectives.size)
+    ranks = integer("ranks", collectives.ranks)
 
     def spans(ranges: Any) -> list[Span]:
         return [Span(part.data or 0, part.bytes, "uint8") for part in ranges[:ranks]]

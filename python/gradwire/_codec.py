@@ -44,7 +44,7 @@ def codec_options(
     guard: bool,
     rounding: str,
     decay: float,
-    step: float | None,
+    step_size: float | None,
     track_dropped: bool,
     threads: int,
 ) -> _abi.CodecOptions:
@@ -55,7 +55,7 @@ def codec_options(
         rounding=choice("rounding", rounding, _abi.ROUNDINGS),
         track_dropped=bool(track_dropped),
         decay=ctypes.pointer(ctypes.c_double(decay)),
-        step=0 if step is None else nonzero("step", step),
+        step_size=0 if step_size is None else nonzero("step_size", step_size),
     )
 
 
@@ -112,7 +112,7 @@ class Codec:
         guard: bool = True,
         rounding: str = "nearest",
         decay: float = 1.0,
-        step: float | None = None,
+        step_size: float | None = None,
         track_dropped: bool = False,
         threads: int = 0,
     ) -> None:
@@ -121,7 +121,7 @@ class Codec:
         self._gradients = Views("gradient", self._tensors.names, written=False)
         self._results = Views("result", self._tensors.names, written=True)
         self._handle = Handle("codec")
-        options = codec_options(bits, guard, rounding, decay, step, track_dropped, threads)
+        options = codec_options(bits, guard, rounding, decay, step_size, track_dropped, threads)
         specs, size = self._tensors.to_c(), ctypes.c_int64()
         call(
             "codec_create",
@@ -131,7 +131,7 @@ class Codec:
             byref(options),
             byref(self._handle.pointer),
         )
-        call("codec_message_bytes", self._handle.pointer, byref(size))
+        call("codec_get_message_bytes", self._handle.pointer, byref(size))
         self.tensors = self._tensors.specs
         self.device = self._reader.device
         self.message_bytes = size.value

@@ -46,7 +46,7 @@ class Sharer:
         guard: bool = True,
         rounding: str = "nearest",
         decay: float = 1.0,
-        step: float | None = None,
+        step_size: float | None = None,
         rollback: bool = False,
         loss_scale: object = None,
         nd4j: Nd4jOptions | None = None,
@@ -54,14 +54,14 @@ class Sharer:
         track_dropped: bool = False,
         threads: int = 0,
     ) -> None:
-        self.rank, self.size, self.device = transport.rank, transport.size, transport.device
+        self.rank, self.ranks, self.device = transport.rank, transport.ranks, transport.device
         self._reader = Reader(transport.device)
         self._life = Life(transport)
         with self._life.use_transport():
             with self._failing_together():
                 self._tensors = Tensors(tensors)
                 specs = self._tensors.to_c()
-                codec = codec_options(bits, guard, rounding, decay, step, track_dropped, threads)
+                codec = codec_options(bits, guard, rounding, decay, step_size, track_dropped, threads)
                 options = _abi.SharerOptions(
                     codec=ctypes.pointer(codec),
                     nd4j=None if nd4j is None else ctypes.pointer(_records.nd4j_options(nd4j)),

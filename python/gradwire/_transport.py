@@ -14,9 +14,9 @@ class Transport:
     It ends with the last reference to it, and its Sharers hold one. One thread uses it at a time.
     """
 
-    def __init__(self, rank: int, size: int, device: str) -> None:
+    def __init__(self, rank: int, ranks: int, device: str) -> None:
         self.rank = rank
-        self.size = size
+        self.ranks = ranks
         self.device = device
         self._handle = Handle("transport")
         self._calls = Calls()
@@ -28,7 +28,7 @@ class Transport:
     def over(cls, collectives: Collectives, timeout: float = 600) -> "Transport":
         """`timeout`, in seconds, bounds gradwire's own waits for the GPU."""
         name, device = device_of(collectives.device)
-        made = cls(collectives.rank, collectives.size, name)
+        made = cls(collectives.rank, collectives.ranks, name)
         made._callbacks = table_of(collectives, made._calls)
         table, pointer = ctypes.byref(made._callbacks), ctypes.byref(made._handle.pointer)
         call("transport_create", device, table, nonzero("timeout", timeout), pointer)

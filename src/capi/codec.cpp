@@ -43,7 +43,7 @@ gradwire_status gradwire_codec_create(gradwire_device device, const gradwire_ten
 
 void gradwire_codec_destroy(gradwire_codec* codec) { delete codec; }
 
-gradwire_status gradwire_codec_message_bytes(const gradwire_codec* codec, int64_t* bytes) {
+gradwire_status gradwire_codec_get_message_bytes(const gradwire_codec* codec, int64_t* bytes) {
   return guarded([&] { required(bytes, "bytes") = required(codec, "codec").codec.message_bytes(); });
 }
 

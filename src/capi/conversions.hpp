@@ -35,7 +35,7 @@ inline CodecOptions options_from(const gradwire_codec_options* given) {
       .guard = options.no_guard == 0,
       .rounding = options.rounding == GRADWIRE_ROUNDING_NEAREST ? Rounding::nearest : Rounding::toward_zero,
       .decay = options.decay == nullptr ? CodecOptions{}.decay : *options.decay,
-      .step = options.step == 0 ? std::nullopt : std::optional(options.step),
+      .step_size = options.step_size == 0 ? std::nullopt : std::optional(options.step_size),
       .track_dropped = options.track_dropped != 0,
       .threads = options.threads};
 }

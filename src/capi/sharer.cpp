@@ -94,7 +94,7 @@ SharerOptions sharer_options_from(const gradwire_sharer_options* pointer, Device
                         .guard = codec.guard,
                         .rounding = codec.rounding,
                         .decay = codec.decay,
-                        .step = codec.step,
+                        .step_size = codec.step_size,
                         .rollback = given.rollback != 0,
                         .track_dropped = codec.track_dropped,
                         .threads = codec.threads};
@@ -298,7 +298,7 @@ gradwire_status gradwire_sharer_get_stats(gradwire_sharer* sharer, gradwire_shar
                   .encode_seconds = totals.encode_seconds,
                   .exchange_seconds = totals.exchange_seconds,
                   .decode_seconds = totals.decode_seconds,
-                  .nd4j_threshold = totals.nd4j.threshold,
-                  .nd4j_bitmap_steps = totals.nd4j.bitmap_steps});
+                  .nd4j_threshold = totals.nd4j_threshold,
+                  .nd4j_bitmap_steps = totals.nd4j_bitmap_steps});
   });
 }

@@ -43,7 +43,7 @@ class Tool : public Command {
   virtual void run_alone(Report& report) = 0;
 
   void run(Job& job, Report& report) final {
-    if (job.size() > 1) {
+    if (job.ranks() > 1) {
       refuse(help().name + " is a single process; run it without mpirun");
     }
     run_alone(report);

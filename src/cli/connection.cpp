@@ -36,7 +36,7 @@ Device choose_device(Job& job, const Placement& placement) {
   }
   if (const auto without = ranks_without(job, cuda.why_unavailable); !without.empty()) {
     // On machines that have no driver, nobody expects a GPU.
-    if (cuda.driver_version != 0 || std::ssize(without[0].ranks) < job.size()) {
+    if (cuda.driver_version != 0 || std::ssize(without[0].ranks) < job.ranks()) {
       job.note(fmt::format("all ranks use the CPU, since there is no GPU for {}: {}",
                            name_ranks(without[0].ranks), without[0].value));
     }
@@ -49,14 +49,14 @@ Device choose_device(Job& job, const Placement& placement) {
 
 /// Collective. Claims this rank's GPU, and tells whether any GPU of the job serves several ranks.
 bool claim_and_check_sharing(Job& job, Device gpu) {
-  return group_ranks(job.gather(claim_gpu(gpu))).size() < static_cast<std::size_t>(job.size());
+  return group_ranks(job.gather(claim_gpu(gpu))).size() < static_cast<std::size_t>(job.ranks());
 }
 
 /// NCCL refuses two ranks on one GPU of one host, so each process poses as a host, and they talk over
 /// sockets. NCCL reads these variables once, when it starts.
 void pose_as_separate_hosts(const Job& job) {
   default_environment("NCCL_HOSTID", fmt::format("gradwire-rank-{}", job.rank()));
-  if (job.host_ranks().size() == static_cast<std::size_t>(job.size())) {
+  if (job.host_ranks().size() == static_cast<std::size_t>(job.ranks())) {
     default_environment("NCCL_SOCKET_IFNAME", "lo");
     default_environment("NCCL_IB_DISABLE", "1");
   }
@@ -80,7 +80,7 @@ SharerOptions Connection::place(SharerOptions options) const {
 
 std::string Connection::summary() const {
   const bool cuda = transport->device().is_cuda();
-  std::string text = fmt::format("{} on {} over {}", counted(transport->size(), "rank"),
+  std::string text = fmt::format("{} on {} over {}", counted(transport->ranks(), "rank"),
                                  cuda ? "cuda" : "cpu", transport->name());
   if (shared_gpu) text += ", ranks share a GPU";
   if (!cuda) text += fmt::format(", {} a rank", counted(threads, "thread"));
@@ -89,7 +89,7 @@ std::string Connection::summary() const {
 }
 
 void Connection::describe(Json& json) const {
-  json["ranks"] = transport->size();
+  json["ranks"] = transport->ranks();
   json["device"] = transport->device().is_cuda() ? "cuda" : "cpu";
   json["transport"] = transport->name();
   json["threads"] = threads;
@@ -114,7 +114,7 @@ Connection connect(Job& job, const Placement& placement) {
       if (!without.empty()) refuse("--transport nccl is unavailable: " + without[0].value);
       use_nccl = true;
     } else if (placement.transport == "auto") {
-      use_nccl = without.empty() && job.size() > 1 && !connection.shared_gpu;
+      use_nccl = without.empty() && job.ranks() > 1 && !connection.shared_gpu;
     }
   }
   if (use_nccl && connection.shared_gpu) {

@@ -32,7 +32,7 @@ std::string availability_text(const std::string& version, const std::string& why
 
 void add_cuda(Json& json, std::vector<Row>& facts) {
   const CudaInfo cuda = cuda_info();
-  const std::string runtime = cuda_version(cuda.runtime_version);
+  const std::string runtime = cuda_version(cuda.version);
   const std::string driver = cuda_version(cuda.driver_version);
   json = availability(runtime, cuda.why_unavailable);
   json["driver_version"] = text_or_null(driver);
@@ -62,18 +62,18 @@ class Info final : public Command {
     const std::string_view simd = name_of(best_simd());
     Json& json = report.json();
     json["version"] = version();
-    json["ranks"] = job.size();
+    json["ranks"] = job.ranks();
     json["cpu"] = {{"simd", simd}, {"threads", job.threads()}};
     std::vector<Row> facts{{"gradwire", std::string(version())},
-                           {"ranks", std::to_string(job.size())},
+                           {"ranks", std::to_string(job.ranks())},
                            {"CPU threads", std::to_string(job.threads())},
                            {"SIMD", std::string(simd)}};
 
     add_cuda(json["cuda"], facts);
 
     const MpiInfo mpi = mpi_info();
-    json["mpi"] = {{"version", mpi.library}, {"cuda_aware", mpi.cuda_aware}};
-    facts.push_back({"MPI", mpi.library + (mpi.cuda_aware ? ", CUDA-aware" : ", not CUDA-aware")});
+    json["mpi"] = {{"version", mpi.version}, {"cuda_aware", mpi.cuda_aware}};
+    facts.push_back({"MPI", mpi.version + (mpi.cuda_aware ? ", CUDA-aware" : ", not CUDA-aware")});
 
     const NcclInfo nccl = nccl_info();
     json["nccl"] = availability(nccl_version(nccl.version), nccl.why_unavailable);

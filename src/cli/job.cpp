@@ -55,9 +55,9 @@ std::vector<int> ranks_on_this_host(int rank) {
 /// The job's own communicator. MPI's default handler stays on it: an MPI error ends the job.
 class Job::Channel {
  public:
-  Channel(int rank, int size, Seconds timeout, Watchdog& watchdog)
+  Channel(int rank, int ranks, Seconds timeout, Watchdog& watchdog)
       : rank_(rank),
-        size_(static_cast<std::size_t>(size)),
+        ranks_(static_cast<std::size_t>(ranks)),
         timeout_(timeout),
         watchdog_(watchdog),
         late_(lateness(rank, timeout, "at a meeting of all ranks")) {
@@ -72,7 +72,7 @@ class Job::Channel {
       int length;
     };
     const Header mine{exit_status, static_cast<int>(text.size())};
-    std::vector<Header> headers(size_);
+    std::vector<Header> headers(ranks_);
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Iallgather(&mine, 2, MPI_INT, headers.data(), 2, MPI_INT, comm_, &request);
     if (exit_status == 0) {
@@ -81,12 +81,12 @@ class Job::Channel {
       wait(request, std::min(failure_grace, timeout_), fmt::format("rank {}: {}", rank_, text), exit_status);
     }
 
-    std::vector<int> lengths(size_);
+    std::vector<int> lengths(ranks_);
     std::ranges::transform(headers, lengths.begin(), &Header::length);
     std::vector<std::string> texts = gather_texts(text, lengths);
     const int worst = std::ranges::max(headers, {}, &Header::exit_status).exit_status;
     if (worst == 0) return texts;
-    for (std::size_t rank = 0; rank < size_; ++rank) {
+    for (std::size_t rank = 0; rank < ranks_; ++rank) {
       if (headers[rank].exit_status == 0) texts[rank].clear();
     }
     errors_ = std::move(texts);
@@ -100,7 +100,7 @@ class Job::Channel {
     on_sigterm(OnSigterm::end_quietly);
     if (rank_ == 0) {
       for (const auto& [text, ranks] : group_ranks(errors_)) {
-        if (!text.empty()) write_line(ranks.size() == size_ ? text : name_ranks(ranks) + ": " + text);
+        if (!text.empty()) write_line(ranks.size() == ranks_ ? text : name_ranks(ranks) + ": " + text);
       }
     }
     // A transport that timed out may have left requests on which MPI_Finalize would wait for ever.
@@ -151,16 +151,16 @@ class Job::Channel {
   }
 
   std::vector<std::string> gather_texts(std::string_view text, const std::vector<int>& lengths) {
-    std::vector<int> offsets(size_);
+    std::vector<int> offsets(ranks_);
     std::exclusive_scan(lengths.begin(), lengths.end(), offsets.begin(), 0);
     std::string joined(static_cast<std::size_t>(offsets.back() + lengths.back()), '\0');
-    std::vector<std::string> texts(size_);
+    std::vector<std::string> texts(ranks_);
     if (joined.empty()) return texts;
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Iallgatherv(text.data(), static_cast<int>(text.size()), MPI_CHAR, joined.data(), lengths.data(),
                     offsets.data(), MPI_CHAR, comm_, &request);
     wait(request);
-    for (std::size_t rank = 0; rank < size_; ++rank) {
+    for (std::size_t rank = 0; rank < ranks_; ++rank) {
       texts[rank].assign(joined, static_cast<std::size_t>(offsets[rank]),
                          static_cast<std::size_t>(lengths[rank]));
     }
@@ -169,7 +169,7 @@ class Job::Channel {
 
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_;
-  std::size_t size_;
+  std::size_t ranks_;
   Seconds timeout_;
   Watchdog& watchdog_;
   std::string late_;
@@ -199,9 +199,9 @@ Job::Job(Seconds timeout) : timeout_(timeout) {
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-  MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks_);
   stuck_ = lateness(rank_, timeout, "in a step");
-  channel_ = std::make_unique<Channel>(rank_, size_, timeout, watchdog_);
+  channel_ = std::make_unique<Channel>(rank_, ranks_, timeout, watchdog_);
   host_ranks_ = ranks_on_this_host(rank_);
 
   const std::string mine = allowed_cpus();

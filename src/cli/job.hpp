@@ -26,7 +26,7 @@ class Job {
   [[nodiscard]] static bool launched();
 
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] int ranks() const { return ranks_; }
 
   /// The ranks on this rank's host, itself included, in order.
   [[nodiscard]] const std::vector<int>& host_ranks() const { return host_ranks_; }
@@ -77,7 +77,7 @@ class Job {
   Watchdog watchdog_;
   std::unique_ptr<Channel> channel_;
   int rank_ = 0;
-  int size_ = 1;
+  int ranks_ = 1;
   int threads_ = 1;
   bool crowded_ = false;
   std::vector<int> host_ranks_;

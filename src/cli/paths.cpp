@@ -4,7 +4,7 @@
 
 #include "cli/refuse.hpp"
 #include "gradwire/error.hpp"
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 
 namespace gradwire::cli {
 namespace {
@@ -48,12 +48,12 @@ void require_separate(const std::string& output, const std::string& input) {
 
 void require_separate_outputs(const Job& job, const RankPath& input, std::span<const RankPath> outputs) {
   for (const RankPath& output : outputs) {
-    if (job.size() > 1 && !output.varies()) {
+    if (job.ranks() > 1 && !output.varies()) {
       refuse_output(output, fmt::format("needs {} in it, or all {} ranks would write one file", placeholder,
-                                        job.size()));
+                                        job.ranks()));
     }
     const fs::path mine = output.of(job.rank());
-    for (int rank = 0; rank < job.size(); ++rank) {
+    for (int rank = 0; rank < job.ranks(); ++rank) {
       if (same_file(mine, input.of(rank))) refuse_output(output, "would overwrite an input");
       for (const RankPath& other : outputs) {
         const bool itself = &other == &output && rank == job.rank();

@@ -73,7 +73,7 @@ void CallbackTransport::call(const char* what, Function function, Arguments... a
 
 template <class Sent, class Received>
 void CallbackTransport::exchange(Sent sent, Received received, Stream stream) {
-  for (int peer = 0; peer < size(); ++peer) {
+  for (int peer = 0; peer < ranks(); ++peer) {
     if (peer == rank()) continue;
     sent_[peer] = range_of(sent(peer));
     received_[peer] = range_of(received(peer));
@@ -94,7 +94,7 @@ View CallbackTransport::scratch(std::int64_t floats) {
 void CallbackTransport::do_reserve(std::size_t bytes) {
   if (calls_.all_reduce != nullptr) return;
   const std::int64_t floats = divide_up(static_cast<std::int64_t>(bytes), sizeof(float));
-  static_cast<void>(scratch(round_up(floats, size())));
+  static_cast<void>(scratch(round_up(floats, ranks())));
 }
 
 void CallbackTransport::do_all_gather(View data, Stream stream) {
@@ -119,13 +119,13 @@ void CallbackTransport::do_all_reduce(View data, Stream stream) {
     return;
   }
   // Each rank sums one part and hands it out, so all get the same bits.
-  const std::int64_t length = divide_up(data.size, size());
+  const std::int64_t length = divide_up(data.size, ranks());
   const auto part = [&](int owner) { return part_of(data, owner); };
   const View mine = part(rank());
-  const View terms = scratch(length * size());
+  const View terms = scratch(length * ranks());
   const auto term = [&](int peer) { return terms.slice(peer * length, mine.size); };
   exchange(part, term, stream);
-  for (int peer = 0; peer < size(); ++peer) {
+  for (int peer = 0; peer < ranks(); ++peer) {
     if (peer != rank() && mine.size > 0) add(term(peer), mine, stream);
   }
   exchange([&](int /*peer*/) { return mine; }, part, stream);

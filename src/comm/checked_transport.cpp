@@ -40,7 +40,7 @@ std::string this_host() {
 }
 
 View CheckedTransport::part_of(View data, int owner) const {
-  const std::int64_t part = divide_up(data.size, size_);
+  const std::int64_t part = divide_up(data.size, ranks_);
   const std::int64_t first = std::min(owner * part, data.size);
   return data.slice(first, std::min(part, data.size - first));
 }
@@ -50,8 +50,8 @@ void CheckedTransport::check_usable() const {
 }
 
 void CheckedTransport::check_parts(const char* call, View data) const {
-  if (data.size % size_ != 0) {
-    fail(ErrorCode::invalid_argument, call, " cannot cut ", data.size, " elements into ", size_,
+  if (data.size % ranks_ != 0) {
+    fail(ErrorCode::invalid_argument, call, " cannot cut ", data.size, " elements into ", ranks_,
          " equal parts");
   }
 }
@@ -69,7 +69,7 @@ void CheckedTransport::attempt(Work work) {
 
 void CheckedTransport::reserve(std::size_t bytes) {
   check_usable();
-  if (size_ > 1) do_reserve(bytes);
+  if (ranks_ > 1) do_reserve(bytes);
 }
 
 void CheckedTransport::all_gather(View data, Stream stream) {
@@ -77,7 +77,7 @@ void CheckedTransport::all_gather(View data, Stream stream) {
   check_caller(stream);
   check_view("all_gather", data, device());
   check_parts("all_gather", data);
-  if (size_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather(bytes, stream); });
+  if (ranks_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather(bytes, stream); });
 }
 
 void CheckedTransport::all_to_all(std::span<const ConstView> sent, std::span<const View> received,
@@ -86,9 +86,9 @@ void CheckedTransport::all_to_all(std::span<const ConstView> sent, std::span<con
   check_caller(stream);
   if (sent.size() != sent_bytes_.size() || received.size() != sent_bytes_.size()) {
     fail(ErrorCode::invalid_argument, "all_to_all got ", sent.size(), " sent and ", received.size(),
-         " received views for ", size_, " ranks");
+         " received views for ", ranks_, " ranks");
   }
-  for (int peer = 0; peer < size_; ++peer) {
+  for (int peer = 0; peer < ranks_; ++peer) {
     check_view("all_to_all", sent[peer], device());
     check_view("all_to_all", received[peer], device());
     sent_bytes_[peer] = sent[peer].as_bytes();
@@ -97,7 +97,7 @@ void CheckedTransport::all_to_all(std::span<const ConstView> sent, std::span<con
   if (sent[rank_].size > 0 || received[rank_].size > 0) {
     fail(ErrorCode::invalid_argument, "all_to_all needs empty views for its own rank, ", rank_);
   }
-  if (size_ > 1) attempt([&] { do_all_to_all(sent_bytes_, received_bytes_, stream); });
+  if (ranks_ > 1) attempt([&] { do_all_to_all(sent_bytes_, received_bytes_, stream); });
 }
 
 void CheckedTransport::all_reduce(View data, Stream stream) {
@@ -108,7 +108,7 @@ void CheckedTransport::all_reduce(View data, Stream stream) {
     fail(ErrorCode::invalid_argument, "the ", name(), " transport cannot sum ", name_of(data.dtype),
          "; all_reduce takes float32, and on NCCL also bfloat16");
   }
-  if (size_ > 1) attempt([&] { do_all_reduce(data, stream); });
+  if (ranks_ > 1) attempt([&] { do_all_reduce(data, stream); });
 }
 
 void CheckedTransport::all_gather_host(View data) {
@@ -116,7 +116,7 @@ void CheckedTransport::all_gather_host(View data) {
   check_caller(nullptr);
   check_view("all_gather_host", data, Device::cpu());
   check_parts("all_gather_host", data);
-  if (size_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather_host(bytes); });
+  if (ranks_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather_host(bytes); });
 }
 
 void CheckedTransport::check(Stream stream) {

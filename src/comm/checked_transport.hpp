@@ -20,7 +20,7 @@ void check_timeout(Seconds timeout);
 class CheckedTransport : public Transport {
  public:
   [[nodiscard]] int rank() const final { return rank_; }
-  [[nodiscard]] int size() const final { return size_; }
+  [[nodiscard]] int ranks() const final { return ranks_; }
   [[nodiscard]] Device device() const final { return options_.device; }
   [[nodiscard]] std::string host() const final { return host_; }
 
@@ -33,12 +33,12 @@ class CheckedTransport : public Transport {
   void synchronize(Stream stream) final;
 
  protected:
-  CheckedTransport(int rank, int size, TransportOptions options, std::string host)
+  CheckedTransport(int rank, int ranks, TransportOptions options, std::string host)
       : rank_(rank),
-        size_(size),
+        ranks_(ranks),
         options_(options),
         host_(std::move(host)),
-        sent_bytes_(static_cast<std::size_t>(size)),
+        sent_bytes_(static_cast<std::size_t>(ranks)),
         received_bytes_(sent_bytes_.size()) {}
 
   [[nodiscard]] Seconds timeout() const { return options_.timeout; }
@@ -70,7 +70,7 @@ class CheckedTransport : public Transport {
   void attempt(Work work);
 
   int rank_;
-  int size_;
+  int ranks_;
   TransportOptions options_;
   std::string host_;
   std::vector<ConstView> sent_bytes_;

@@ -13,8 +13,8 @@ namespace {
 /// again before it lets go of the others'.
 class InProcessTransport final : public CheckedTransport {
  public:
-  InProcessTransport(int rank, int size, TransportOptions options, std::shared_ptr<Meeting> meeting)
-      : CheckedTransport(rank, size, options, this_host()),
+  InProcessTransport(int rank, int ranks, TransportOptions options, std::shared_ptr<Meeting> meeting)
+      : CheckedTransport(rank, ranks, options, this_host()),
         meeting_(std::move(meeting)),
         farewell_(concat("the transport of rank ", rank, " was destroyed")) {}
   ~InProcessTransport() override { meeting_->cancel(farewell_); }
@@ -28,7 +28,7 @@ class InProcessTransport final : public CheckedTransport {
 
   void gather(std::string_view call, View data, Device where, Stream stream) {
     together({call, data}, where, stream, [&] {
-      for (int peer = 0; peer < size(); ++peer) {
+      for (int peer = 0; peer < ranks(); ++peer) {
         if (peer == rank()) continue;
         copy(part_of(meeting_->data_of(peer), peer), part_of(data, peer), stream);
       }
@@ -38,7 +38,7 @@ class InProcessTransport final : public CheckedTransport {
   void do_all_to_all(std::span<const ConstView> sent, std::span<const View> received,
                      Stream stream) override {
     together({.name = "all_to_all", .sent = sent, .received = received}, device(), stream, [&] {
-      for (int peer = 0; peer < size(); ++peer) copy(meeting_->sent(peer, rank()), received[peer], stream);
+      for (int peer = 0; peer < ranks(); ++peer) copy(meeting_->sent(peer, rank()), received[peer], stream);
     });
   }
 
@@ -46,8 +46,8 @@ class InProcessTransport final : public CheckedTransport {
   void do_all_reduce(View data, Stream stream) override {
     const auto stretch_of = [&](int peer) { return part_of(meeting_->data_of(peer), rank()); };
     together({"all_reduce", data}, device(), stream, [&] {
-      for (int peer = 1; peer < size(); ++peer) add(stretch_of(peer), stretch_of(0), stream);
-      for (int peer = 1; peer < size(); ++peer) copy(stretch_of(0), stretch_of(peer), stream);
+      for (int peer = 1; peer < ranks(); ++peer) add(stretch_of(peer), stretch_of(0), stream);
+      for (int peer = 1; peer < ranks(); ++peer) copy(stretch_of(0), stretch_of(peer), stream);
     });
   }
 

@@ -14,7 +14,7 @@ template <class Record>
 [[nodiscard]] std::vector<Record> gather_records(Transport& transport, const std::vector<Record>& mine) {
   static_assert(std::is_trivially_copyable_v<Record>);
   std::vector<Record> all;
-  for (int rank = 0; rank < transport.size(); ++rank) all.insert(all.end(), mine.begin(), mine.end());
+  for (int rank = 0; rank < transport.ranks(); ++rank) all.insert(all.end(), mine.begin(), mine.end());
   const auto bytes = static_cast<std::int64_t>(all.size() * sizeof(Record));
   transport.all_gather_host({all.data(), bytes, DType::uint8, Device::cpu()});
   return all;

@@ -26,8 +26,7 @@ class Inspector {
     MessageHeader header{};
     std::memcpy(&header, message_, sizeof header);
     if ((header.flags & ~not_finite_flag) != 0) refuse("it has unknown flags");
-    info_ = {.version = static_cast<int>(header.version),
-             .step_number = header.step_number,
+    info_ = {.step_number = header.step_number,
              .finite = header.flags == 0,
              .elements = layout_.elements,
              .entries = layout_.raw_elements,
@@ -84,8 +83,9 @@ class Inspector {
 
     used_words_ += used;
     info_.least_bits = std::max(info_.least_bits, least_bits(segment, used));
-    info_.smallest_step = info_.smallest_step > 0 ? std::min<double>(info_.smallest_step, step) : step;
-    info_.largest_step = std::max<double>(info_.largest_step, step);
+    info_.smallest_step_size =
+        info_.smallest_step_size > 0 ? std::min<double>(info_.smallest_step_size, step) : step;
+    info_.largest_step_size = std::max<double>(info_.largest_step_size, step);
     return payload + segment.capacity;
   }
 

@@ -44,10 +44,10 @@ Ledger::Ledger(Device device, std::span<const TensorSpec> tensors, int states, c
               .totals = records_in<Totals>(totals_),
               .faults = new (faults_.view().data) Faults,
               .resets = &resets_,
-              .method = {.guard = options.guard && !options.step,
+              .method = {.guard = options.guard && !options.step_size,
                          .toward_zero = options.rounding == Rounding::toward_zero,
                          .decay = static_cast<float>(options.decay),
-                         .fixed_step = static_cast<float>(options.step.value_or(0))}} {
+                         .fixed_step = static_cast<float>(options.step_size.value_or(0))}} {
   for (const TensorSpec& tensor : tensors) lengths_.push_back(tensor.elements);
 }
 

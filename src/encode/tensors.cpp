@@ -32,9 +32,9 @@ void check_bits(double bits, double most) {
 
 void check_options(const CodecOptions& options) {
   constexpr auto invalid = ErrorCode::invalid_argument;
-  check_bits(options.bits, options.step ? max_fixed_step_bits : max_bits);
-  if (options.step && !native::is_step(*options.step)) {
-    fail(invalid, "step must be from 2^-120 to 2^126, not ", *options.step);
+  check_bits(options.bits, options.step_size ? max_fixed_step_bits : max_bits);
+  if (options.step_size && !native::is_step(*options.step_size)) {
+    fail(invalid, "step_size must be from 2^-120 to 2^126, not ", *options.step_size);
   }
   if (options.rounding != Rounding::nearest && options.rounding != Rounding::toward_zero) {
     fail(invalid, "unknown rounding ", static_cast<int>(options.rounding));

@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include "core/fail.hpp"
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 
 namespace gradwire {
 namespace {

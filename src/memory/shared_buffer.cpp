@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 #include "memory/gpu_memory.hpp"
 #include "memory/mapping.hpp"
 

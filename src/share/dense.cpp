@@ -17,7 +17,7 @@ class Dense final : public Exchanger {
       : station_(station),
         stamp_{bucket.hash, station.ledger.memory().totals},
         scratch_(station.device(),
-                 {{DType::float32, elements_of(station, bucket) + station.transport.size()}}) {
+                 {{DType::float32, elements_of(station, bucket) + station.transport.ranks()}}) {
     std::int64_t elements = 0;
     for (const std::size_t tensor : bucket.tensors) {
       const std::int64_t length = station.tensors[tensor].elements;
@@ -43,7 +43,7 @@ class Dense final : public Exchanger {
                stream);
     });
     station_.meter.time(Phase::exchange, stream, [&] { transport.all_reduce(packed_, stream); },
-                        {.bytes_sent = ring_bytes(packed_.size, transport.size())});
+                        {.bytes_sent = ring_bytes(packed_.size, transport.ranks())});
     station_.meter.time(Phase::decode, stream, [&] {
       run_pass(device, CheckStamps{stamps_.count(), stamps_.places(), stamp_, stamps_.findings()}, stream);
       run_pass(device, Unpack{verdict, packed, memory.dropped}, stretches_, gradients, stream);

@@ -38,7 +38,7 @@ std::vector<Parcel> parcels_of(const Station& station, const BucketSpec& bucket,
 Leg::Leg(Transport& transport, bool in_node)
     : transport_(transport),
       in_node_(in_node),
-      sent_(static_cast<std::size_t>(transport.size())),
+      sent_(static_cast<std::size_t>(transport.ranks())),
       received_(sent_.size()) {}
 
 void Leg::add(int rank, ConstView sent, View received) {

@@ -23,7 +23,7 @@ struct Station {
   bool has_loss_scale;
 
   [[nodiscard]] Device device() const { return transport.device(); }
-  [[nodiscard]] float mean_factor() const { return 1.0F / static_cast<float>(transport.size()); }
+  [[nodiscard]] float mean_factor() const { return 1.0F / static_cast<float>(transport.ranks()); }
   [[nodiscard]] native::Coder coder(std::span<const std::vector<native::Run>> messages, double bits,
                                     std::uint64_t hash) const;
 };

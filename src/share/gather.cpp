@@ -17,7 +17,7 @@ class Gather final : public Exchanger {
         headers_(station, group_, [&](int member) { return message_of(member); }),
         inputs_(stretches_.size()),
         results_(stretches_.size()) {
-    if (group_.size() == station.transport.size()) {
+    if (group_.size() == station.transport.ranks()) {
       station.transport.reserve(messages_.bytes());
       return;
     }

@@ -40,7 +40,7 @@ using TensorText = FixedText<160>;
 template <class Text, class NameOfPlace>
 void require_agreement(Transport& transport, const std::vector<Text>& mine, NameOfPlace name_of_place) {
   const std::vector<Text> all = comm::gather_records(transport, mine);
-  std::vector<std::string> values(transport.size());
+  std::vector<std::string> values(transport.ranks());
   for (std::size_t index = 0; index < mine.size(); ++index) {
     for (std::size_t rank = 0; rank < values.size(); ++rank)
       values[rank] = all[(rank * mine.size()) + index].text();
@@ -69,7 +69,7 @@ std::vector<Setting> codec_settings(const SharerOptions& options) {
           {"the guard", options.guard ? "on" : "off"},
           {"rounding", options.rounding == Rounding::nearest ? "nearest" : "toward-zero"},
           {"decay", exact_text(options.decay)},
-          {"the step size", options.step ? exact_text(*options.step) : "automatic"},
+          {"the step size", options.step_size ? exact_text(*options.step_size) : "automatic"},
           {"the threshold policy", concat(name_of(nd4j.policy))},
           {"min_sparsity", exact_text(nd4j.min_sparsity)},
           {"max_sparsity", exact_text(nd4j.max_sparsity)},

@@ -67,7 +67,7 @@ class NativeScheme final : public Scheme {
                  records_in<Verdict>(verdict_),
                  native_options(options),
                  options.loss_scale.has_value()},
-        arrangement_text_(concat("rank ", transport.rank(), " of ", transport.size(), ", lane ",
+        arrangement_text_(concat("rank ", transport.rank(), " of ", transport.ranks(), ", lane ",
                                  arrangement_.node.me, " of ", arrangement_.node.size(), " in node ",
                                  arrangement_.across.me, ", ", name_of(route().exchange), " by ",
                                  name_of(route().across_nodes), ", ", describe_codec(options))) {

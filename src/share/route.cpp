@@ -149,7 +149,7 @@ CodecOptions native_options(const SharerOptions& options) {
           .guard = options.guard,
           .rounding = options.rounding,
           .decay = options.decay,
-          .step = options.step,
+          .step_size = options.step_size,
           .track_dropped = options.track_dropped,
           .threads = options.threads};
 }

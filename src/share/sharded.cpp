@@ -199,7 +199,7 @@ std::unique_ptr<Exchanger> make_sharded(const Station& station, const BucketSpec
     return std::make_unique<ReduceScatter>(station, bucket.hash, parcels);
   }
   return std::make_unique<Sharded>(station, bucket.hash, parcels,
-                                   parcels_of(station, bucket, owners, station.transport.size()));
+                                   parcels_of(station, bucket, owners, station.transport.ranks()));
 }
 
 }  // namespace gradwire

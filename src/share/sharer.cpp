@@ -27,7 +27,7 @@ void refuse_native_settings(const SharerOptions& options) {
   require(options.guard == usual.guard, "guard");
   require(options.rounding == usual.rounding, "rounding");
   require(options.decay == usual.decay, "decay");
-  require(options.step == usual.step, "step");
+  require(options.step_size == usual.step_size, "step_size");
   require(!options.loss_scale, "loss_scale");
 }
 
@@ -247,7 +247,7 @@ const Route& Sharer::route() const { return impl_->scheme->route(); }
 
 Shard Sharer::shard(std::string_view name, int rank) const {
   const std::size_t index = impl_->index_of(name);
-  const int ranks = impl_->transport->size();
+  const int ranks = impl_->transport->ranks();
   if (rank < 0 || rank >= ranks) fail(invalid, "there is no rank ", rank, " among ", ranks);
   if (route().exchange == Exchange::reduce_scatter) return impl_->scheme->shard(index, rank);
   return {0, impl_->tensors[index].elements};
@@ -266,7 +266,7 @@ ConstView Sharer::dropped(std::string_view name) {
 SharerStats Sharer::stats(Stream stream) {
   impl_->require_between_steps("stats");
   synchronize(stream);
-  SharerStats stats = impl_->meter.read(impl_->transport->size(), stream);
+  SharerStats stats = impl_->meter.read(impl_->transport->ranks(), stream);
   impl_->scheme->report(stats, stream);
   return stats;
 }

@@ -30,7 +30,7 @@ Handle create(Device device, const gradwire_codec_options* options) {
 
 std::int64_t message_bytes(const Handle& codec) {
   std::int64_t bytes = 0;
-  expect_ok(gradwire_codec_message_bytes(codec.get(), &bytes));
+  expect_ok(gradwire_codec_get_message_bytes(codec.get(), &bytes));
   return bytes;
 }
 
@@ -155,7 +155,7 @@ TEST_P(CCodec, ABadStepIsRefusedAndChangesNothing) {
   expect_refused(encode_with_last({views[1].data, elements, 258}), "element type 258");
   expect_refused(gradwire_codec_decode(codec, data, bytes, views, -1, 1, stream()), "-1 results");
   expect_refused(gradwire_codec_decode(codec, data, -bytes, views, 2, 1, stream()), "negative length");
-  expect_refused(gradwire_codec_message_bytes(codec, nullptr), "bytes is null");
+  expect_refused(gradwire_codec_get_message_bytes(codec, nullptr), "bytes is null");
 
   gradwire_codec_stats stats{.size = sizeof stats};
   expect_ok(gradwire_codec_get_stats(codec, &stats, stream()));
@@ -240,7 +240,7 @@ TEST(CInterface, StatsFillExactlyTheSizeGiven) {
 
 TEST(CInterface, EachThreadHasItsOwnLastError) {
   std::int64_t bytes = 0;
-  expect_refused(gradwire_codec_message_bytes(nullptr, &bytes), "codec is null");
+  expect_refused(gradwire_codec_get_message_bytes(nullptr, &bytes), "codec is null");
   std::thread([] {
     EXPECT_STREQ(gradwire_last_error(), "");
     expect_refused(gradwire_codec_get_stats(nullptr, nullptr, nullptr), "stats is null");

@@ -44,7 +44,7 @@ int main(void) {
     REQUIRE(gradwire_codec_create(cpu, &tensor, 1, &options, &codecs[rank]) == GRADWIRE_OK);
   }
   int64_t bytes = 0;
-  REQUIRE(gradwire_codec_message_bytes(codecs[0], &bytes) == GRADWIRE_OK);
+  REQUIRE(gradwire_codec_get_message_bytes(codecs[0], &bytes) == GRADWIRE_OK);
   REQUIRE(bytes > 0 && bytes * 8 <= 2 * elements);
   char* messages = malloc((size_t)(ranks * bytes));
   REQUIRE(messages != NULL);

@@ -30,7 +30,7 @@ Vectors run_rank(const std::shared_ptr<Transport>& transport) {
   Sharer sharer(transport, {{"g", elements}}, {.exchange = Exchange::gather, .threads = 1});
   Vectors last{.result = std::vector<float>(elements)};
   for (int step = 0; step < steps; ++step) {
-    gradients.write((step * transport->size()) + transport->rank(), view_of(last.result));
+    gradients.write((step * transport->ranks()) + transport->rank(), view_of(last.result));
     last.gradient = last.result;
     last.owed_before = test::download(sharer.residual("g"), nullptr);
     sharer.average(std::array{view_of(last.result)});

@@ -6,7 +6,7 @@
 
 int main() {
   gradwire::cli::Job job;
-  if (job.rank() == job.size() - 1) job.fail("the disk is gone", 1);
+  if (job.rank() == job.ranks() - 1) job.fail("the disk is gone", 1);
   MPI_Barrier(MPI_COMM_WORLD);
   return 0;
 }

@@ -66,10 +66,10 @@ def test_every_row_is_verified_and_its_figures_agree(gradwire, device, transport
     assert bits["sharded"] == pytest.approx((1 + 1.875) * 8 / 7 * share, rel=0.02)
     for name in ("dense", *baselines):
         assert bits[name] == pytest.approx(2 * share * (16 if "bf16" in name else 32), rel=1e-3)
-    assert report["total_bytes_sent"] == sum(row["calls"] * row["bytes_sent"] for row in rows.values())
+    assert report["total_bytes_sent"] == sum(row["total_calls"] * row["bytes_sent"] for row in rows.values())
 
     for name, row in rows.items():
-        assert (row["verified"], row["elements"], row["timed_calls"]) == (True, elements, 2)
+        assert (row["verified"], row["elements"], row["calls"]) == (True, elements, 2)
         assert 0 < row["min_ms"] <= row["ms"] <= row["max_ms"]
         assert row["speedup"] == pytest.approx(rows[baselines[0]]["ms"] / row["ms"])
         size = elements * (2 if "bf16" in name else 4)
@@ -97,8 +97,8 @@ def test_one_exchange_alone(gradwire, asked, elements, taken):
     report = gradwire.json(*ON_CPU, "--exchange", asked, "--elements", elements, "--no-baseline", ranks=2)
     [row] = report["rows"]
     assert (row["exchange"], row["verified"]) == (taken, True)
-    assert 3 <= row["timed_calls"] <= 21
-    assert row["calls"] == row["timed_calls"] + 10
+    assert 3 <= row["calls"] <= 21
+    assert row["total_calls"] == row["calls"] + 10
 
 
 def test_the_default_is_a_table_of_sizes(gradwire):

@@ -13,8 +13,8 @@ REDUCTIONS = {"sum", "min", "max", "max_magnitude", "count_if", "contains"}
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_every_row_is_verified_and_its_figures_agree(gradwire, device):
     size = 67
-    report = gradwire.json(*BENCH, "--device", device, "--size", size)
-    assert (report["device"], report["size"]) == (device, size)
+    report = gradwire.json(*BENCH, "--device", device, "--order", size)
+    assert (report["device"], report["order"]) == (device, size)
     rows = {(row["routine"], row["operands"]): row for row in report["rows"]}
     assert len(rows) == len(report["rows"])
 
@@ -36,7 +36,7 @@ def test_every_row_is_verified_and_its_figures_agree(gradwire, device):
 
 
 def test_the_smallest_size_gives_a_table_and_a_smaller_is_refused(gradwire):
-    table = gradwire.text(*BENCH, "--device", "cpu", "--size", 2)
+    table = gradwire.text(*BENCH, "--device", "cpu", "--order", 2)
     assert "% of copy" in table
     assert table.splitlines()[-1].split()[0] == "syev"
-    assert "--size" in gradwire.error(*BENCH, "--size", 1)
+    assert "--order" in gradwire.error(*BENCH, "--order", 1)

@@ -82,7 +82,7 @@ def test_a_native_threshold_rounds_everything_into_a_compact_file(gradwire, roun
     levels = np.rint(decoded / (2 * threshold))
     info = gradwire.json("inspect", "message")
     assert info.items() <= report.items()
-    assert info["smallest_step"] == info["largest_step"] == 2 * threshold
+    assert info["smallest_step_size"] == info["largest_step_size"] == 2 * threshold
     assert info["largest_level"] == np.abs(levels).max()
     assert info["entropy_bits"] == pytest.approx(entropy(levels))
 

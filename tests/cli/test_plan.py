@@ -28,7 +28,7 @@ def test_a_slow_link_sets_the_time(plan):
         assert report["gather", bits]["bytes_sent"] == pytest.approx(15 * bits * 124e6 / 8, rel=0.1)
     assert 2 * 15 / 16 < 8 * report["sharded", 1]["bytes_sent"] / 124e6 <= 3
     for row in report["rows"]:
-        assert 1 < row["exchange_ms"] / wire_ms(row["bytes_sent"], 0.1) < 1.1
+        assert 1 < row["ms"] / wire_ms(row["bytes_sent"], 0.1) < 1.1
         assert row["step_ms"] == pytest.approx(130 + row["local_ms"] + row["network_ms"])
         assert row["speedup"] == pytest.approx(report["dense", 32]["step_ms"] / row["step_ms"])
     assert (report["best"], report["auto"], report["dense_wins"]) == ("sharded", "sharded", False)
@@ -64,14 +64,14 @@ def test_it_says_when_dense_wins(plan, flags, job):
 def test_overlap_hides_the_network_behind_part_of_the_step(plan):
     rows = plan("--overlap", 0.5, "--latency-us", 0, step_ms=200)
     dense, sharded = rows["dense", 32], rows["sharded", 1]
-    assert 90 < 200 + dense["exchange_ms"] - dense["step_ms"] < 100
-    assert sharded["local_ms"] < sharded["step_ms"] - 200 < sharded["exchange_ms"] / 4
+    assert 90 < 200 + dense["ms"] - dense["step_ms"] < 100
+    assert sharded["local_ms"] < sharded["step_ms"] - 200 < sharded["ms"] / 4
 
 
 def test_latency_counts_for_each_leg(plan):
     near, far = (plan("--latency-us", latency, ranks=2) for latency in (0, 20_000))
     for key, legs in ((("gather", 1), 1), (("sharded", 1), 2), (("dense", 32), 2)):
-        assert far[key]["exchange_ms"] - near[key]["exchange_ms"] == pytest.approx(20 * legs)
+        assert far[key]["ms"] - near[key]["ms"] == pytest.approx(20 * legs)
 
 
 def test_a_nodes_ranks_share_its_link(plan):

@@ -182,7 +182,7 @@ def test_nd4j_shares_the_updates_of_separate_optimizers(gradwire, data, placemen
     loss, _ = train_in_numpy(make_arrays(), optimizer, epochs=2, seed=1, workers=4, threshold=0.001)
     assert found["loss"] == pytest.approx(loss, rel=2e-3)
     assert found["replicas_equal"] is True
-    assert (found["codec"], found["bits"], found["bitmap_steps"]) == ("nd4j", None, 4)
+    assert (found["codec"], found["bits"], found["nd4j_bitmap_steps"]) == ("nd4j", None, 4)
     assert found["bytes_sent"] == 4 * 3 * (16 + 4 * (PARAMETERS // 16 + 5))
 
 
@@ -194,7 +194,7 @@ def test_nd4j_learns_fashion_mnist(gradwire, fashion_mnist, device):
     assert found["accuracy"] > 0.8
     assert found["replicas_equal"] is True
     assert found["policy"] == "target-sparsity"
-    assert found["bitmap_steps"] < found["steps"] / 2
+    assert found["nd4j_bitmap_steps"] < found["steps"] / 2
     assert found["dense_bytes"] / found["bytes_sent"] > 30
 
 
@@ -205,11 +205,14 @@ def test_nd4j_learns_fashion_mnist(gradwire, fashion_mnist, device):
         ("--codec nd4j --exchange dense", "--exchange dense does not go with --codec nd4j"),
         ("--codec nd4j --exchange sharded", "--exchange sharded does not go with --codec nd4j"),
         ("--codec nd4j --no-guard", "--no-guard does not go with --codec nd4j"),
-        ("--codec nd4j --policy fixed --sparsity 0.01", "--sparsity does not go with --policy fixed"),
+        (
+            "--codec nd4j --policy fixed --target-sparsity 0.01",
+            "--target-sparsity does not go with --policy fixed",
+        ),
         ("--codec nd4j --threshold 0", "--threshold"),
         ("--policy fixed", "--policy does not go with --codec native"),
         ("--threshold 1", "--threshold does not go with --codec native"),
-        ("--sparsity 0.01", "--sparsity does not go with --codec native"),
+        ("--target-sparsity 0.01", "--target-sparsity does not go with --codec native"),
     ],
 )
 def test_flags_that_do_not_fit_are_a_usage_error(gradwire, flags, cause):

@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 #include "support/devices.hpp"
 #include "support/heap_counter.hpp"
 
@@ -78,7 +78,7 @@ TEST(TrainingState, Version1IsReadAndWritten) {
                                ElementsAre(0.5F, -1.25F), ElementsAre(3.0F, 4.0F), 1.5, _));
   const SharerStats& totals = state.totals;
   EXPECT_THAT((std::array{totals.steps, totals.bytes_sent, totals.in_node_bytes, totals.dense_bytes,
-                          totals.codec.deferred_tiles, totals.codec.guard_clips, totals.nd4j.bitmap_steps}),
+                          totals.codec.deferred_tiles, totals.codec.guard_clips, totals.nd4j_bitmap_steps}),
               ElementsAre(123, 11, 12, 13, 14, 15, 16));
   EXPECT_THAT((std::array{totals.encode_seconds, totals.exchange_seconds, totals.decode_seconds,
                           totals.codec.density, totals.codec.dropped_norm}),

@@ -10,9 +10,9 @@ namespace gradwire::test {
 
 /// The views with which all_to_all does what all_gather does to `data`.
 struct GatherViews {
-  GatherViews(const Transport& transport, View data) : sent(transport.size()), received(transport.size()) {
-    const std::int64_t part = data.size / transport.size();
-    for (int peer = 0; peer < transport.size(); ++peer) {
+  GatherViews(const Transport& transport, View data) : sent(transport.ranks()), received(transport.ranks()) {
+    const std::int64_t part = data.size / transport.ranks();
+    for (int peer = 0; peer < transport.ranks(); ++peer) {
       if (peer == transport.rank()) continue;
       sent[peer] = data.slice(transport.rank() * part, part);
       received[peer] = data.slice(peer * part, part);
@@ -35,7 +35,7 @@ inline void call_collective(Transport& transport, std::string_view call, View da
     const GatherViews views(transport, data);
     transport.all_to_all(views.sent, views.received, stream);
   } else {
-    std::vector<float> on_host(transport.size());
+    std::vector<float> on_host(transport.ranks());
     transport.all_gather_host(view_of(on_host));
   }
 }

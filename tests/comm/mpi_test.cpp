@@ -29,7 +29,7 @@ constexpr TransportOptions patient{.timeout = test_timeout};
 constexpr auto invalid = ErrorCode::invalid_argument;
 
 TEST(Mpi, InfoNamesTheLibraryInOneLine) {
-  EXPECT_THAT(mpi_info().library, testing::MatchesRegex("[^,\n]*[0-9][^,\n]*"));
+  EXPECT_THAT(mpi_info().version, testing::MatchesRegex("[^,\n]*[0-9][^,\n]*"));
 }
 
 TEST(Mpi, RanksAreThoseOfTheCallersCommunicator) {
@@ -38,7 +38,7 @@ TEST(Mpi, RanksAreThoseOfTheCallersCommunicator) {
   MPI_Comm_split(MPI_COMM_WORLD, alone ? 1 : 0, -world_rank(), &part);
   const auto transport = mpi_transport(part, patient);
   MPI_Comm_free(&part);
-  EXPECT_EQ(transport->size(), alone ? 1 : 2);
+  EXPECT_EQ(transport->ranks(), alone ? 1 : 2);
   EXPECT_EQ(transport->rank(), world_rank() == 0 ? 1 : 0);
   expect_working(*transport, nullptr);
 }

@@ -27,9 +27,9 @@ NcclId distributed_id() {
 struct Step {
   explicit Step(Transport& on)
       : transport(on),
-        gathered(first_gpu, DType::float32, on.size()),
-        exchanged(first_gpu, DType::float32, on.size()),
-        summed(first_gpu, DType::float32, on.size()) {}
+        gathered(first_gpu, DType::float32, on.ranks()),
+        exchanged(first_gpu, DType::float32, on.ranks()),
+        summed(first_gpu, DType::float32, on.ranks()) {}
 
   void fill(float first, Stream stream) const {
     const std::vector<float> mine = own_tag(transport, first);

@@ -26,14 +26,14 @@ inline std::vector<std::uint8_t> fenced_messages(int rank, int ranks, bool sent,
 
 inline void expect_all_to_all(Transport& transport, Stream stream, const PairBytes& bytes) {
   const int rank = transport.rank();
-  const std::vector expected = fenced_messages(rank, transport.size(), false, bytes);
-  const Buffer out = upload(fenced_messages(rank, transport.size(), true, bytes), transport.device());
+  const std::vector expected = fenced_messages(rank, transport.ranks(), false, bytes);
+  const Buffer out = upload(fenced_messages(rank, transport.ranks(), true, bytes), transport.device());
   const Buffer in = Buffer::zeros(transport.device(), DType::uint8, std::ssize(expected));
   std::vector<ConstView> sent;
   std::vector<View> received;
   std::int64_t out_offset = 0;
   std::int64_t in_offset = 0;
-  for (int peer = 0; peer < transport.size(); ++peer) {
+  for (int peer = 0; peer < transport.ranks(); ++peer) {
     sent.emplace_back(out.view().slice(out_offset, peer == rank ? 0 : bytes(rank, peer)));
     received.push_back(in.view().slice(in_offset, peer == rank ? 0 : bytes(peer, rank)));
     out_offset += sent.back().size + 1;

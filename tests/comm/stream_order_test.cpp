@@ -10,8 +10,8 @@ using Streams = RanksTest;
 void expect_stream_order(Transport& transport, const char* call, Stream stream) {
   const Device gpu = transport.device();
   const Buffer source = upload(own_tag(transport, 1), gpu);
-  const Buffer data = Buffer::zeros(gpu, DType::float32, transport.size());
-  const Buffer result = Buffer::zeros(gpu, DType::float32, transport.size());
+  const Buffer data = Buffer::zeros(gpu, DType::float32, transport.ranks());
+  const Buffer result = Buffer::zeros(gpu, DType::float32, transport.ranks());
   // Allocations and first launches can wait for the whole GPU, which would hide a missing wait.
   call_collective(transport, call, data.view(), stream);
   transport.synchronize(stream);

@@ -11,14 +11,14 @@ namespace gradwire::test {
 
 /// A float for each rank. This rank's holds `first + rank`, and the others 0.
 inline std::vector<float> own_tag(const Transport& transport, float first) {
-  std::vector<float> tags(static_cast<std::size_t>(transport.size()));
+  std::vector<float> tags(static_cast<std::size_t>(transport.ranks()));
   tags[static_cast<std::size_t>(transport.rank())] = first + static_cast<float>(transport.rank());
   return tags;
 }
 
 /// What all_gather and all_reduce both make of own_tag.
 inline std::vector<float> all_tags(const Transport& transport, float first) {
-  std::vector<float> tags(static_cast<std::size_t>(transport.size()));
+  std::vector<float> tags(static_cast<std::size_t>(transport.ranks()));
   std::iota(tags.begin(), tags.end(), first);
   return tags;
 }

@@ -50,7 +50,7 @@ std::vector<float> terms_of(int rank, std::int64_t count) {
 std::size_t first_wrong_sum(const Transport& transport, const std::vector<float>& sums) {
   std::vector<float> expected(sums.size());
   std::vector<float> magnitude(sums.size());
-  for (int rank = 0; rank < transport.size(); ++rank) {
+  for (int rank = 0; rank < transport.ranks(); ++rank) {
     const std::vector<float> terms = terms_of(rank, std::ssize(sums));
     for (std::size_t i = 0; i < sums.size(); ++i) {
       expected[i] += terms[i];
@@ -58,7 +58,7 @@ std::size_t first_wrong_sum(const Transport& transport, const std::vector<float>
     }
   }
   const float slack = transport.name() == "nccl"
-                          ? static_cast<float>(transport.size()) * std::numeric_limits<float>::epsilon()
+                          ? static_cast<float>(transport.ranks()) * std::numeric_limits<float>::epsilon()
                           : 0;
   std::size_t i = 0;
   while (i < sums.size() && std::abs(sums[i] - expected[i]) <= slack * magnitude[i]) ++i;
@@ -73,7 +73,7 @@ std::size_t hash_of(const std::vector<float>& values) {
 TEST_P(Transports, DescribeThemselves) {
   on_ranks([](Peer transport, Stream /*stream*/) {
     EXPECT_EQ(transport->name(), GetParam().transport);
-    EXPECT_EQ(transport->size(), ranks());
+    EXPECT_EQ(transport->ranks(), ranks());
     EXPECT_EQ(transport->device(), device());
     EXPECT_EQ(transport->progress(), transport->name() == "nccl" ? Progress::queued : Progress::any_thread);
     std::array<char, 256> host{};

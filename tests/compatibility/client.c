@@ -115,11 +115,11 @@ static void round_to_quarters(void) {
   REQUIRE(strstr(gradwire_last_error(), "bits") != NULL);
 
   options.bits = 32;
-  options.step = 0.25;
+  options.step_size = 0.25;
   options.rounding = GRADWIRE_ROUNDING_TOWARD_ZERO;
   int64_t bytes = 0;
   CALL(gradwire_codec_create(cpu, &tensor, 1, &options, &codec));
-  CALL(gradwire_codec_message_bytes(codec, &bytes));
+  CALL(gradwire_codec_get_message_bytes(codec, &bytes));
   void* message = malloc((size_t)bytes);
   for (int i = 0; i < elements; ++i) values[i] = gradient_of(0, 0, i);
   CALL(gradwire_codec_encode(codec, &view, 1, message, bytes, NULL));

@@ -50,7 +50,7 @@ Outcome run_rank(const std::shared_ptr<Transport>& transport, const std::filesys
   sharer.start(bucket, std::array{view_of(outcome.mean)});
   sharer.wait();
   const SharerStats stats = sharer.stats();
-  require(sharer.route().exchange == Exchange::sharded && transport->size() == ranks, "the route");
+  require(sharer.route().exchange == Exchange::sharded && transport->ranks() == ranks, "the route");
   require(stats.bytes_sent * 4 < stats.dense_bytes && stats.codec.dropped_norm == 0, "the statistics");
   sharer.save(folder);
 
@@ -83,7 +83,7 @@ void share(const std::filesystem::path& folder) {
 
 void use_the_codecs() {
   std::vector<float> values = gradient_of(0);
-  Codec codec(cpu, {{"weights", elements}}, {.bits = 32, .step = 0.25});
+  Codec codec(cpu, {{"weights", elements}}, {.bits = 32, .step_size = 0.25});
   const Buffer message(cpu, DType::uint8, codec.message_bytes());
   codec.encode(std::array<ConstView, 1>{view_of(values)}, message.view(), nullptr);
   codec.decode_checked(message.view(), std::array{view_of(values)}, 1, nullptr);
@@ -94,7 +94,7 @@ void use_the_codecs() {
   std::array<std::int32_t, 7> words{};
   nd4j::Codec(cpu, 3).encode(view_of(residual), std::nullopt, view_of(words), {.threshold = 0.5}, nullptr);
   require(words == std::array{2, 3, 0x3F000000, 0, 1, -2, 0}, "ND4J's codec");
-  require(nd4j::inspect(view_of(words).slice(0, 6)).entries == 2, "ND4J's message");
+  require(nd4j::inspect_message(view_of(words).slice(0, 6)).entries == 2, "ND4J's message");
 
   bool refused = false;
   try {

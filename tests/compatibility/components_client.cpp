@@ -22,7 +22,7 @@ void solve_together(Device device) {
   const auto transport = device.is_cuda() ? nccl_transport(MPI_COMM_WORLD, {.device = device})
                                           : mpi_transport(MPI_COMM_WORLD, {.timeout = Seconds(60)});
   // The ranks' offsets cancel, which leaves 2x + y = 4 and x + 3y = 7.
-  const auto offset = static_cast<float>((2 * transport->rank()) + 1 - transport->size());
+  const auto offset = static_cast<float>((2 * transport->rank()) + 1 - transport->ranks());
   const std::array own{2 + offset, 1.0F, 1.0F, 3 - offset, 4 + offset, 7.0F};
   const Buffer system = Buffer::copy_of(view_of(own), device);
   const OwnedStream stream(device);

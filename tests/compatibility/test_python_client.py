@@ -57,7 +57,7 @@ def on_all_ranks(body, transports=None, **options):
 
 
 def test_a_codec_rounds_to_its_step():
-    codec = gradwire.Codec(tensors=TENSORS, device="cpu", bits=32, step=0.5, rounding="toward-zero")
+    codec = gradwire.Codec(tensors=TENSORS, device="cpu", bits=32, step_size=0.5, rounding="toward-zero")
     assert (list(codec.tensors), codec.device) == (TENSORS, "cpu")
     weight, bias = gradients(0)
     message = codec.encode(gradients=[weight, bias], message=None, stream=None)
@@ -93,7 +93,7 @@ def test_a_codec_keeps_its_budget_and_its_books():
 @pytest.mark.parametrize("exchange", ["auto", "gather", "sharded", "dense"])
 def test_sharers_agree_and_lose_nothing(exchange):
     def train(sharer):
-        assert (sharer.size, sharer.device, list(sharer.tensors)) == (RANKS, "cpu", TENSORS)
+        assert (sharer.ranks, sharer.device, list(sharer.tensors)) == (RANKS, "cpu", TENSORS)
         delivered = step_of(sharer)
         arrays, buckets = gradients(sharer.rank, 1), [sharer.bucket(names=[spec.name]) for spec in TENSORS]
         for bucket, array in zip(buckets, arrays, strict=True):
@@ -104,7 +104,7 @@ def test_sharers_agree_and_lose_nothing(exchange):
         kept = joined(sharer.residual) + joined(sharer.dropped)
         return delivered + np.concatenate(arrays), kept, sharer.route(), sharer.stats(stream=None)
 
-    options = {"bits": 1.0, "guard": True, "rounding": "nearest", "decay": 1.0, "step": None, "node": 0}
+    options = {"bits": 1.0, "guard": True, "rounding": "nearest", "decay": 1.0, "step_size": None, "node": 0}
     ranks = on_all_ranks(train, exchange=exchange, track_dropped=True, **options)
     delivered, kept, (route, *_), (stats, *_) = zip(*ranks, strict=True)
     given = mean_gradient(0) + mean_gradient(1)
@@ -205,7 +205,7 @@ def test_collectives_of_the_callers():
     boxes = [[queue.SimpleQueue() for _ in range(RANKS)] for _ in range(RANKS)]
 
     class OverQueues(gradwire.Collectives):
-        size, device, queued = RANKS, "cpu", False
+        ranks, device, queued = RANKS, "cpu", False
 
         def __init__(self, rank):
             self.rank = rank
@@ -217,7 +217,7 @@ def test_collectives_of_the_callers():
                 span.numpy()[:] = box.get(timeout=DEADLINE)
 
     transports = [gradwire.Transport.over(collectives=OverQueues(r), timeout=DEADLINE) for r in range(RANKS)]
-    assert (transports[1].rank, transports[1].size, transports[1].device) == (1, RANKS, "cpu")
+    assert (transports[1].rank, transports[1].ranks, transports[1].device) == (1, RANKS, "cpu")
     assert_array_equal(on_all_ranks(step_of, transports), on_all_ranks(step_of))
 
 
@@ -259,7 +259,7 @@ SAMPLES = Path(__file__).parent / "samples" / "python"
 GRADIENT = np.sin(np.arange(33 * 32)).reshape(33, 32).astype(np.float32)
 HOOK = {"bits": 2.0, "exchange": "gather"}
 HOOK_STEP = 0.21191170811653137  # What the hook chose for the samples.
-FIXED = {"bits": 32, "exchange": "gather", "step": 0.375}
+FIXED = {"bits": 32, "exchange": "gather", "step_size": 0.375}
 
 
 def owed_after_rounding(step):

@@ -18,7 +18,7 @@ TEST_P(Options, AFixedStepFollowsThePlainFormula) {
                    {.bits = max_fixed_step_bits,
                     .rounding = rounding,
                     .decay = decay,
-                    .step = step,
+                    .step_size = step,
                     .track_dropped = true});
       GradientSource source(Pattern::heavy_tailed, elements, 1);
       Floats residual(elements);
@@ -66,18 +66,18 @@ TEST_P(Options, BadValuesAreRefused) {
   };
   constexpr auto invalid = ErrorCode::invalid_argument;
   for (const double value : {0.0, -1.0, 1e-50, 1e39, double{NAN}, double{INFINITY}}) {
-    EXPECT_THAT(making({.step = value}), fails_with(invalid, "step must be"));
+    EXPECT_THAT(making({.step_size = value}), fails_with(invalid, "step_size must be"));
   }
   for (const double value : {-0.1, 1.1, double{NAN}}) {
     EXPECT_THAT(making({.decay = value}), fails_with(invalid, "decay must be"));
   }
-  EXPECT_THAT(making({.bits = 33, .step = 1}), fails_with(invalid, "0.02 to 32"));
+  EXPECT_THAT(making({.bits = 33, .step_size = 1}), fails_with(invalid, "0.02 to 32"));
 }
 
 TEST_P(Options, InspectionDescribesTheMessage) {
   const std::vector<TensorSpec> tensors{{"weight", elements}};
   const Floats gradient = GradientSource(Pattern::heavy_tailed, elements, 3).next(elements);
-  CodecRig roomy(device(), stream(), tensors, {.bits = max_fixed_step_bits, .step = 2});
+  CodecRig roomy(device(), stream(), tensors, {.bits = max_fixed_step_bits, .step_size = 2});
   const Bytes message = roomy.encode(gradient);
   const Floats decoded = roomy.decode(message);
   std::map<float, double> shares;
@@ -89,10 +89,10 @@ TEST_P(Options, InspectionDescribesTheMessage) {
   EXPECT_EQ(message_bytes(tensors, max_fixed_step_bits), message.size());
   EXPECT_EQ(info.entries, elements - std::ranges::count(decoded, 0.0F));
   EXPECT_EQ(info.largest_level, std::max(-shares.begin()->first, shares.rbegin()->first));
-  EXPECT_EQ(info.smallest_step, 2);
+  EXPECT_EQ(info.smallest_step_size, 2);
   EXPECT_NEAR(info.entropy_bits, entropy, 1e-9);
 
-  CodecRig tight(device(), stream(), tensors, {.bits = info.least_bits, .step = 2});
+  CodecRig tight(device(), stream(), tensors, {.bits = info.least_bits, .step_size = 2});
   EXPECT_TRUE(tight.round_trip(gradient) == decoded);
   EXPECT_EQ(tight.stats().slot_fill, 1);
   EXPECT_NEAR(tight.codec.message_bytes(), info.used_bytes, 16);

@@ -33,8 +33,9 @@ struct Scenario {
       elements += tensors.back().elements;
     }
     const float scale = std::ldexp(1.0F, draw("log2 of the scale", -12, 4));
-    if (draw("step", 0, 2) == 2) options.step = scale * std::exp2(draw("3 log2 of the step", -48, 9) / 3.0);
-    const double most = options.step ? max_fixed_step_bits : max_bits;
+    if (draw("step", 0, 2) == 2)
+      options.step_size = scale * std::exp2(draw("3 log2 of the step", -48, 9) / 3.0);
+    const double most = options.step_size ? max_fixed_step_bits : max_bits;
     options.bits = std::min(most, min_bits * std::pow(most / min_bits, draw("budget", 0, 20) / 20.0));
     options.rounding = draw_flag("toward zero") ? Rounding::toward_zero : Rounding::nearest;
     options.decay = *rc::gen::element(1.0, 1.0, 0.99, 0.5, 0.0).as("decay");
@@ -119,7 +120,7 @@ RC_GTEST_PROP(NativeCodec, GradientsEqualResultsPlusResidualPlusDropped, ()) {
 RC_GTEST_PROP(NativeCodec, AFixedStepSendsTheRoundedValuesAtTheLeastBudget, ()) {
   Scenario scenario;
   const float step = std::ldexp(1.0F, draw("log2 of the step", -20, 4));
-  scenario.options.step = step;
+  scenario.options.step_size = step;
   scenario.options.bits = max_fixed_step_bits;
   Floats expected = scenario.gradients.front();
   const Bytes roomy = scenario.rig().encode(expected);

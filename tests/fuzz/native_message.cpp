@@ -23,7 +23,7 @@ bool decode(const std::vector<TensorSpec>& tensors, double bits, Simd simd, Cons
     results.emplace_back(tensor.elements * size_of(tensor.dtype));
     views.push_back({results.back().data(), tensor.elements, tensor.dtype, Device::cpu()});
   }
-  Codec codec(Device::cpu(), tensors, {.bits = bits, .step = 1, .threads = 1, .simd = simd});
+  Codec codec(Device::cpu(), tensors, {.bits = bits, .step_size = 1, .threads = 1, .simd = simd});
   return accepts([&] { codec.decode(messages, views, 0.5F, nullptr); });
 }
 

@@ -36,7 +36,7 @@ std::optional<Result> decode(ConstView message, std::int64_t elements, DType dty
 
 void try_input(Bytes input) {
   std::optional<nd4j::MessageInfo> info;
-  accepts([&] { info = nd4j::inspect(view_of(input)); });
+  accepts([&] { info = nd4j::inspect_message(view_of(input)); });
 
   std::vector<std::int32_t> words(input.size() / sizeof(std::int32_t));
   if (words.empty()) return;

@@ -61,7 +61,7 @@ def test_bytes_sent_agrees_with_the_interface(namespaces, start, tmp_path, place
         counted = [total - overhead for total, overhead in zip(totals, start_up, strict=True)]
         if name == "dense" and placement.transport == "nccl":
             counted = [statistics.mean(counted)]  # NCCL may choose a tree, which loads the hosts unevenly.
-        reported = row["bytes_sent"] * row["calls"] * ranks_per_host
+        reported = row["bytes_sent"] * row["total_calls"] * ranks_per_host
         print(name, "interface / bytes_sent:", [round(count / reported, 4) for count in counted])
         assert counted == pytest.approx([reported] * len(counted), rel=0.05), name
 

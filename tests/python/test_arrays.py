@@ -13,7 +13,7 @@ VALUES = np.random.default_rng(0).integers(-50, 50, (40, 100)).astype(np.float32
 
 
 def exact_codec(dtype="float32", device="cpu"):
-    return Codec([TensorSpec("w", VALUES.size, dtype)], device, bits=32, step=1)
+    return Codec([TensorSpec("w", VALUES.size, dtype)], device, bits=32, step_size=1)
 
 
 class OnlyDlpack:

@@ -47,7 +47,7 @@ def test_what_three_ranks_put_in_is_delivered_owed_or_dropped(options):
 @pytest.mark.parametrize(("rounding", "to_level"), [("nearest", np.round), ("toward-zero", np.trunc)])
 def test_a_fixed_step_rounds_as_numpy_does(rounding, to_level):
     values = gradients(0)[0]
-    codec = Codec(SPECS[:1], bits=32, step=0.5, rounding=rounding)
+    codec = Codec(SPECS[:1], bits=32, step_size=0.5, rounding=rounding)
     np.testing.assert_array_equal(codec.decode(codec.encode([values]))[0], to_level(values * 2) / 2)
 
 
@@ -80,7 +80,7 @@ def test_memory_that_is_written_may_not_be_used_twice():
     [
         ({"bits": 0}, "bits"),
         ({"bits": 9}, "bits"),
-        ({"step": 0}, "step"),
+        ({"step_size": 0}, "step_size"),
         ({"decay": 2}, "decay"),
         ({"rounding": "up"}, "nearest, toward-zero, not 'up'"),
         ({"threads": 2**32 + 1}, "threads is out of range"),

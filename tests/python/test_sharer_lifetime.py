@@ -121,7 +121,7 @@ import pytest
 from gradwire import *
 
 class Twin(Collectives):
-    rank, size, device, queued = 0, 2, "cpu", False
+    rank, ranks, device, queued = 0, 2, "cpu", False
 
     def all_to_all(self, sent, received, stream):
         received[1].numpy()[:] = sent[1].numpy()

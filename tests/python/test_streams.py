@@ -19,7 +19,7 @@ def log(monkeypatch):
     entries = []
     for name, function in {
         "codec_create": lambda *arguments: setattr(arguments[-1]._obj, "value", 1),
-        "codec_message_bytes": lambda *arguments: None,
+        "codec_get_message_bytes": lambda *arguments: None,
         "codec_destroy": lambda *arguments: None,
         "codec_encode": lambda *arguments: entries.append(("encode on", arguments[-1])),
         "codec_get_stats": lambda *arguments: entries.append(("stats on", arguments[-1])),

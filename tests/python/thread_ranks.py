@@ -21,7 +21,7 @@ class OnlyAllToAll(gradwire.Collectives):
     queued = False
 
     def __init__(self, rank, boxes):
-        self.rank, self.size, self.boxes = rank, len(boxes), boxes
+        self.rank, self.ranks, self.boxes = rank, len(boxes), boxes
 
     def read(self, span):
         return span.numpy().copy()
@@ -41,11 +41,11 @@ class OnlyAllToAll(gradwire.Collectives):
 
 class AllFour(OnlyAllToAll):
     def all_gather(self, data, stream):
-        mine = np.split(self.read(data), self.size)[self.rank]
-        self.write(data, np.concatenate(self.swap([mine] * self.size)))
+        mine = np.split(self.read(data), self.ranks)[self.rank]
+        self.write(data, np.concatenate(self.swap([mine] * self.ranks)))
 
     def all_reduce(self, data, stream):
-        self.write(data, sum(self.swap([self.read(data)] * self.size)))
+        self.write(data, sum(self.swap([self.read(data)] * self.ranks)))
 
     def all_gather_host(self, data):
         self.all_gather(data, 0)

@@ -255,7 +255,7 @@ TEST_P(Buckets, ASharerMayBeMovedOrDestroyedInMidStep) {
 int soak_steps(const Transport& transport, Exchange exchange) {
   if (const char* steps = std::getenv("GRADWIRE_SOAK_STEPS")) return std::stoi(steps);
   if (!has_quick_steps(transport)) return transport.device().is_cuda() ? 6 : 50;
-  return transport.size() == 3 && exchange == Exchange::sharded ? 10'000 : 100;
+  return transport.ranks() == 3 && exchange == Exchange::sharded ? 10'000 : 100;
 }
 
 /// A sanitizer replaces malloc, and glibc's must then be left alone.

@@ -33,7 +33,7 @@ int ranks_in_a_residual(const SharerOptions& options, int ranks) {
 }
 
 void run_cases(Peer transport, Stream stream, const SharerOptions& options, int steps) {
-  const std::vector<Case> cases = all_cases(transport->size());
+  const std::vector<Case> cases = all_cases(transport->ranks());
   std::vector<TensorSpec> tensors;
   std::vector<GradientSource> sources;
   for (const Case& test : cases) {
@@ -46,7 +46,7 @@ void run_cases(Peer transport, Stream stream, const SharerOptions& options, int 
   Ledger ledger(*transport, rig);
   Floats values(rig.size());
   std::vector<double> recent_norms(cases.size());  // The largest of a gradient at the current scale.
-  const double bound = 5.0 * ranks_in_a_residual(options, transport->size());
+  const double bound = 5.0 * ranks_in_a_residual(options, transport->ranks());
   for (int step = 0; step < steps; ++step) {
     const bool look = step % 20 == 19;
     for (std::size_t tensor = 0; tensor < cases.size(); ++tensor) {
@@ -139,7 +139,7 @@ TEST_P(Conservation, HoldsWithAFixedStepAndEachRounding) {
   on_ranks([](Peer transport, Stream stream) {
     for (const Rounding rounding : {Rounding::nearest, Rounding::toward_zero}) {
       for (const SharerOptions& options :
-           each_exchange(*transport, {.bits = max_fixed_step_bits, .rounding = rounding, .step = 4})) {
+           each_exchange(*transport, {.bits = max_fixed_step_bits, .rounding = rounding, .step_size = 4})) {
         if (options.exchange == Exchange::dense) continue;
         run_model(transport, stream, model(ranks()), options, 3, [&](SharerRig& rig, int, const Floats&) {
           const float largest = largest_size(rig.residuals());
@@ -251,7 +251,7 @@ TEST_P(Nd4jConservation, HoldsWhileClippingBoundsTheResidual) {
                     EXPECT_LE(largest_size(rig.residuals()), static_cast<float>(5 * threshold));
                     EXPECT_GT(stats.codec.dropped_norm, 0);
                   }
-                  threshold = stats.nd4j.threshold;
+                  threshold = stats.nd4j_threshold;
                 });
     }
   });

@@ -12,27 +12,27 @@ namespace gradwire::test {
 class CountingTransport final : public ForwardingTransport {
  public:
   explicit CountingTransport(const std::shared_ptr<Transport>& inner)
-      : ForwardingTransport(inner), sent_to(inner->size()), host_name(inner->host()) {}
+      : ForwardingTransport(inner), sent_to(inner->ranks()), host_name(inner->host()) {}
 
   [[nodiscard]] std::string host() const override { return host_name; }
   void all_gather(View data, Stream stream) override {
-    sent += static_cast<double>(data.bytes()) * (size() - 1) / size();
+    sent += static_cast<double>(data.bytes()) * (ranks() - 1) / ranks();
     ForwardingTransport::all_gather(data, stream);
   }
   void all_to_all(std::span<const ConstView> out, std::span<const View> in, Stream stream) override {
-    for (int peer = 0; peer < size(); ++peer) {
+    for (int peer = 0; peer < ranks(); ++peer) {
       sent += static_cast<double>(out[peer].bytes());
       sent_to[peer] += static_cast<double>(out[peer].bytes());
     }
     ForwardingTransport::all_to_all(out, in, stream);
   }
   void all_reduce(View data, Stream stream) override {
-    sent += 2 * static_cast<double>(data.bytes()) * (size() - 1) / size();
+    sent += 2 * static_cast<double>(data.bytes()) * (ranks() - 1) / ranks();
     ForwardingTransport::all_reduce(data, stream);
   }
   void all_gather_host(View data) override {
-    sent += static_cast<double>(data.bytes()) * (size() - 1) / size();
-    if (data.bytes() == size() * sizeof(Announcement)) {
+    sent += static_cast<double>(data.bytes()) * (ranks() - 1) / ranks();
+    if (data.bytes() == ranks() * sizeof(Announcement)) {
       last_used = static_cast<const Announcement*>(data.data)[rank()].words;
     }
     ForwardingTransport::all_gather_host(data);

@@ -42,7 +42,7 @@ class Ledger {
     add_to(missing, rig_.residuals(), -1);
     add_to(missing, rig_.dropped(), -1);
     // Only one rank gets a scattered result, so it weighs more in the mean.
-    const double weight = scattered ? transport_.size() : 1;
+    const double weight = scattered ? transport_.ranks() : 1;
     for (std::size_t index = 0; index < missing.size(); ++index) missing[index] -= weight * got_out_[index];
     // The norms of what went in ride along.
     const std::size_t tensors = rig_.tensors.size();

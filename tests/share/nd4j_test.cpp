@@ -114,7 +114,7 @@ TEST_P(Nd4jSharers, HalfStepsKeepTheBitmap) {
       EXPECT_THAT(values, Each(sent ? -0.5 * ranks() : 0));
       leave_bitmap_mode(rig);
       const SharerStats stats = rig.sharer.stats(stream);
-      EXPECT_EQ(stats.nd4j.bitmap_steps, sent ? 2 : 1);
+      EXPECT_EQ(stats.nd4j_bitmap_steps, sent ? 2 : 1);
       EXPECT_EQ(stats.codec.density, sent ? 0.5 : 0);
     }
   });
@@ -173,7 +173,7 @@ TEST_P(Nd4jSharers, TheThresholdFollowsWhatWasSentUntilListsSuffice) {
       rig.average(values);
       if (counter->last_used > elements / 100) threshold /= 0.8;
       if (counter->last_used < elements / 10'000) threshold *= 0.8;
-      EXPECT_NEAR(rig.sharer.stats(stream).nd4j.threshold, threshold, 1e-5);
+      EXPECT_NEAR(rig.sharer.stats(stream).nd4j_threshold, threshold, 1e-5);
       EXPECT_TRUE(step < 20 || counter->last_used < elements / 50) << counter->last_used;
     }
   });

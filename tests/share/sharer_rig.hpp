@@ -34,7 +34,7 @@ inline std::optional<int> node_of(int rank, int ranks) {
 /// `options` with two_level if node_of has a layout for these ranks, and otherwise with each other exchange.
 inline std::vector<SharerOptions> each_exchange(const Transport& transport, SharerOptions options = {}) {
   options.threads = 1;
-  options.node = node_of(transport.rank(), transport.size());
+  options.node = node_of(transport.rank(), transport.ranks());
   std::vector<SharerOptions> all;
   for (const Exchange exchange : {Exchange::gather, Exchange::sharded, Exchange::two_level, Exchange::dense,
                                   Exchange::reduce_scatter}) {
@@ -246,7 +246,7 @@ template <class T>
 Floats mean_over_ranks(Transport& transport, const std::vector<T>& mine, Stream stream) {
   Floats shares(mine.size());
   std::ranges::transform(mine, shares.begin(),
-                         [&](T value) { return static_cast<float>(value / transport.size()); });
+                         [&](T value) { return static_cast<float>(value / transport.ranks()); });
   const Buffer sums = upload(shares, transport.device());
   transport.all_reduce(sums.view(), stream);
   transport.synchronize(stream);
@@ -258,13 +258,13 @@ template <class T>
 bool same_on_all_ranks(Transport& transport, const std::vector<T>& mine) {
   const std::string_view bytes(reinterpret_cast<const char*>(mine.data()), mine.size() * sizeof(T));
   const std::size_t hash = std::hash<std::string_view>{}(bytes);
-  return std::ranges::count(comm::gather_records(transport, hash), hash) == transport.size();
+  return std::ranges::count(comm::gather_records(transport, hash), hash) == transport.ranks();
 }
 
 /// Collective. It allocates nothing after its first call.
 inline void barrier(Transport& transport) {
   std::array<std::uint8_t, 64> bytes{};
-  transport.all_gather_host(view_of(bytes).slice(0, transport.size()));
+  transport.all_gather_host(view_of(bytes).slice(0, transport.ranks()));
 }
 
 }  // namespace gradwire::test

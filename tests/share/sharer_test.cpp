@@ -171,7 +171,7 @@ TEST_P(Disagreements, AreNamedOnEveryRank) {
     expect(small_model(), {.guard = false}, "guard: on", "off");
     expect(small_model(), {.rounding = Rounding::toward_zero}, "rounding: nearest", "toward-zero");
     expect(small_model(), {.decay = 0.99}, "decay: 1", "0.99");
-    expect(small_model(), {.step = 0.5}, "step size: automatic", "0.5");
+    expect(small_model(), {.step_size = 0.5}, "step size: automatic", "0.5");
     expect(small_model(), {.nd4j = Nd4jOptions{}}, "codec: native", "nd4j");
     const Buffer scale = Buffer::zeros(device(), DType::float32, 1);
     EXPECT_THAT(

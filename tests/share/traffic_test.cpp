@@ -91,7 +91,7 @@ Counted count_step(CountingTransport& counter, SharerRig& rig, const std::vector
   rig.step();
   const SharerStats after = rig.sharer.stats(stream);
   Counted counted;
-  for (int peer = 0; peer < counter.size(); ++peer) {
+  for (int peer = 0; peer < counter.ranks(); ++peer) {
     const bool neighbour = nodes[peer] == nodes[counter.rank()];
     if (neighbour && rig.sharer.route().exchange == Exchange::two_level)
       counted.in_node += counter.sent_to[peer];

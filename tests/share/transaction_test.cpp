@@ -16,7 +16,7 @@ struct Accident {
 /// One in each bucket of three_buckets(). Where steps are quick and ranks few, each happens on every rank,
 /// and so both to the element's owner and to the others.
 std::vector<Accident> accidents(const Transport& transport) {
-  const int ranks = transport.size();
+  const int ranks = transport.ranks();
   std::vector<Accident> all;
   for (int shift = 0; shift < (has_quick_steps(transport) && ranks <= 4 ? ranks : 1); ++shift) {
     all.push_back({shift, 0, (ranks * shard_elements) + 1236, INFINITY});
@@ -215,10 +215,10 @@ TEST_P(Transactions, ALossScaleThatGrowsAndShrinksChangesNoBit) {
     const Buffer schedule = upload(scales, device());
     const Buffer scale = Buffer::zeros(device(), DType::float32, 1);
     for (const SharerOptions& base : {SharerOptions{.decay = 0.875, .track_dropped = true},
-                                      SharerOptions{.step = 3, .track_dropped = true}}) {
+                                      SharerOptions{.step_size = 3, .track_dropped = true}}) {
       for (SharerOptions options : each_exchange(*transport, base)) {
         SCOPED_TRACE(way_of(options));
-        if (options.step && !has_quick_steps(*transport)) continue;
+        if (options.step_size && !has_quick_steps(*transport)) continue;
         SharerRig plain(transport, stream, model(ranks()), options);
         options.loss_scale = scale.view();
         SharerRig scaled(transport, stream, model(ranks()), options);

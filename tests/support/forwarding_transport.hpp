@@ -14,7 +14,7 @@ class ForwardingTransport : public Transport {
 
   [[nodiscard]] std::string_view name() const override { return inner_->name(); }
   [[nodiscard]] int rank() const override { return inner_->rank(); }
-  [[nodiscard]] int size() const override { return inner_->size(); }
+  [[nodiscard]] int ranks() const override { return inner_->ranks(); }
   [[nodiscard]] Device device() const override { return inner_->device(); }
   [[nodiscard]] std::string host() const override { return inner_->host(); }
   [[nodiscard]] Progress progress() const override { return inner_->progress(); }

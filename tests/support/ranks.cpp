@@ -35,7 +35,7 @@ Launcher& launcher() {
 }
 
 void run_rank(const std::shared_ptr<Transport>& transport, const RankBody& body) {
-  SCOPED_TRACE(concat("rank ", transport->rank(), " of ", transport->size()));
+  SCOPED_TRACE(concat("rank ", transport->rank(), " of ", transport->ranks()));
   try {
     const OwnedStream stream(transport->device());
     body(transport, stream.get());

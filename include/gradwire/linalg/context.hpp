@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "gradwire/matrix.hpp"
+#include "gradwire/linalg/matrix.hpp"
 
 #pragma GCC visibility push(default)
 

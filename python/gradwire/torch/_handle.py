@@ -109,7 +109,7 @@ def attach(
         track_dropped=track_dropped,
     )
     if sharer.rank == 0 and exchange != "dense":
-        for notice in _notices(sharer.route(), compressed, sharer.size):
+        for notice in _notices(sharer.route(), compressed, sharer.ranks):
             warnings.warn(f"gradwire: {notice}", stacklevel=2)
     hook = Hook(ddp, parameters, sharer, loss_scale)
     ddp.register_comm_hook(hook, Hook.gradwire)

@@ -70,7 +70,7 @@ def _borrow(span: Span, device: torch.device | str) -> torch.Tensor:
 class _OnGroup:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank: int = group.rank()
-        self.size: int = group.size()
+        self.ranks: int = group.size()
         self.device = str(device)
         self._device = device
         # These own nothing, so one stays right when its address is freed and used again.
@@ -123,7 +123,7 @@ class _Nccl(_OnGroup):
         host.copy_(whole)
 
     def _gather_in_place(self, whole: torch.Tensor) -> None:
-        part = whole.numel() // self.size
+        part = whole.numel() // self.ranks
         if part > 0:
             self._all_gather(whole, whole.narrow(0, self.rank * part, part), group=self._group)
 
@@ -141,7 +141,7 @@ class _Gloo(_OnGroup):
         dist.broadcast(token, dist.get_global_rank(group, 0), group=group)
         store = dist.distributed_c10d._get_process_group_store(group)
         self._clone = dist.ProcessGroupGloo(
-            dist.PrefixStore(f"gradwire-{int(token):x}/", store), self.rank, self.size, timeout
+            dist.PrefixStore(f"gradwire-{int(token):x}/", store), self.rank, self.ranks, timeout
         )
         _clones.setdefault(group, []).append(self._clone)
 
@@ -161,11 +161,11 @@ class _Gloo(_OnGroup):
         self._gather_in_place(_borrow(data, "cpu"))
 
     def _gather_in_place(self, whole: torch.Tensor) -> None:
-        parts = whole.tensor_split(self.size)
-        self._swap([parts[self.rank]] * self.size, parts)
+        parts = whole.tensor_split(self.ranks)
+        self._swap([parts[self.rank]] * self.ranks, parts)
 
     def _swap(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        peers = [(self.rank + distance) % self.ranks for distance in range(1, self.ranks)]
         works = [self._clone.recv([outputs[peer]], peer, 0) for peer in peers if outputs[peer].numel()]
         works += [self._clone.send([inputs[peer]], peer, 0) for peer in peers if inputs[peer].numel()]
         for work in works:

@@ -76,7 +76,7 @@ class AllReduce : public Contender {
 class NcclAllReduce final : public AllReduce {
  public:
   NcclAllReduce(Transport& transport, DType dtype)
-      : AllReduce(transport.size(), dtype), transport_(transport) {}
+      : AllReduce(transport.ranks(), dtype), transport_(transport) {}
 
   [[nodiscard]] std::string name() const override {
     return promise().dtype == DType::float32 ? "ncclAllReduce" : "ncclAllReduce-bf16";
@@ -96,7 +96,7 @@ class NcclAllReduce final : public AllReduce {
 class MpiAllReduce final : public AllReduce {
  public:
   MpiAllReduce(const Transport& transport, std::int64_t elements)
-      : AllReduce(transport.size(), DType::float32) {
+      : AllReduce(transport.ranks(), DType::float32) {
     if (transport.device().is_cuda() && !mpi_info().cuda_aware) {
       staging_ = Buffer::pinned(transport.device(), DType::float32, elements);
     }

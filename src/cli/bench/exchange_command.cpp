@@ -44,7 +44,7 @@ class BenchExchange final : public Command {
     const Connection connection = connect(job, placement_);
     Transport& transport = *connection.transport;
     const Device device = transport.device();
-    if (job.size() == 1) job.note("one rank sends nothing; start several with mpirun");
+    if (job.ranks() == 1) job.note("one rank sends nothing; start several with mpirun");
 
     const auto machine = device.is_cuda() ? make_cuda_machine(device) : make_cpu_machine(connection.threads);
     const std::vector<std::int64_t> lengths = sizes(device);
@@ -101,7 +101,7 @@ class BenchExchange final : public Command {
   void check_size(Job& job, const Connection& connection, const Machine& machine,
                   std::int64_t elements) const {
     const bool gathers = exchange_ == "all" || exchange_ == name_of(Exchange::gather);
-    const double each = 12 + (bits_ / 4 * (gathers ? job.size() : 4));
+    const double each = 12 + (bits_ / 4 * (gathers ? job.ranks() : 4));
     const bool alone = machine.device().is_cuda() && !connection.shared_gpu;
     const double sharers = alone ? 1 : static_cast<double>(job.host_ranks().size());
     require_memory(fmt::format("{} elements need", elements), each * sharers * static_cast<double>(elements),

@@ -41,8 +41,8 @@ Json json_of(const ExchangeRow& row, const Rates& rates) {
             {"dtype", name_of(row.promise.dtype)},
             {"bits", row.promise.bits},
             {"in_node_bytes", row.in_node_bytes},
-            {"calls", row.calls},
-            {"timed_calls", row.timed_calls},
+            {"total_calls", row.calls},
+            {"calls", row.timed_calls},
             {"min_ms", row.min_ms},
             {"max_ms", row.max_ms},
             {"encode_ms", of_sharer(row.encode_ms)},
@@ -82,7 +82,7 @@ void report_rows(const Connection& connection, const Machine& machine, const std
   std::vector<Row> table;
   std::int64_t total_bytes = 0;
   for (const ExchangeRow& row : rows) {
-    const Rates rates = rates_of(row, rows, connection.transport->size());
+    const Rates rates = rates_of(row, rows, connection.transport->ranks());
     json["rows"].push_back(json_of(row, rates));
     table.push_back(cells_of(row, rates));
     total_bytes += row.calls * row.bytes_sent;

@@ -71,9 +71,9 @@ class Trial {
 
     row_.bytes_sent = calls.back().bytes_sent;
     row_.in_node_bytes = calls.back().in_node_bytes;
-    row_.encode_ms = median(calls, &Call::encode_ms) / job_.size();
-    row_.transfer_ms = median(calls, &Call::transfer_ms) / job_.size();
-    row_.decode_ms = median(calls, &Call::decode_ms) / job_.size();
+    row_.encode_ms = median(calls, &Call::encode_ms) / job_.ranks();
+    row_.transfer_ms = median(calls, &Call::transfer_ms) / job_.ranks();
+    row_.decode_ms = median(calls, &Call::decode_ms) / job_.ranks();
     row_.ms = median(calls, &Call::ms);
     row_.min_ms = calls.front().ms;
     row_.max_ms = calls.back().ms;
@@ -84,7 +84,7 @@ class Trial {
   /// Each rank has a new gradient for each call.
   Call call(bool checked) {
     const View gradient = gradient_.view();
-    gradients_.write((row_.calls++ * job_.size()) + job_.rank(), gradient);
+    gradients_.write((row_.calls++ * job_.ranks()) + job_.rank(), gradient);
     synchronize(machine_.device(), machine_.stream());
     Ledger ledger;
     if (checked) ledger = {.gradient = machine_.digest(gradient, 0), .owed_before = owed()};

@@ -27,7 +27,7 @@ void LocalBench::declare(Flags& flags) {
 }
 
 void LocalBench::run(Job& job, Report& report) {
-  if (job.size() > 1) job.note(help().name + " measures rank 0 alone");
+  if (job.ranks() > 1) job.note(help().name + " measures rank 0 alone");
   if (job.rank() != 0) return;
   const std::unique_ptr<Machine> machine = choose_machine(device_, job);
   report.json()["device"] = machine->device().is_cuda() ? "cuda" : "cpu";

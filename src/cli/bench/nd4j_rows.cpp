@@ -13,7 +13,7 @@ using nd4j::Format;
 constexpr std::int64_t elements_per_hit = 100;
 
 bool inspect_words(ConstView message, std::int64_t elements, Contents& contents) {
-  const nd4j::MessageInfo info = nd4j::inspect(message, elements);
+  const nd4j::MessageInfo info = nd4j::inspect_message(message, elements);
   const auto all = static_cast<double>(elements);
   const auto sent = static_cast<double>(info.entries);
   const auto halves = static_cast<double>(info.half_steps);

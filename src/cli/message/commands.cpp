@@ -36,8 +36,8 @@ double shortest(double value) { return Json::parse(fmt::format("{}", static_cast
 void add_details(const MessageInfo& info, const Message& message, Json& json) {
   json["bits"] = message.bits();
   json["slot_fill"] = info.slot_fill;
-  json["smallest_step"] = shortest(info.smallest_step);
-  json["largest_step"] = shortest(info.largest_step);
+  json["smallest_step_size"] = shortest(info.smallest_step_size);
+  json["largest_step_size"] = shortest(info.largest_step_size);
   json["largest_level"] = info.largest_level;
   json["entropy_bits"] = info.entropy_bits;
 }

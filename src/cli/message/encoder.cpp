@@ -93,9 +93,9 @@ Encoded encode_to_budget(ArrayReader& input, double bits, int threads) {
 
 Encoded encode_to_threshold(ArrayReader& input, double threshold, int threads) {
   const Buffer values = read_for_native(input);
-  CodecOptions options{.bits = max_fixed_step_bits, .step = 2 * threshold, .threads = threads};
+  CodecOptions options{.bits = max_fixed_step_bits, .step_size = 2 * threshold, .threads = threads};
   const auto roomy = std::get<MessageInfo>(encode_native(values, input.shape(), options).message.info());
-  if (roomy.largest_step == 0) round_short_array(values, options);
+  if (roomy.largest_step_size == 0) round_short_array(values, options);
   options.bits = roomy.least_bits;
   return encode_native(values, input.shape(), options);
 }

@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "cli/message/message.hpp"
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 
 namespace gradwire::cli {
 

@@ -35,7 +35,7 @@ Message Message::of_native(Buffer bytes, Shape shape, double bits) {
 }
 
 Message Message::of_nd4j(Buffer words) {
-  const nd4j::MessageInfo info = nd4j::inspect(words.view());
+  const nd4j::MessageInfo info = nd4j::inspect_message(words.view());
   return {std::move(words), {info.elements}, 0, info};
 }
 
@@ -57,7 +57,7 @@ Message::Values Message::decode(int threads) const {
   const View target = view_of(values.get(), elements(), Device::cpu());
   if (is_native()) {
     // A decoder reads its steps from the message. Naming one here only allows budgets above max_bits.
-    Codec codec(Device::cpu(), tensors_for(shape_), {.bits = bits_, .step = 1, .threads = threads});
+    Codec codec(Device::cpu(), tensors_for(shape_), {.bits = bits_, .step_size = 1, .threads = threads});
     codec.decode(body_.view(), std::array{target}, 1, nullptr);
   } else {
     nd4j::Codec codec(Device::cpu(), elements(), {.threads = threads});

@@ -102,13 +102,13 @@ class Plan final : public Tool {
                     {"in_node_bytes", row.route.in_node_bytes},
                     {"local_ms", row.local_ms},
                     {"network_ms", row.network_ms},
-                    {"exchange_ms", row.exchange_ms()},
+                    {"ms", row.ms()},
                     {"step_ms", row.step_ms},
                     {"speedup", speedup}});
       json["rows"].push_back(std::move(entry));
       Row& cells = table.emplace_back(
           Row{summary_of(row.route), fmt::format("{}", row.bits), format_bytes(row.route.bytes_sent)});
-      for (const double figure : {row.local_ms, row.network_ms, row.exchange_ms(), row.step_ms, speedup}) {
+      for (const double figure : {row.local_ms, row.network_ms, row.ms(), row.step_ms, speedup}) {
         cells.push_back(fmt::format("{:.2f}", figure));
       }
     }

@@ -114,7 +114,7 @@ Prediction Model::predict(Exchange exchange, double bits) const {
   const double network = transfer + (buckets * latency);
   const double hidden = std::min(network, setup_.overlap * setup_.step_ms) * (buckets - 1) / buckets;
   const double in_buckets = local_ms(taken, bits, buckets) + network - hidden;
-  prediction.step_ms = setup_.step_ms + std::min(in_buckets, prediction.exchange_ms());
+  prediction.step_ms = setup_.step_ms + std::min(in_buckets, prediction.ms());
   return prediction;
 }
 

@@ -31,7 +31,7 @@ struct Prediction {
   double step_ms = 0;     ///< With what overlap leaves of both.
 
   /// In one bucket, with nothing to hide behind: what `bench exchange` measures.
-  [[nodiscard]] double exchange_ms() const { return local_ms + network_ms; }
+  [[nodiscard]] double ms() const { return local_ms + network_ms; }
 };
 
 /// docs/program.md states the model.

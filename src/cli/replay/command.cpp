@@ -61,7 +61,7 @@ class Replayer {
     input.read(index * host_.size(), host_.view(), nullptr);
     input.read(index * host_.size(), view_of(true_mean_), nullptr);
     job_.sum(true_mean_);
-    for (double& value : true_mean_) value /= job_.size();
+    for (double& value : true_mean_) value /= job_.ranks();
 
     if (device_.is_cuda()) copy(host_.view(), gradient_.view(), stream_.get());
     exchange();
@@ -189,7 +189,7 @@ class Replay final : public Command {
     job.require_same("--save", save_.empty() ? "" : "a directory");
 
     const Connection connection = connect(job, placement_);
-    if (job.size() > 1 && !input_.varies())
+    if (job.ranks() > 1 && !input_.varies())
       job.note("the input has no {rank} in it, so all ranks read one file");
     Buffer gradient(connection.transport->device(), DType::float32, elements);
     require_host_memory(elements, host_bytes_an_element * static_cast<double>(job.host_ranks().size()));

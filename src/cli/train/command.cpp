@@ -124,8 +124,8 @@ class TrainCommand final : public Command {
     if (const auto& nd4j = settings_.sharing.nd4j) {
       json["bits"] = nullptr;
       json["policy"] = name_of(nd4j->policy);
-      json["threshold"] = stats.nd4j.threshold;
-      json["bitmap_steps"] = stats.nd4j.bitmap_steps;
+      json["nd4j_threshold"] = stats.nd4j_threshold;
+      json["nd4j_bitmap_steps"] = stats.nd4j_bitmap_steps;
     }
     json["optimizer"] = optimizer_;
     connection.describe(json);

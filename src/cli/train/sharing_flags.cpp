@@ -38,7 +38,7 @@ void SharingFlags::declare(Flags& flags) {
                fmt::format("For nd4j: how the threshold moves [default: {}]", name_of(default_policy)));
   flags.number("--threshold", threshold_, Nd4jOptions::min_threshold, Nd4jOptions::max_threshold,
                fmt::format("For nd4j: the first threshold [default: {}]", default_threshold));
-  flags.number("--sparsity", sparsity_, 1e-6, 0.06,
+  flags.number("--target-sparsity", sparsity_, 1e-6, 0.06,
                fmt::format("For nd4j: the target share of elements sent [default: {}]", default_sparsity));
 }
 
@@ -52,7 +52,7 @@ SharerOptions SharingFlags::options() const {
   }
   refuse_if(!policy_.empty(), "--policy", "--codec native");
   refuse_if(threshold_.has_value(), "--threshold", "--codec native");
-  refuse_if(sparsity_.has_value(), "--sparsity", "--codec native");
+  refuse_if(sparsity_.has_value(), "--target-sparsity", "--codec native");
   SharerOptions options = native_;
   if (options.bits == bits_not_given) options.bits = SharerOptions{}.bits;
   return options;
@@ -65,7 +65,7 @@ Nd4jOptions SharingFlags::nd4j_options() const {
   for (const ThresholdPolicy policy : policies) {
     if (name_of(policy) == policy_) options.policy = policy;
   }
-  refuse_if(sparsity_ && options.policy != ThresholdPolicy::target_sparsity, "--sparsity",
+  refuse_if(sparsity_ && options.policy != ThresholdPolicy::target_sparsity, "--target-sparsity",
             "--policy " + policy_);
   return options;
 }

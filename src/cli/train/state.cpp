@@ -29,7 +29,7 @@ void visit_fields(File& file, AnyState& state) {
   file.lists(state.order, state.weights, state.moments);
   auto& totals = state.totals;
   file.values(totals.steps, totals.bytes_sent, totals.in_node_bytes, totals.dense_bytes,
-              totals.codec.deferred_tiles, totals.codec.guard_clips, totals.nd4j.bitmap_steps);
+              totals.codec.deferred_tiles, totals.codec.guard_clips, totals.nd4j_bitmap_steps);
   file.values(state.seconds, totals.encode_seconds, totals.exchange_seconds, totals.decode_seconds,
               totals.codec.density, totals.codec.dropped_norm);
 }
@@ -122,7 +122,7 @@ SharerStats continued(const SharerStats& earlier, SharerStats now) {
   now.codec.dropped_norm = std::hypot(earlier.codec.dropped_norm, now.codec.dropped_norm);
   now.codec.deferred_tiles += earlier.codec.deferred_tiles;
   now.codec.guard_clips += earlier.codec.guard_clips;
-  now.nd4j.bitmap_steps += earlier.nd4j.bitmap_steps;
+  now.nd4j_bitmap_steps += earlier.nd4j_bitmap_steps;
   now.steps += earlier.steps;
   now.bytes_sent += earlier.bytes_sent;
   now.in_node_bytes += earlier.in_node_bytes;

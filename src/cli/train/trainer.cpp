@@ -26,14 +26,14 @@ struct Range {
 
 /// This rank's part of `total` items. Parts differ by at most one.
 Range share_of(std::int64_t total, const Transport& transport) {
-  const std::int64_t first = total * transport.rank() / transport.size();
-  return {first, (total * (transport.rank() + 1) / transport.size()) - first};
+  const std::int64_t first = total * transport.rank() / transport.ranks();
+  return {first, (total * (transport.rank() + 1) / transport.ranks()) - first};
 }
 
 std::int64_t checked_steps_per_epoch(const Transport& transport, const Examples& training) {
-  if (transport.size() > global_batch) {
+  if (transport.ranks() > global_batch) {
     throw Error(ErrorCode::invalid_argument,
-                fmt::format("a batch of {} cannot be split over {} ranks", global_batch, transport.size()));
+                fmt::format("a batch of {} cannot be split over {} ranks", global_batch, transport.ranks()));
   }
   if (training.size() < global_batch) {
     throw Error(ErrorCode::invalid_argument,
@@ -50,7 +50,7 @@ std::size_t workspace_bytes() {
 
 /// Every rank's float32 values, in rank order. No work that writes `mine` may be pending.
 std::vector<float> gather_to_host(Transport& transport, ConstView mine, Stream stream) {
-  std::vector<float> all(mine.size * transport.size());
+  std::vector<float> all(mine.size * transport.ranks());
   copy(mine, view_of(all).slice(mine.size * transport.rank(), mine.size), stream);
   transport.synchronize(stream);
   transport.all_gather_host(view_of(all));
@@ -136,7 +136,7 @@ bool Trainer::replicas_equal() {
   for (std::int64_t first = 0; first < parameters(); first += piece) {
     const View mine = model_.parameters().slice(first, std::min(piece, parameters() - first));
     const std::vector<float> all = gather_to_host(*transport_, mine, stream_.get());
-    for (int rank = 1; rank < transport_->size(); ++rank) {
+    for (int rank = 1; rank < transport_->ranks(); ++rank) {
       equal = equal && std::memcmp(all.data(), all.data() + (rank * mine.size), mine.bytes()) == 0;
     }
   }
@@ -174,7 +174,7 @@ Mlp::Activations Trainer::forward_and_loss(Workspace::Scope& scope, const Batch&
       model_.forward(context_, scope, linalg::matrix_of(inputs, batch.rows, image_pixels));
 
   // Every example then weighs the same in the mean over ranks, even where their shares are unequal.
-  const float scale = static_cast<float>(transport_->size()) / global_batch;
+  const float scale = static_cast<float>(transport_->ranks()) / global_batch;
   run_kernel(SoftmaxLoss{batch, scale, activations.back().storage.as<float>(), tally_.view().as<float>()},
              batch.rows, device_, stream_.get());
   return activations;

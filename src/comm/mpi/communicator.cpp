@@ -74,7 +74,7 @@ MpiCommunicator::MpiCommunicator(MPI_Comm original, Seconds timeout)
   check_mpi(MPI_Comm_test_inter(original, &is_inter), "MPI_Comm_test_inter");
   if (is_inter != 0) fail(ErrorCode::invalid_argument, "a transport cannot use an intercommunicator");
   check_mpi(MPI_Comm_rank(original, &rank_), "MPI_Comm_rank");
-  check_mpi(MPI_Comm_size(original, &size_), "MPI_Comm_size");
+  check_mpi(MPI_Comm_size(original, &ranks_), "MPI_Comm_size");
   try {
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Comm_idup(original, comm_.get(), &request), "MPI_Comm_idup");
@@ -84,7 +84,7 @@ MpiCommunicator::MpiCommunicator(MPI_Comm original, Seconds timeout)
       return done != 0;
     });
     if (!copied) {
-      fail(ErrorCode::timeout, "rank ", rank_, " of ", size_, " waited ", timeout.count(),
+      fail(ErrorCode::timeout, "rank ", rank_, " of ", ranks_, " waited ", timeout.count(),
            " s for its peers in MPI_Comm_idup");
     }
   } catch (const Error&) {

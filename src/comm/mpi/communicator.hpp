@@ -34,7 +34,7 @@ class MpiCommunicator {
   ~MpiCommunicator();
 
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] MPI_Comm get() const { return *comm_; }
 
   /// Never frees the copy, so that no later communicator gets its stray messages.
@@ -42,7 +42,7 @@ class MpiCommunicator {
 
  private:
   int rank_ = 0;
-  int size_ = 0;
+  int ranks_ = 0;
   std::shared_ptr<MPI_Comm> comm_;  ///< On the heap, because a copy that timed out may be written later.
   bool abandoned_ = false;
 };

@@ -35,10 +35,10 @@ Courier::Courier(const MpiCommunicator& comm, Device device, std::int64_t piece_
     : comm_(comm),
       device_(device),
       piece_bytes_(piece_bytes),
-      lanes_per_message_(lanes_per_message(comm.size())),
+      lanes_per_message_(lanes_per_message(comm.ranks())),
       timeout_(timeout),
       needs_pinned_(device.is_cuda() && !mpi_info().cuda_aware),
-      requests_(2 * static_cast<std::size_t>(comm.size() - 1) * lanes_per_message_, MPI_REQUEST_NULL),
+      requests_(2 * static_cast<std::size_t>(comm.ranks() - 1) * lanes_per_message_, MPI_REQUEST_NULL),
       completed_(requests_.size()),
       statuses_(requests_.size()) {
   lanes_.reserve(requests_.size());
@@ -74,7 +74,7 @@ void Courier::exchange(const char* call, std::span<const ConstView> sent, std::s
 }
 
 void Courier::open_lanes(std::span<const ConstView> sent, std::span<const View> received) {
-  const int ranks = comm_.size();
+  const int ranks = comm_.ranks();
   lanes_.clear();
   for (int tag = 0; tag < lanes_per_message_; ++tag) {
     const std::int64_t first = tag * piece_bytes_;
@@ -183,7 +183,7 @@ void Courier::time_out(const char* call) const {
     if (lane.state == Lane::State::on_wire) silent.push_back(lane.peer);
   }
   const std::string awaited = gpu_is_copying_ ? "work on " + name_of(device_) : list_ranks(silent);
-  fail(ErrorCode::timeout, "rank ", comm_.rank(), " of ", comm_.size(), " waited ", timeout_.count(),
+  fail(ErrorCode::timeout, "rank ", comm_.rank(), " of ", comm_.ranks(), " waited ", timeout_.count(),
        " s for ", awaited, " in ", call);
 }
 

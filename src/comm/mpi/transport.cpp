@@ -22,13 +22,13 @@ constexpr std::int64_t pieces_per_round = 64;
 class MpiTransport final : public CheckedTransport {
  public:
   MpiTransport(std::unique_ptr<MpiCommunicator> comm, TransportOptions options, std::int64_t piece_bytes)
-      : CheckedTransport(comm->rank(), comm->size(), options, mpi_host()),
+      : CheckedTransport(comm->rank(), comm->ranks(), options, mpi_host()),
         comm_(std::move(comm)),
         progress_(any_thread_may_call_mpi() ? Progress::any_thread : Progress::one_thread),
-        longest_term_(divide_up(pieces_per_round, size()) * piece_bytes / std::int64_t{sizeof(float)}),
+        longest_term_(divide_up(pieces_per_round, ranks()) * piece_bytes / std::int64_t{sizeof(float)}),
         courier_(*comm_, options.device, piece_bytes, options.timeout),
         host_courier_(*comm_, Device::cpu(), piece_bytes, options.timeout),
-        sent_(static_cast<std::size_t>(size())),
+        sent_(static_cast<std::size_t>(ranks())),
         received_(sent_.size()) {}
 
   [[nodiscard]] std::string_view name() const override { return "mpi"; }
@@ -46,7 +46,7 @@ class MpiTransport final : public CheckedTransport {
   }
 
   std::int64_t reserve_terms(std::int64_t summed) {
-    const std::int64_t floats = size() * std::min(divide_up(summed, size()), longest_term_);
+    const std::int64_t floats = ranks() * std::min(divide_up(summed, ranks()), longest_term_);
     if (floats > terms_.size()) terms_ = Buffer(device(), DType::float32, floats);
     return floats;
   }
@@ -60,7 +60,7 @@ class MpiTransport final : public CheckedTransport {
   void do_all_gather_host(View data) override { gather(host_courier_, "all_gather_host", data, nullptr); }
 
   void gather(Courier& courier, const char* call, View data, Stream stream) {
-    for (int peer = 0; peer < size(); ++peer) {
+    for (int peer = 0; peer < ranks(); ++peer) {
       sent_[peer] = part_of(data, rank()).as_bytes();
       received_[peer] = part_of(data, peer).as_bytes();
     }
@@ -81,14 +81,14 @@ class MpiTransport final : public CheckedTransport {
   void sum_own_part(View data, Stream stream) {
     const View sum = part_of(data, rank());
     const auto term_of = [&](int peer) { return terms_.view().slice(peer * sum.size, sum.size); };
-    for (int peer = 0; peer < size(); ++peer) {
+    for (int peer = 0; peer < ranks(); ++peer) {
       sent_[peer] = part_of(data, peer).as_bytes();
       received_[peer] = term_of(peer).as_bytes();
     }
     courier_.exchange("all_reduce", sent_, received_, stream);
     for (int peer = 1; peer < rank(); ++peer) add(term_of(peer), term_of(0), stream);
     if (rank() > 0) add(term_of(0), sum, stream);
-    for (int peer = rank() + 1; peer < size(); ++peer) add(term_of(peer), sum, stream);
+    for (int peer = rank() + 1; peer < ranks(); ++peer) add(term_of(peer), sum, stream);
   }
 
   void give_up(const Error& /*cause*/) override {

@@ -86,14 +86,14 @@ bool NcclCommunicator::wait_until(Done done) const {
   return true;
 }
 
-NcclCommunicator::NcclCommunicator(const NcclId& id, int rank, int size, TransportOptions options)
-    : rank_(rank), size_(size), options_(options), counter_(options.device) {
+NcclCommunicator::NcclCommunicator(const NcclId& id, int rank, int ranks, TransportOptions options)
+    : rank_(rank), ranks_(ranks), options_(options), counter_(options.device) {
   const gpu::DeviceScope scope(options.device);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   try {
     const char* const call = "ncclCommInitRankConfig";
-    check(ncclCommInitRankConfig(&comm_, size, std::bit_cast<ncclUniqueId>(id), rank, &config), call);
+    check(ncclCommInitRankConfig(&comm_, ranks, std::bit_cast<ncclUniqueId>(id), rank, &config), call);
     complete(call);
     watchdog_.emplace(
         options.timeout, [this] { return counter_.read(); }, [this](bool overdue) { inspect(overdue); });
@@ -155,7 +155,7 @@ void NcclCommunicator::inspect(bool overdue) noexcept {
 }
 
 void NcclCommunicator::all_gather(View data, Stream stream) {
-  const std::int64_t part = data.size / size_;
+  const std::int64_t part = data.size / ranks_;
   const View mine = data.slice(rank_ * part, part);
   launch("ncclAllGather", part > 0, stream,
          [&] { return ncclAllGather(mine.data, data.data, mine.bytes(), ncclUint8, comm_, stream); });
@@ -199,7 +199,7 @@ void NcclCommunicator::complete(const char* call) {
 }
 
 void NcclCommunicator::time_out(const std::string& what) const {
-  fail(ErrorCode::timeout, "rank ", rank_, " of ", size_, " waited ", options_.timeout.count(), " s for ",
+  fail(ErrorCode::timeout, "rank ", rank_, " of ", ranks_, " waited ", options_.timeout.count(), " s for ",
        what);
 }
 

@@ -20,7 +20,7 @@ namespace gradwire::comm {
 class NcclCommunicator {
  public:
   /// Collective.
-  NcclCommunicator(const NcclId& id, int rank, int size, TransportOptions options);
+  NcclCommunicator(const NcclId& id, int rank, int ranks, TransportOptions options);
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
   ~NcclCommunicator() { close(); }
@@ -63,7 +63,7 @@ class NcclCommunicator {
   [[noreturn]] void time_out(const std::string& what) const;
 
   int rank_;
-  int size_;
+  int ranks_;
   TransportOptions options_;
   CollectiveCounter counter_;
   /// Guards the members down to the watchdog. Even ncclCommGetAsyncError changes the communicator.

@@ -16,7 +16,7 @@ void require_nccl(Device device);
 [[nodiscard]] GpuUuid uuid_of(Device device);
 
 /// nccl_transport, for a rank whose machine is called `host`.
-[[nodiscard]] std::shared_ptr<Transport> connect_nccl(const NcclId& id, int rank, int size,
+[[nodiscard]] std::shared_ptr<Transport> connect_nccl(const NcclId& id, int rank, int ranks,
                                                       TransportOptions options, const std::string& host);
 
 }  // namespace gradwire::comm

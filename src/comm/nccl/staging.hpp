@@ -26,7 +26,7 @@ template <class Exchange>
 void gather_in_pieces(const Transport& transport, View data, View staging, std::int64_t part_limit,
                       Stream stream, Exchange exchange) {
   const int rank = transport.rank();
-  const int ranks = transport.size();
+  const int ranks = transport.ranks();
   const std::int64_t whole_part = data.size / ranks;
   for (std::int64_t done = 0; done < whole_part; done += part_limit) {
     const std::int64_t part = std::min(part_limit, whole_part - done);

@@ -55,11 +55,11 @@ std::shared_ptr<Transport> detail::start_nccl(Transport& peers, std::optional<De
     if (peers.rank() == 0) id = make_nccl_id();
   });
   id = comm::gather_records(peers, id).front();
-  return comm::connect_nccl(id, peers.rank(), peers.size(), options, peers.host());
+  return comm::connect_nccl(id, peers.rank(), peers.ranks(), options, peers.host());
 }
 
-std::shared_ptr<Transport> nccl_transport(const NcclId& id, int rank, int size, TransportOptions options) {
-  return comm::connect_nccl(id, rank, size, options, comm::this_host());
+std::shared_ptr<Transport> nccl_transport(const NcclId& id, int rank, int ranks, TransportOptions options) {
+  return comm::connect_nccl(id, rank, ranks, options, comm::this_host());
 }
 
 }  // namespace gradwire

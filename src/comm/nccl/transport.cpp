@@ -15,13 +15,13 @@ namespace {
 
 class NcclTransport final : public CheckedTransport {
  public:
-  NcclTransport(const NcclId& id, int rank, int size, TransportOptions options, std::string host)
-      : CheckedTransport(rank, size, options, std::move(host)),
-        part_limit_(largest_part(size)),
+  NcclTransport(const NcclId& id, int rank, int ranks, TransportOptions options, std::string host)
+      : CheckedTransport(rank, ranks, options, std::move(host)),
+        part_limit_(largest_part(ranks)),
         own_stream_(options.device),
-        on_host_(Buffer::pinned(options.device, DType::uint8, size * part_limit_)),
-        on_gpu_(Buffer::zeros(options.device, DType::uint8, size * part_limit_)),
-        comm_(id, rank, size, options) {}
+        on_host_(Buffer::pinned(options.device, DType::uint8, ranks * part_limit_)),
+        on_gpu_(Buffer::zeros(options.device, DType::uint8, ranks * part_limit_)),
+        comm_(id, rank, ranks, options) {}
   ~NcclTransport() override {
     if (comm_.close()) return;
     keep_until_exit(std::move(on_host_));
@@ -34,7 +34,7 @@ class NcclTransport final : public CheckedTransport {
   /// NCCL connects peers at the first use of each algorithm, and picks the algorithm by size.
   void warm_up() {
     for (const std::int64_t part : {std::int64_t{4}, part_limit_}) {
-      const View bytes = on_gpu_.view().slice(0, size() * part);
+      const View bytes = on_gpu_.view().slice(0, ranks() * part);
       all_gather(bytes, own_stream_.get());
       all_reduce({bytes.data, bytes.size / 4, DType::float32, device()}, own_stream_.get());
     }
@@ -45,9 +45,9 @@ class NcclTransport final : public CheckedTransport {
  private:
   /// The first send between two ranks connects all the channels that later ones can use.
   void greet_all_peers() {
-    std::vector<ConstView> sent(static_cast<std::size_t>(size()));
+    std::vector<ConstView> sent(static_cast<std::size_t>(ranks()));
     std::vector<View> received(sent.size());
-    for (int peer = 0; peer < size(); ++peer) {
+    for (int peer = 0; peer < ranks(); ++peer) {
       if (peer == rank()) continue;
       sent[peer] = on_gpu_.view().slice(rank(), 1);
       received[peer] = on_gpu_.view().slice(peer, 1);
@@ -79,7 +79,7 @@ class NcclTransport final : public CheckedTransport {
     Stream stream = own_stream_.get();
     gather_in_pieces(*this, data, on_host_.view(), part_limit_, stream, [&](View piece) {
       const View mirror = on_gpu_.view().slice(0, piece.size);
-      const std::int64_t part = piece.size / size();
+      const std::int64_t part = piece.size / ranks();
       copy(piece.slice(rank() * part, part), mirror.slice(rank() * part, part), stream);
       comm_.all_gather(mirror, stream);
       copy(mirror, piece, stream);
@@ -102,15 +102,16 @@ class NcclTransport final : public CheckedTransport {
 }  // namespace
 }  // namespace comm
 
-std::shared_ptr<Transport> comm::connect_nccl(const NcclId& id, int rank, int size, TransportOptions options,
+std::shared_ptr<Transport> comm::connect_nccl(const NcclId& id, int rank, int ranks, TransportOptions options,
                                               const std::string& host) {
   require_nccl(options.device);
   check_timeout(options.timeout);
-  if (rank < 0 || rank >= size) fail(ErrorCode::invalid_argument, "there is no rank ", rank, " among ", size);
+  if (rank < 0 || rank >= ranks)
+    fail(ErrorCode::invalid_argument, "there is no rank ", rank, " among ", ranks);
   if (id.bytes == NcclId{}.bytes) {
     fail(ErrorCode::invalid_argument, "the NCCL id is empty; all ranks need the one from make_nccl_id");
   }
-  auto transport = std::make_shared<NcclTransport>(id, rank, size, options, host);
+  auto transport = std::make_shared<NcclTransport>(id, rank, ranks, options, host);
   transport->warm_up();
   return transport;
 }

@@ -7,7 +7,7 @@ namespace gradwire {
 
 CudaInfo cuda_info() {
   CudaInfo info;
-  info.runtime_version = CUDART_VERSION;
+  info.version = CUDART_VERSION;
   static_cast<void>(cudaDriverGetVersion(&info.driver_version));
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);

@@ -69,15 +69,6 @@ std::string_view text_of(Fault fault) {
   }
 }
 
-}  // namespace
-
-std::int64_t max_message_words(Format format, std::int64_t elements, std::optional<std::int64_t> limit) {
-  check_length(elements);
-  check_format(format, limit);
-  return header_words +
-         (format == Format::bitmap ? bitmap_words(elements) : std::min(elements, limit.value_or(elements)));
-}
-
 void check_options(const EncodeOptions& options) {
   check_format(options.format, options.limit);
   if (options.relative) {
@@ -87,6 +78,15 @@ void check_options(const EncodeOptions& options) {
   } else if (!(options.threshold >= FLT_MIN && options.threshold <= FLT_MAX)) {
     refuse("the threshold must be from ", FLT_MIN, " to ", FLT_MAX, ", not ", options.threshold);
   }
+}
+
+}  // namespace
+
+std::int64_t max_message_words(Format format, std::int64_t elements, std::optional<std::int64_t> limit) {
+  check_length(elements);
+  check_format(format, limit);
+  return header_words +
+         (format == Format::bitmap ? bitmap_words(elements) : std::min(elements, limit.value_or(elements)));
 }
 
 struct Codec::Impl {
@@ -209,7 +209,7 @@ void Codec::decode_checked(std::span<const ConstView> messages, View target, con
       message = view_of(on_host);
     }
     try {
-      const Format format = inspect(message, target.size).format;
+      const Format format = inspect_message(message, target.size).format;
       if (format != options.format.value_or(format)) {
         fail(ErrorCode::bad_message, "the ND4J message has an unexpected format");
       }

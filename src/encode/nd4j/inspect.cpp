@@ -104,7 +104,7 @@ void inspect_bitmap(Words words, MessageInfo& info) {
 
 }  // namespace
 
-MessageInfo inspect(ConstView message, std::optional<std::int64_t> elements) {
+MessageInfo inspect_message(ConstView message, std::optional<std::int64_t> elements) {
   const Words words = words_of(message);
   const Header header{words[0], words[1], words[2], words[3]};
   check_header(header, words.size, elements.value_or(header.elements));

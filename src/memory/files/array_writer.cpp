@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "gradwire/file.hpp"
 #include "memory/copy_to_host.hpp"
+#include "memory/files/file.hpp"
 #include "memory/files/nd4j_header.hpp"
 #include "memory/files/npy_header.hpp"
 

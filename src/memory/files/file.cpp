@@ -1,4 +1,4 @@
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -25,12 +25,12 @@ struct Schedule {
 
 Schedule plan(const Transport& transport, std::span<const SavedFile> files, Section Outline::* member) {
   std::vector<bool> travels(files.size());
-  for (int rank = 0; rank < transport.size(); ++rank) {
+  for (int rank = 0; rank < transport.ranks(); ++rank) {
     const int file = inherited_file(transport, files, rank);
     if (files[file].reader != rank) travels[file] = true;
   }
   Schedule schedule;
-  std::vector<std::int64_t> busy_until(transport.size());
+  std::vector<std::int64_t> busy_until(transport.ranks());
   for (int file = 0; file < std::ssize(files); ++file) {
     if (!travels[file]) continue;
     const int reader = files[file].reader;
@@ -61,14 +61,14 @@ class Relay {
 
   /// Collective. Either parcel may be null.
   void run_round(const Parcel* out, const Parcel* in, const Sink& sink) {
-    std::vector<ConstView> sent(transport_.size());
-    std::vector<View> received(transport_.size());
+    std::vector<ConstView> sent(transport_.ranks());
+    std::vector<View> received(transport_.ranks());
     comm::succeed_or_fail_together(transport_, [&] {
       if (out == nullptr) return;
       const View staged = outgoing_.view().slice(0, out->piece.bytes);
       files_[out->file].read(out->piece.offset, std::span(host_).first(staged.size));
       copy(on_host(staged.size), staged, stream_.get());
-      for (int rank = 0; rank < transport_.size(); ++rank) {
+      for (int rank = 0; rank < transport_.ranks(); ++rank) {
         if (rank != transport_.rank() && inherited_file(transport_, files_, rank) == out->file)
           sent[rank] = staged;
       }
@@ -103,7 +103,7 @@ const Parcel* parcel_at(const std::vector<Parcel>& parcels, std::int64_t index) 
 }  // namespace
 
 int inherited_file(const Transport& transport, std::span<const SavedFile> files, int rank) {
-  return std::ssize(files) == transport.size() ? rank : 0;
+  return std::ssize(files) == transport.ranks() ? rank : 0;
 }
 
 void fetch(Transport& transport, std::span<const SavedFile> files, Section Outline::* section,

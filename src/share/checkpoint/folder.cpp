@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "core/fail.hpp"
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 
 namespace gradwire::checkpoint {
 namespace {

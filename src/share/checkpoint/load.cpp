@@ -26,7 +26,7 @@ std::vector<std::byte> fetch_whole(Transport& transport, Files files, Section Ou
 
 /// Collective. This rank's index, if every rank's was saved under the arrangement that it has now.
 std::optional<Snapshot> exact_index(Transport& transport, Files files, const Snapshot& snapshot) {
-  if (std::ssize(files) != transport.size()) return std::nullopt;
+  if (std::ssize(files) != transport.ranks()) return std::nullopt;
   const std::vector<std::byte> index = fetch_whole(transport, files, &Outline::index);
   const std::string source = concat("the file of rank ", transport.rank());
   Snapshot saved;

@@ -5,7 +5,7 @@
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/checkpoint/folder.hpp"
 
@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 /// Collective. Makes the folder, and names a save that is newer than any that a rank can see. What killed
 /// saves have left since the last whole one is removed first, or it could take the room that this one needs.
 SaveId begin_save(Transport& transport, const fs::path& directory) {
-  SaveId mine{.generation = 1, .ranks = transport.size()};
+  SaveId mine{.generation = 1, .ranks = transport.ranks()};
   std::uint64_t committed = 0;
   std::vector<Entry> entries;
   comm::succeed_or_fail_together(transport, [&] {
@@ -60,7 +60,7 @@ void write_all_or_none(Transport& transport, const fs::path& path, const std::fu
 
 /// Collective. Ranks first take a share each, so that in a shared folder they do not all try every file.
 void remove_older(Transport& transport, const fs::path& directory, const SaveId& save) {
-  for (const int sharers : {transport.size(), 1}) {
+  for (const int sharers : {transport.ranks(), 1}) {
     comm::succeed_or_fail_together(transport, [&] {
       for (const Entry& entry : list_folder(directory)) {
         if (entry.save.generation >= save.generation) continue;
@@ -78,7 +78,7 @@ void remove_older(Transport& transport, const fs::path& directory, const SaveId&
 
 void save(Transport& transport, const fs::path& directory, const Snapshot& snapshot,
           std::span<const std::byte> attachment) {
-  if (transport.size() > max_ranks) {
+  if (transport.ranks() > max_ranks) {
     fail(ErrorCode::invalid_argument, "a checkpoint holds at most ", max_ranks, " ranks");
   }
   const SaveId id = begin_save(transport, directory);
@@ -97,7 +97,7 @@ void save(Transport& transport, const fs::path& directory, const Snapshot& snaps
 std::vector<std::byte> state(const Transport& transport, std::int64_t steps, const Snapshot& snapshot) {
   std::vector<std::byte> bytes;
   bytes.reserve(file_bytes(snapshot, 0));
-  write_file({.generation = static_cast<std::uint64_t>(steps) + 1, .ranks = transport.size()},
+  write_file({.generation = static_cast<std::uint64_t>(steps) + 1, .ranks = transport.ranks()},
              transport.rank(), snapshot, {},
              [&](std::span<const std::byte> data) { bytes.insert(bytes.end(), data.begin(), data.end()); });
   return bytes;

@@ -5,7 +5,7 @@
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 #include "share/checkpoint/folder.hpp"
 #include "share/checkpoint/index.hpp"
 
@@ -52,7 +52,7 @@ void choose_readers(Transport& transport, std::vector<SavedFile>& files) {
     return ((all[(rank * mine.size()) + (file / 8)] >> (file % 8)) & 1U) != 0;
   };
 
-  const int ranks = transport.size();
+  const int ranks = transport.ranks();
   std::vector<int> load(ranks);
   for (int file = 0; file < std::ssize(files); ++file) {
     files[file].reader = file < ranks && sees(file, file) ? file : nobody;
@@ -93,7 +93,7 @@ Outline verify(const fs::path& path, const SaveId& save, int rank, const Snapsho
 
 /// Collective.
 void share_outlines(Transport& transport, std::vector<SavedFile>& files) {
-  std::vector<std::size_t> load(transport.size());
+  std::vector<std::size_t> load(transport.ranks());
   std::vector<Outline> mine;
   for (const SavedFile& file : files) {
     ++load[file.reader];

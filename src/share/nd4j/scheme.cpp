@@ -31,9 +31,9 @@ class Nd4jScheme final : public Scheme {
         meter_(meter),
         tensors_(tensors),
         arrangement_text_(
-            concat("rank ", transport.rank(), " of ", transport.size(), ", ", describe_codec(options))),
+            concat("rank ", transport.rank(), " of ", transport.ranks(), ", ", describe_codec(options))),
         device_(transport.device()),
-        scale_(options.nd4j->sum ? 1 : 1.0F / static_cast<float>(transport.size())),
+        scale_(options.nd4j->sum ? 1 : 1.0F / static_cast<float>(transport.ranks())),
         tracks_dropped_(options.track_dropped),
         starts_(starts_of(tensors)),
         policy_(*options.nd4j, elements()),
@@ -42,11 +42,11 @@ class Nd4jScheme final : public Scheme {
         residual_(Buffer::zeros(device_, DType::float32, elements())),
         dropped_(Buffer::zeros(device_, DType::float32, tracks_dropped_ ? elements() : 0)),
         scratch_(device_,
-                 {{DType::float32, elements()}, {DType::int32, transport.size() * policy_.bitmap_words()}}),
+                 {{DType::float32, elements()}, {DType::int32, transport.ranks() * policy_.bitmap_words()}}),
         tallies_(Buffer::zeros(device_, DType::uint8, tally_bytes * slots)),
         on_host_(Buffer::on_host(device_, DType::uint8, tally_bytes)) {
-    received_.reserve(static_cast<std::size_t>(transport.size()));
-    outgoing_.resize(static_cast<std::size_t>(transport.size()));
+    received_.reserve(static_cast<std::size_t>(transport.ranks()));
+    outgoing_.resize(static_cast<std::size_t>(transport.ranks()));
     incoming_.resize(outgoing_.size());
     transport.reserve(2 * messages_.bytes());
   }
@@ -86,7 +86,8 @@ class Nd4jScheme final : public Scheme {
                    .density = offered > 0 ? static_cast<double>(entries_) / offered : 0,
                    .dropped_norm = std::sqrt(read(clipped, stream).squares),
                    .residual_norm = std::sqrt(read(scratch, stream).squares)};
-    stats.nd4j = {.threshold = policy_.threshold(), .bitmap_steps = bitmap_steps_};
+    stats.nd4j_threshold = policy_.threshold();
+    stats.nd4j_bitmap_steps = bitmap_steps_;
   }
 
   std::int64_t steps(Stream /*stream*/) override { return steps_; }
@@ -121,7 +122,7 @@ class Nd4jScheme final : public Scheme {
                 {.bytes_sent = sizes_.bytes_sent()});
     ++steps_;
     meter_.time(Phase::encode, stream, [&] { encode(stream); });
-    const std::int64_t words = sizes_.all_finite() ? message_.words * (transport_.size() - 1) : 0;
+    const std::int64_t words = sizes_.all_finite() ? message_.words * (transport_.ranks() - 1) : 0;
     meter_.time(Phase::exchange, stream, [&] { exchange(stream); },
                 {.bytes_sent = words * std::int64_t{sizeof(std::int32_t)}});
     meter_.time(Phase::decode, stream, [&] { decode(gradients, stream); });
@@ -173,7 +174,7 @@ class Nd4jScheme final : public Scheme {
 
   void exchange(Stream stream) {
     if (!sizes_.all_finite()) return;
-    for (int peer = 0; peer < transport_.size(); ++peer) {
+    for (int peer = 0; peer < transport_.ranks(); ++peer) {
       if (peer == transport_.rank()) continue;
       outgoing_[peer] = slot_of(transport_.rank()).slice(0, message_.words);
       incoming_[peer] = slot_of(peer).slice(0, sizes_.words()[peer]);
@@ -201,7 +202,7 @@ class Nd4jScheme final : public Scheme {
   /// In rank order, so that all ranks get the same bits.
   void sum_messages(Stream stream) {
     received_.clear();
-    for (int rank = 0; rank < transport_.size(); ++rank) {
+    for (int rank = 0; rank < transport_.ranks(); ++rank) {
       const std::int64_t words = sizes_.words()[rank];
       if (words > 0) received_.emplace_back(slot_of(rank).slice(0, words));
     }

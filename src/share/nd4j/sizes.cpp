@@ -6,7 +6,7 @@ namespace gradwire {
 
 MessageSizes::MessageSizes(Transport& transport)
     : transport_(transport),
-      announcements_(static_cast<std::size_t>(transport.size())),
+      announcements_(static_cast<std::size_t>(transport.ranks())),
       words_(announcements_.size()) {}
 
 void MessageSizes::exchange(std::int64_t step, std::int64_t words, bool finite, const Nd4jPolicy& policy) {

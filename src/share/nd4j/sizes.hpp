@@ -31,7 +31,7 @@ class MessageSizes {
 
   /// By one exchange, to all peers.
   [[nodiscard]] std::int64_t bytes_sent() const {
-    return std::int64_t{sizeof(Announcement)} * (transport_.size() - 1);
+    return std::int64_t{sizeof(Announcement)} * (transport_.ranks() - 1);
   }
 
  private:

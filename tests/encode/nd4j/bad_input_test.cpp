@@ -174,12 +174,16 @@ TEST(Nd4jInspect, DescribesAMessageAtAnyAddress) {
   const Message bitmap = {5, 5, 0x3F000000, 1, 0x000A0003};
   std::vector<std::uint8_t> bytes(21);
   std::memcpy(&bytes[1], bitmap.data(), 20);
-  EXPECT_THAT(inspect(view_of(bytes).slice(1, 20)), testing::FieldsAre(Format::bitmap, 5, 0.5F, 3, 1, 1, 5));
-  EXPECT_THAT([&] { return inspect(view_of(bytes)); }, fails_with(ErrorCode::bad_message, "not whole words"));
+  EXPECT_THAT(inspect_message(view_of(bytes).slice(1, 20)),
+              testing::FieldsAre(Format::bitmap, 5, 0.5F, 3, 1, 1, 5));
+  EXPECT_THAT([&] { return inspect_message(view_of(bytes)); },
+              fails_with(ErrorCode::bad_message, "not whole words"));
   const Message list = {3, INT_MAX, one, 0, -INT_MAX, 1, -2};
-  EXPECT_THAT(inspect(view_of(list)), testing::FieldsAre(Format::threshold, INT_MAX, 1.0F, 3, 2, 0, 7));
+  EXPECT_THAT(inspect_message(view_of(list)),
+              testing::FieldsAre(Format::threshold, INT_MAX, 1.0F, 3, 2, 0, 7));
   const Message spare_word = {16, 16, one, 1, 0, 1};
-  EXPECT_THAT([&] { return inspect(view_of(spare_word)); }, fails_with(ErrorCode::bad_message, "tail bits"));
+  EXPECT_THAT([&] { return inspect_message(view_of(spare_word)); },
+              fails_with(ErrorCode::bad_message, "tail bits"));
 }
 
 }  // namespace

@@ -180,10 +180,10 @@ TEST_P(Nd4jCodec, ARelativeThresholdFollowsTheFinitePeak) {
               ElementsAre(3, 5, six, 0, -2, 3, 5));
   for (const Format format : {Format::threshold, Format::bitmap}) {
     const Encoded zeros = rig.encode(Reals(40), {.format = format, .relative = 0.1});
-    EXPECT_EQ(inspect(view_of(zeros.message)).entries, 0);
+    EXPECT_EQ(inspect_message(view_of(zeros.message)).entries, 0);
   }
   rig.dtype = DType::float64;
-  EXPECT_EQ(rig.encode({0.1, 0.05}, {.relative = 0}).sent, 1) << "0.1 rounds up in float32";
+  EXPECT_EQ(rig.encode({0.1, 0.05}, {.relative = 0}).entries, 1) << "0.1 rounds up in float32";
   EXPECT_EQ(rig.encode({1e300, 1}, {.relative = 0}).message[2], std::bit_cast<std::int32_t>(FLT_MAX));
 }
 
@@ -208,7 +208,7 @@ TEST_P(Nd4jCodec, UntouchedElementsKeepEveryBit) {
       const View values{memory.view().data, 35, dtype, device()};
       const Buffer message(device(), DType::int32, max_message_words(Format::bitmap, 35));
       rig.codec.encode(values, std::nullopt, message.view(), {Format::bitmap, 1}, stream());
-      EXPECT_EQ(rig.codec.counts(stream()).sent, 11);
+      EXPECT_EQ(rig.codec.counts(stream()).entries, 11);
       rig.codec.decode(std::vector<ConstView>{message.view()}, values, {}, stream());
       EXPECT_EQ(download<std::uint8_t>(memory.view(), stream()), bytes) << name_of(dtype);
     }

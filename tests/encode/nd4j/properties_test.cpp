@@ -29,7 +29,7 @@ RC_GTEST_PROP(Nd4jProperties, EveryKernelEqualsTheReference, (unsigned seed)) {
   const Reals values = sample(dtype, size, options.threshold, seed);
   const Reals gradient = sample(dtype, size * any_under(2), options.threshold, ~seed);
   const Encoded expected = reference_encode(dtype, values, gradient, options);
-  RC_ASSERT(inspect(view_of(expected.message), size).entries == expected.sent);
+  RC_ASSERT(inspect_message(view_of(expected.message), size).entries == expected.entries);
   for (Rig& rig : Rig::all(Device::cpu(), nullptr, size)) {
     rig.dtype = dtype;
     rig.shift = any_under(8);

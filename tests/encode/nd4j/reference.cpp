@@ -64,13 +64,13 @@ Encoded reference_encode(DType dtype, Reals values, const Reals& gradient, const
     const bool whole = value >= step || value <= -step;
     if (!whole && !(bitmap && value <= -step / 2)) continue;
     if (++result.found > options.limit.value_or(size)) continue;
-    ++result.sent;
+    ++result.entries;
     values[index] = add(dtype, value, (value < 0 ? step : -step) / (whole ? 1.0 : 2.0));
     if (!bitmap) result.message.push_back(value < 0 ? -(index + 1) : index + 1);
     if (bitmap && whole) set_bit(result.message, index, 0);
     if (bitmap && value < 0) set_bit(result.message, index, 1);
   }
-  if (!bitmap) result.message[0] = static_cast<int>(result.sent);
+  if (!bitmap) result.message[0] = static_cast<int>(result.entries);
   result.residual = std::move(values);
   return result;
 }

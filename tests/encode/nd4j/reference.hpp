@@ -24,7 +24,7 @@ struct Encoded {
   Message message;
   Reals residual;
   std::int64_t found = 0;
-  std::int64_t sent = 0;
+  std::int64_t entries = 0;
 };
 
 /// An empty gradient stands for none.

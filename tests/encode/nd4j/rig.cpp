@@ -99,14 +99,14 @@ Encoded Rig::encode(const Reals& values, const EncodeOptions& options, const Rea
   const Counts foreseen = codec.counts(stream);
   codec.encode(residual.view(), added, room.view(), options, stream);
   const Counts counts = codec.counts(stream);
-  EXPECT_EQ(std::tie(foreseen.found, foreseen.sent, foreseen.words, foreseen.threshold),
-            std::tie(counts.found, counts.sent, counts.words, counts.threshold));
+  EXPECT_EQ(std::tie(foreseen.found, foreseen.entries, foreseen.words, foreseen.threshold),
+            std::tie(counts.found, counts.entries, counts.words, counts.threshold));
 
   const Reals words = room.read(stream);
   const auto end = words.begin() + std::min(counts.words, std::ssize(words));
   EXPECT_EQ(std::count(end, words.end(), unwritten), std::ssize(words) - counts.words);
   EXPECT_EQ(words[2], bits_of(counts.threshold));
-  return {Message(words.begin(), end), residual.read(stream), counts.found, counts.sent};
+  return {Message(words.begin(), end), residual.read(stream), counts.found, counts.entries};
 }
 
 Reals Rig::decode(const Reals& target, const std::vector<Message>& messages, const DecodeOptions& options) {
@@ -134,9 +134,9 @@ testing::AssertionResult same(const Reals& found, const Reals& expected) {
 }
 
 testing::AssertionResult same(const Encoded& found, const Encoded& expected) {
-  if (found.found != expected.found || found.sent != expected.sent) {
-    return testing::AssertionFailure() << "sent " << found.sent << " of " << found.found << ", not "
-                                       << expected.sent << " of " << expected.found;
+  if (found.found != expected.found || found.entries != expected.entries) {
+    return testing::AssertionFailure() << "sent " << found.entries << " of " << found.found << ", not "
+                                       << expected.entries << " of " << expected.found;
   }
   auto messages = same(Reals(found.message.begin(), found.message.end()),
                        Reals(expected.message.begin(), expected.message.end()));

@@ -89,12 +89,12 @@ class Nd4jVectors : public DeviceTest {
     const Buffer room(device(), DType::int32, max_message_words(one.options.format, size, one.options.limit));
     codec.encode(values.view(), std::nullopt, room.view(), one.options, stream());
     const Counts counts = codec.counts(stream());
-    EXPECT_EQ(counts.sent, one.count);
+    EXPECT_EQ(counts.entries, one.count);
     EXPECT_EQ(bits_at(room.view().slice(0, counts.words)), one.message);
     EXPECT_EQ(bits_at(values.view()), one.residual);
 
     const ConstView original{one.message.data(), std::ssize(one.message), DType::int32};
-    EXPECT_EQ(inspect(original, size).entries, one.count);
+    EXPECT_EQ(inspect_message(original, size).entries, one.count);
     const Buffer message = Buffer::copy_of(original, device());
     const Buffer target = Buffer::zeros(device(), DType::float32, size);
     codec.decode_checked(std::vector<ConstView>{message.view()}, target.view(), {}, stream());

@@ -84,7 +84,7 @@ class Job {
     const Floats all = comm::gather_records(*transport_, state(vector));
     Doubles result(model_elements);
     for (std::size_t index = 0; index < all.size(); ++index)
-      result[index % model_elements] += static_cast<double>(all[index]) / transport_->size();
+      result[index % model_elements] += static_cast<double>(all[index]) / transport_->ranks();
     return result;
   }
 
@@ -114,7 +114,7 @@ void expect_exact_resume(Peer transport, Stream stream, const fs::path& folder, 
   original.run(0, 3);
   if (after_overflow) {
     Floats values = gradient(3, transport->rank());
-    if (transport->rank() == transport->size() - 1) values.back() = std::numeric_limits<float>::infinity();
+    if (transport->rank() == transport->ranks() - 1) values.back() = std::numeric_limits<float>::infinity();
     const bool gets_results = original.sharer.shard("c", transport->rank()).elements > 0;
     const bool is_finite = std::isfinite(norm(original.average(values)));
     EXPECT_FALSE(gets_results && is_finite);
@@ -126,7 +126,7 @@ void expect_exact_resume(Peer transport, Stream stream, const fs::path& folder, 
   Job resumed(transport, stream, options);
   if (after_overflow) resumed.run(20, 21);
   const std::optional<Resumed> found = resumed.sharer.load(folder, stream);
-  EXPECT_TRUE(found && found->exact && found->ranks == transport->size() && found->attachment == note);
+  EXPECT_TRUE(found && found->exact && found->ranks == transport->ranks() && found->attachment == note);
   EXPECT_TRUE(same_bits(resumed.run(4, 7), expected));
 }
 
@@ -185,7 +185,7 @@ TEST_P(Resume, FromMemoryIsBitExactAndNeedsEveryRanksStateOfOneStep) {
     EXPECT_THAT(restoring({state, early}), fails_with(ErrorCode::mismatch, "step 3"));
     EXPECT_THAT(restoring({std::span(state).first(state.size() - 1)}),
                 fails_with(ErrorCode::bad_message, "state 0"));
-    if (transport->size() > 1) {
+    if (transport->ranks() > 1) {
       EXPECT_THAT(restoring(transport->rank() == 1 ? States{} : States{state}),
                   fails_with(ErrorCode::mismatch, "the state of rank 1"));
     }
@@ -264,10 +264,10 @@ void carry_on(Peer transport, Stream stream, const fs::path& folder, const Share
   for (int step = first; step < first + 3; ++step) {
     const Floats result = job.average(gradient(step, transport->rank()));
     for (std::size_t index = 0; index < model_elements; ++index) account.undelivered[index] -= result[index];
-    for (int rank = 0; rank < transport->size(); ++rank) {
+    for (int rank = 0; rank < transport->ranks(); ++rank) {
       const Floats given = gradient(step, rank);
       for (std::size_t index = 0; index < model_elements; ++index)
-        account.undelivered[index] += static_cast<double>(given[index]) / transport->size();
+        account.undelivered[index] += static_cast<double>(given[index]) / transport->ranks();
       account.gradient_norm = std::max(account.gradient_norm, norm(given));
     }
   }

@@ -5,7 +5,7 @@
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
-#include "gradwire/file.hpp"
+#include "memory/files/file.hpp"
 
 namespace gradwire::test {
 

@@ -43,21 +43,21 @@ class BenchLinalg final : public LocalBench {
   [[nodiscard]] Help help() const override {
     return {"bench linalg",
             "Time linear algebra beside a copy and the raw library calls, and verify each result",
-            "gradwire bench linalg --size 1024\ngradwire bench linalg --json"};
+            "gradwire bench linalg --order 1024\ngradwire bench linalg --json"};
   }
 
   void declare(Flags& flags) override {
     LocalBench::declare(flags);
-    flags.integer("--size", size_, 2, linalg::max_syev_order, "Rows and columns of the matrices");
+    flags.integer("--order", order_, 2, linalg::max_syev_order, "Rows and columns of the matrices");
   }
 
  private:
   void measure(const Job& job, Machine& machine, Report& report) override {
-    const std::int64_t needed = LinalgRig::required_bytes(machine.device(), size_);
-    require_memory(fmt::format("--size {} needs", size_), static_cast<double>(needed), machine.device(),
+    const std::int64_t needed = LinalgRig::required_bytes(machine.device(), order_);
+    require_memory(fmt::format("--order {} needs", order_), static_cast<double>(needed), machine.device(),
                    machine.free_bytes());
     linalg::set_cpu_threads(job.threads());
-    LinalgRig rig(machine, size_);
+    LinalgRig rig(machine, order_);
     std::vector<LinalgRow> rows;
     job.note("measuring element-wise operations and reductions");
     measure_streaming(rig, rows);
@@ -68,9 +68,9 @@ class BenchLinalg final : public LocalBench {
   }
 
   void write(const Machine& machine, const std::vector<LinalgRow>& rows, Report& report) const {
-    report_machine(machine, {{"matrices", fmt::format("{0} x {0}, float32", size_)}}, report);
+    report_machine(machine, {{"matrices", fmt::format("{0} x {0}, float32", order_)}}, report);
     Json& json = report.json();
-    json["size"] = size_;
+    json["order"] = order_;
     std::vector<Row> table;
     for (const LinalgRow& row : rows) {
       json["rows"].push_back(json_of(row));
@@ -82,7 +82,7 @@ class BenchLinalg final : public LocalBench {
     report_wrong_rows(std::ranges::count(rows, false, &LinalgRow::verified), rows.size(), report);
   }
 
-  std::int64_t size_ = 4096;
+  std::int64_t order_ = 4096;
 };
 
 }  // namespace

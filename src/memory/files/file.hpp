@@ -8,8 +8,6 @@
 #include <span>
 #include <system_error>
 
-#pragma GCC visibility push(default)
-
 namespace gradwire {
 
 namespace detail {
@@ -78,5 +76,3 @@ class StagedFile {
 };
 
 }  // namespace gradwire
-
-#pragma GCC visibility pop
