@@ -1,5 +1,5 @@
 # Clients of released versions. They are never edited; a release that adds to the API adds a client.
-# tests/install builds and runs them against an installed copy.
+# tests/install builds and runs them against an installed copy, and tests/cli checks 0.1.0/program.json.
 
 function(gradwire_client target source)
   add_executable(${target} ${source})
@@ -14,7 +14,11 @@ gradwire_client(cpp_client client.cpp gradwire::gradwire)
 if(GRADWIRE_HAS_MPI AND GRADWIRE_HAS_LINALG)
   gradwire_client(components_client components_client.cpp gradwire::linalg gradwire::mpi gradwire::nccl)
 endif()
-gradwire_client(c_client client.c gradwire::gradwire)
+
+# With the old header and today's library, as a program that was compiled then.
+gradwire_client(c_client client.c $<LINK_ONLY:gradwire::gradwire>)
+target_include_directories(c_client SYSTEM PRIVATE 0.1.0)
+add_test(NAME compatibility.c COMMAND sh -c "rm -rf checkpoint && exec \"$0\" checkpoint" $<TARGET_FILE:c_client>)
 
 if(NOT GRADWIRE_SANITIZE)
   add_test(NAME compatibility.python
