@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "gradwire/error.hpp"  // Any call may throw it.
+
 struct CUstream_st;
 
 #pragma GCC visibility push(default)
