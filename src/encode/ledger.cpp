@@ -82,7 +82,7 @@ std::vector<Word> Ledger::stored_states(Stream stream) const {
   return words;
 }
 
-void Ledger::restore_states(std::span<const Word> words, std::span<const int> tiles, Stream stream) {
+std::vector<SegmentState> Ledger::parse_states(std::span<const Word> words, std::span<const int> tiles) {
   std::vector<SegmentState> states(tiles.size());
   auto word = words.begin();
   for (std::size_t index = 0; index < states.size(); ++index) {
@@ -101,6 +101,10 @@ void Ledger::restore_states(std::span<const Word> words, std::span<const int> ti
            " tiles at tile ", tile);
     }
   }
+  return states;
+}
+
+void Ledger::restore_states(const std::vector<SegmentState>& states, Stream stream) {
   store_records(states, states_, stream);
   note_reset();
 }

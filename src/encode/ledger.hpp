@@ -35,11 +35,15 @@ class Ledger {
   /// Call it when segment states may have been put back to before their first step.
   void note_reset() { ++resets_; }
 
+  /// The reverse of stored_states. Throws ErrorCode::bad_message if a state does not fit its segment's
+  /// `tiles`.
+  [[nodiscard]] static std::vector<SegmentState> parse_states(std::span<const Word> words,
+                                                              std::span<const int> tiles);
+
   // These four wait for `stream`.
   /// Each segment's state, as a checkpoint stores it, end to end.
   [[nodiscard]] std::vector<Word> stored_states(Stream stream) const;
-  /// Throws ErrorCode::bad_message, and changes nothing, if a state does not fit its segment's `tiles`.
-  void restore_states(std::span<const Word> words, std::span<const int> tiles, Stream stream);
+  void restore_states(const std::vector<SegmentState>& states, Stream stream);
   [[nodiscard]] std::int64_t steps(Stream stream) const;
   [[nodiscard]] CodecStats stats(Stream stream) const;
 

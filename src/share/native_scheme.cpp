@@ -179,17 +179,10 @@ class NativeScheme final : public Scheme {
     return snapshot;
   }
 
+  void check_histories(const Snapshot& loaded) const override { static_cast<void>(states_of(loaded)); }
+
   void resume(const Snapshot& loaded, Stream stream) override {
-    std::vector<native::Word> states(first_word(station_.tensors.size()));
-    for (std::size_t index = 0; index < loaded.tensors.size(); ++index) {
-      const std::vector<native::Word>& history = loaded.tensors[index].history;
-      if (!history.empty() && std::ssize(history) != first_word(index + 1) - first_word(index)) {
-        fail(ErrorCode::bad_message, "the checkpoint's history of \"", loaded.tensors[index].name,
-             "\" does not fit its arrangement");
-      }
-      std::ranges::copy(history, states.begin() + first_word(index));
-    }
-    ledger_.restore_states(states, arrangement_.state_tiles, stream);
+    ledger_.restore_states(states_of(loaded), stream);
     has_step_to_undo_ = false;
   }
 
@@ -205,6 +198,19 @@ class NativeScheme final : public Scheme {
       if (before_[index].size() == changing[index].size) continue;
       before_[index] = Buffer::zeros(device_, changing[index].dtype, changing[index].size);
     }
+  }
+
+  [[nodiscard]] std::vector<native::SegmentState> states_of(const Snapshot& loaded) const {
+    std::vector<native::Word> states(first_word(station_.tensors.size()));
+    for (std::size_t index = 0; index < loaded.tensors.size(); ++index) {
+      const std::vector<native::Word>& history = loaded.tensors[index].history;
+      if (!history.empty() && std::ssize(history) != first_word(index + 1) - first_word(index)) {
+        fail(ErrorCode::bad_message, "the checkpoint's history of \"", loaded.tensors[index].name,
+             "\" does not fit its arrangement");
+      }
+      std::ranges::copy(history, states.begin() + first_word(index));
+    }
+    return Ledger::parse_states(states, arrangement_.state_tiles);
   }
 
   [[nodiscard]] std::ptrdiff_t first_word(std::size_t tensor) const {

@@ -53,6 +53,8 @@ class Scheme {
   virtual void report(SharerStats& stats, Stream stream) = 0;
   [[nodiscard]] virtual std::int64_t steps(Stream stream) = 0;
   [[nodiscard]] virtual Snapshot snapshot(Stream stream) = 0;
+  /// Throws ErrorCode::bad_message if resume could not take these histories.
+  virtual void check_histories(const Snapshot& loaded) const = 0;
   /// Takes over the histories of a snapshot that was loaded.
   virtual void resume(const Snapshot& loaded, Stream stream) = 0;
 

@@ -122,9 +122,9 @@ struct Sharer::Impl {
     return taken;
   }
 
-  /// Collective.
-  void resume(const Snapshot& loaded, Stream stream) const {
-    comm::succeed_or_fail_together(*transport, [&] { scheme->resume(loaded, stream); });
+  [[nodiscard]] checkpoint::Preparations preparations(Snapshot& loaded, Stream stream) const {
+    return {.check_histories = [this, &loaded] { scheme->check_histories(loaded); },
+            .make_residuals = [this, &loaded, stream] { make_residuals(loaded, stream); }};
   }
 
   /// Gives the scheme residuals, and `loaded` their views.
@@ -210,9 +210,9 @@ void Sharer::save(const std::filesystem::path& directory, std::span<const std::b
 std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stream stream) {
   impl_->require_between_steps("load");
   Snapshot snapshot = impl_->snapshot(stream);
-  std::optional<Resumed> resumed = checkpoint::load(*impl_->transport, directory, snapshot,
-                                                    [&] { impl_->make_residuals(snapshot, stream); });
-  if (resumed) impl_->resume(snapshot, stream);
+  std::optional<Resumed> resumed =
+      checkpoint::load(*impl_->transport, directory, snapshot, impl_->preparations(snapshot, stream));
+  if (resumed) impl_->scheme->resume(snapshot, stream);
   return resumed;
 }
 
@@ -225,9 +225,9 @@ std::vector<std::byte> Sharer::state(Stream stream) {
 Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stream stream) {
   impl_->require_between_steps("restore");
   Snapshot snapshot = impl_->snapshot(stream);
-  Resumed resumed = checkpoint::restore(*impl_->transport, states, snapshot,
-                                        [&] { impl_->make_residuals(snapshot, stream); });
-  impl_->resume(snapshot, stream);
+  Resumed resumed =
+      checkpoint::restore(*impl_->transport, states, snapshot, impl_->preparations(snapshot, stream));
+  impl_->scheme->resume(snapshot, stream);
   return resumed;
 }
 

@@ -11,11 +11,17 @@ namespace gradwire::checkpoint {
 void save(Transport& transport, const std::filesystem::path& directory, const Snapshot& snapshot,
           std::span<const std::byte> attachment);
 
+/// What a load calls before it changes anything. An error on one rank stops all.
+struct Preparations {
+  std::function<void()> check_histories;  ///< Those that the snapshot has been given.
+  std::function<void()>
+      make_residuals;  ///< Zeroed ones, if the checkpoint has some and the snapshot has none.
+};
+
 /// Writes into the views of `snapshot`, and replaces its histories, which are left empty unless the resume is
-/// exact. If the checkpoint holds residuals and the snapshot does not, `make_residuals` is called first, and
-/// gives it zeroed ones.
+/// exact.
 [[nodiscard]] std::optional<Resumed> load(Transport& transport, const std::filesystem::path& directory,
-                                          Snapshot& snapshot, const std::function<void()>& make_residuals);
+                                          Snapshot& snapshot, const Preparations& preparations);
 
 /// Local. A rank's file in memory. Those that are restored together must have the same `steps`.
 [[nodiscard]] std::vector<std::byte> state(const Transport& transport, std::int64_t steps,
@@ -23,6 +29,6 @@ void save(Transport& transport, const std::filesystem::path& directory, const Sn
 
 /// Like load.
 [[nodiscard]] Resumed restore(Transport& transport, std::span<const std::span<const std::byte>> states,
-                              Snapshot& snapshot, const std::function<void()>& make_residuals);
+                              Snapshot& snapshot, const Preparations& preparations);
 
 }  // namespace gradwire::checkpoint

@@ -47,8 +47,7 @@ Sink filling(const FlatState& state, decltype(&FlatState::write) write) {
   };
 }
 
-Resumed resume(Transport& transport, Files files, Snapshot& snapshot,
-               const std::function<void()>& make_residuals) {
+Resumed resume(Transport& transport, Files files, Snapshot& snapshot, const Preparations& preparations) {
   const std::optional<Snapshot> saved = exact_index(transport, files, snapshot);
   Resumed resumed{static_cast<int>(files.size()), saved.has_value(),
                   fetch_whole(transport, files, &Outline::attachment)};
@@ -57,10 +56,17 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot,
   std::optional<FlatState> residuals;
   std::optional<FlatState> dropped;
   comm::succeed_or_fail_together(transport, [&] {
-    if (!saved) mean.emplace(transport, files);
+    if (saved) {
+      take_histories(*saved, snapshot);
+      preparations.check_histories();
+    } else {
+      mean.emplace(transport, files);
+    }
     const auto owes = [](const SavedFile& file) { return file.outline.residuals.bytes > 0; };
     const auto holds = [](const TensorSnapshot& tensor) { return tensor.residual.size > 0; };
-    if (std::ranges::any_of(files, owes) && std::ranges::none_of(snapshot.tensors, holds)) make_residuals();
+    if (std::ranges::any_of(files, owes) && std::ranges::none_of(snapshot.tensors, holds)) {
+      preparations.make_residuals();
+    }
     residuals.emplace(snapshot, &TensorSnapshot::residual);
     dropped.emplace(snapshot, &TensorSnapshot::dropped);
   });
@@ -73,7 +79,6 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot,
     if (saved) {
       fetch(transport, files, &Outline::residuals, filling(*residuals, &FlatState::write));
       fetch(transport, files, &Outline::dropped, filling(*dropped, &FlatState::write));
-      take_histories(*saved, snapshot);
     } else {
       mean->stream(&Outline::residuals, static_cast<float>(snapshot.lanes),
                    filling(*residuals, &FlatState::write_lanes));
@@ -90,15 +95,15 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot,
 }  // namespace
 
 std::optional<Resumed> load(Transport& transport, const std::filesystem::path& directory, Snapshot& snapshot,
-                            const std::function<void()>& make_residuals) {
+                            const Preparations& preparations) {
   const std::vector<SavedFile> files = find_and_verify(transport, directory, snapshot);
   if (files.empty()) return std::nullopt;
-  return resume(transport, files, snapshot, make_residuals);
+  return resume(transport, files, snapshot, preparations);
 }
 
 Resumed restore(Transport& transport, std::span<const std::span<const std::byte>> states, Snapshot& snapshot,
-                const std::function<void()>& make_residuals) {
-  return resume(transport, verify_states(transport, states, snapshot), snapshot, make_residuals);
+                const Preparations& preparations) {
+  return resume(transport, verify_states(transport, states, snapshot), snapshot, preparations);
 }
 
 }  // namespace gradwire::checkpoint

@@ -104,6 +104,8 @@ class Nd4jScheme final : public Scheme {
     return snapshot;
   }
 
+  void check_histories(const Snapshot& loaded) const override { Nd4jPolicy(policy_).resume(loaded.history); }
+
   void resume(const Snapshot& loaded, Stream /*stream*/) override { policy_.resume(loaded.history); }
 
  private:

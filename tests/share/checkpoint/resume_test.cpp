@@ -208,6 +208,7 @@ TEST_P(Resume, AnImpossibleHistoryWithGoodChecksumsIsRefusedOnAllRanks) {
       const Bytes spoiled = checkpoint::state(*transport, 2, index);
       const std::span<const std::byte> states[] = {spoiled};
       EXPECT_THAT([&] { job.sharer.restore(states, stream); }, fails_with(ErrorCode::bad_message, text));
+      EXPECT_TRUE(job.sharer.state(stream) == state) << "a refusal changes nothing";
       EXPECT_TRUE(std::isfinite(norm(job.run(2, 3))));
     };
     constexpr std::size_t first_tile_word = 8;

@@ -89,7 +89,9 @@ void KnownState::save(Transport& transport, const fs::path& folder) const {
 }
 
 std::optional<Resumed> KnownState::load(Transport& transport, const fs::path& folder) {
-  auto resumed = checkpoint::load(transport, folder, snapshot, [] { ADD_FAILURE() << "it has residuals"; });
+  auto resumed = checkpoint::load(
+      transport, folder, snapshot,
+      {.check_histories = [] {}, .make_residuals = [] { ADD_FAILURE() << "it has residuals"; }});
   if (resumed) attachment = resumed->attachment;
   return resumed;
 }
