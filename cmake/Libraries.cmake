@@ -13,7 +13,8 @@ function(gradwire_library name)
     OUTPUT_NAME ${stem} EXPORT_NAME ${name} LINKER_LANGUAGE CXX LINK_DEPENDS "${gradwire_exports}"
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
   target_include_directories(${target} INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-  target_compile_features(${target} INTERFACE cxx_std_20)
+  # A parent project in C alone knows no features of C++.
+  target_compile_features(${target} INTERFACE "$<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>")
   # A component takes public functions from libgradwire.so, which comes first. From the modules behind it, it gets
   # its own copy of the internal helpers. So these share no state, and no source file with a public function.
   target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE ${arg_MODULES})

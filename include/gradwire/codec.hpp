@@ -40,10 +40,10 @@ struct CodecOptions {
   double decay = 1;
   /// A fixed step size, from 2^-120 to 2^126, in place of one chosen to fit. `bits` then only sizes the
   /// slots, and the guard is off.
-  std::optional<double> step_size;
+  std::optional<double> step_size{};
   bool track_dropped = false;  ///< Keep what is dropped, at 4 bytes an element; see Codec::dropped.
   int threads = 0;             ///< On the CPU. 0 is OpenMP's default.
-  std::optional<Simd> simd;    ///< On the CPU. By default best_simd(). Messages do not depend on it.
+  std::optional<Simd> simd{};  ///< On the CPU. By default best_simd(). Messages do not depend on it.
 };
 
 /// Totals since construction, except residual_norm.

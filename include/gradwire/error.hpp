@@ -1,5 +1,9 @@
 #pragma once
 
+#if __cplusplus < 202002L
+#error "gradwire's C++ headers need C++20, also with nvcc: -std=c++20"
+#endif
+
 #include <stdexcept>
 #include <string>
 

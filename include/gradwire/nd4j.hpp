@@ -30,9 +30,9 @@ struct EncodeOptions {
   double threshold = 1e-3;  ///< t. It is rounded to float32, and must be a normal number above 0 there.
   /// A fraction f, from 0 to under 1. In place of `threshold`, t is then (1 - f) times the largest finite
   /// size.
-  std::optional<double> relative;
+  std::optional<double> relative{};
   /// The most entries in a list. Hits with higher indices keep their bits. A bitmap takes no limit.
-  std::optional<std::int64_t> limit;
+  std::optional<std::int64_t> limit{};
 };
 
 /// What encode did, or what count found that it would do. In a bitmap, half steps count too.
@@ -62,12 +62,12 @@ struct MessageInfo {
 struct DecodeOptions {
   double scale = 1;
   /// The format of every message, if the caller knows it. A GPU then decodes 8 bitmaps in one launch, not 8.
-  std::optional<Format> format;
+  std::optional<Format> format{};
 };
 
 struct CodecOptions {
-  int threads = 0;           ///< On the CPU. 0 is OpenMP's default.
-  std::optional<Simd> simd;  ///< On the CPU. By default best_simd(). Results do not depend on it.
+  int threads = 0;             ///< On the CPU. 0 is OpenMP's default.
+  std::optional<Simd> simd{};  ///< On the CPU. By default best_simd(). Results do not depend on it.
 };
 
 /// Encodes and decodes vectors of up to `largest` elements on one device. It owns only scratch memory.

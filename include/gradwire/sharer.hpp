@@ -69,18 +69,18 @@ struct SharerOptions {
   bool guard = true;
   Rounding rounding = Rounding::nearest;
   double decay = 1;
-  std::optional<double> step_size;
+  std::optional<double> step_size{};
   /// One float32 on the transport's device, by which the gradients have been multiplied. Each step reads it
   /// there; results keep the factor, and residuals are kept without it. It turns rollback on.
-  std::optional<ConstView> loss_scale;
+  std::optional<ConstView> loss_scale{};
   /// ND4J's codec in place of the native one, in one bucket. The fields above must then keep their defaults,
   /// but `exchange` may be gather.
-  std::optional<Nd4jOptions> nd4j;
+  std::optional<Nd4jOptions> nd4j{};
   /// A step in which any bucket is not finite, on any rank, leaves no trace in the residuals or the step
   /// sizes. The caller must then discard all of its results. It costs a second residual.
   bool rollback = false;
   /// Any number that the ranks of one node share. By default ranks with the same Transport::host are a node.
-  std::optional<int> node;
+  std::optional<int> node{};
   bool track_dropped = false;
   int threads = 0;
 };

@@ -15,7 +15,7 @@
 namespace gradwire {
 
 struct TransportOptions {
-  Device device;                      ///< Where this rank's data lies.
+  Device device{};                    ///< Where this rank's data lies.
   Seconds timeout = default_timeout;  ///< The deadline of each wait for a peer.
 };
 

@@ -46,7 +46,8 @@ struct WorkspaceOptions {
     mirrored,  ///< Each request gets memory in both places.
   };
 
-  std::string name;  ///< A named workspace belongs to the thread that made it, and its scopes become current.
+  std::string
+      name{};  ///< A named workspace belongs to the thread that made it, and its scopes become current.
   std::size_t initial_bytes = 0;
   std::size_t min_bytes = 0;
   std::size_t max_bytes = 0;    ///< Of the capacity, not of spills. 0 is no limit.
@@ -57,7 +58,7 @@ struct WorkspaceOptions {
   Reset reset = Reset::scope;
   Location location = Location::device;
   /// On the CPU: map this file, as long as it is or as `initial_bytes` says. It is never made shorter.
-  std::filesystem::path file;
+  std::filesystem::path file{};
 
   /// A workspace that allocates once, when it is made.
   [[nodiscard]] static WorkspaceOptions fixed(std::size_t bytes) {

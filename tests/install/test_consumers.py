@@ -38,6 +38,7 @@ def test_components_under_the_installed_launcher(prefix, user, device):
         ),
         ("99", "", f"version: {VERSION}"),
     ],
+    ids=["unknown", "no_mpi", "too_new"],
 )
 def test_what_the_package_lacks_is_named(prefix, user, demand, option, cause):
     text = f"cmake_minimum_required(VERSION 3.25)\nproject(p C)\nfind_package(gradwire {demand} REQUIRED)\n"
@@ -50,7 +51,11 @@ def test_what_the_package_lacks_is_named(prefix, user, demand, option, cause):
     ("compiler", "source", "packages"),
     [
         ("cc -std=c99 -pthread", "client.c", "gradwire"),
-        ("mpicxx -std=c++20", "components_client.cpp", "gradwire-linalg gradwire-mpi gradwire-nccl"),
+        (
+            "mpicxx -std=c++20 -Wall -Wextra -Werror -DOMPI_SKIP_MPICXX",
+            "components_client.cpp",
+            "gradwire-linalg gradwire-mpi gradwire-nccl",
+        ),
     ],
 )
 def test_pkg_config(prefix, user, compiler, source, packages):
@@ -81,3 +86,10 @@ def test_fetch_content(user, tmp_path):
     for language in ("c", "cpp"):
         assert run(build / f"{language}_client", user / f"{language} files") == GREETING
     assert {path.name for path in build.rglob("*.so")} == {"libgradwire.so"}, "only what is linked is built"
+
+    # The same library serves a parent in C alone, so it is not compiled again.
+    project = user / "fetch/CMakeLists.txt"
+    lines = project.read_text().replace("LANGUAGES C CXX", "LANGUAGES C").splitlines(keepends=True)
+    project.write_text("".join(line for line in lines if "cpp_client" not in line))
+    (build / "c_client").unlink()
+    assert run(build_project(user / "fetch") / "c_client", user / "more files") == GREETING
