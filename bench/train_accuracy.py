@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compares `gradwire train` at 1 bit with the dense exchange, over seeds and optimizers.
 
-Exits with 1 if a target is missed, and with 2 if a run fails. Example:
+Exits with 1 if a target is missed, and with 2 if a run fails or leaves unequal replicas. Example:
 
     bench/train_accuracy.py --ranks 4 --device cuda --transport nccl --jobs 3
 """
@@ -35,7 +35,6 @@ class Run:
     accuracy: float
     saving: float
     seconds: float
-    replicas_equal: bool
     placement: str
 
 
@@ -95,6 +94,8 @@ def train(arguments: argparse.Namespace, optimizer: str, exchange: str, seed: in
         command += ["--data", arguments.data]
     threads = max(1, len(os.sched_getaffinity(0)) // (arguments.jobs * arguments.ranks))
     report = json.loads(output_of(command, threads, arguments.timeout))
+    if not report["replicas_equal"]:
+        raise RunFailed(f"{shlex.join(command)} left unequal replicas")
 
     placement = f"{report['ranks']} ranks on {report['device']} over {report['transport']}"
     run = Run(
@@ -105,7 +106,6 @@ def train(arguments: argparse.Namespace, optimizer: str, exchange: str, seed: in
         accuracy=report["accuracy"],
         saving=report["dense_bytes"] / report["bytes_sent"],
         seconds=report["seconds"],
-        replicas_equal=report["replicas_equal"],
         placement=placement + (", ranks share a GPU" if report["shared_gpu"] else ""),
     )
     print(f"{optimizer} {exchange} seed {seed}: {run.accuracy:.4f} in {run.seconds:.1f} s", file=sys.stderr)
@@ -143,7 +143,6 @@ def targets(runs: list[Run], ranks: int) -> list[tuple[bool, str]]:
     dense_bits = 2 * 32 * (ranks - 1) / ranks
     least = max(MIN_SAVING_TIMES_RANKS / ranks, dense_bits / MAX_SHARDED_BITS)
     checks.append((saving >= least, f"{saving:.1f} times fewer bytes, at least {least:.3g}"))
-    checks.append((all(run.replicas_equal for run in runs), "replicas bit-equal in every run"))
     return checks
 
 

@@ -2,7 +2,8 @@ gradwire_test(trainer SOURCES trainer_test.cpp USES gradwire_trainer gradwire_li
 target_compile_definitions(trainer_test
   PRIVATE GRADWIRE_SAMPLE_STATE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.state")
 gradwire_test(bench SOURCES bench_test.cpp USES gradwire_bench gradwire_share)
-gradwire_test(message_file SOURCES message_file_test.cpp USES gradwire_message_file gradwire_share)
+gradwire_test_program(message_file SOURCES message_file_test.cpp USES gradwire_test_main gradwire_message_file gradwire_share)
+add_test(NAME message_file COMMAND message_file_test)
 target_compile_definitions(message_file_test
   PRIVATE GRADWIRE_SAMPLE_FILE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.gw")
 
@@ -33,7 +34,7 @@ if(GRADWIRE_HAS_CUDA)
 endif()
 
 # On the CPU each file is a test, so that CTest can run them side by side.
-set(pytest "${Python3_EXECUTABLE}" -B -m pytest -q -rs -p no:cacheprovider)
+list(PREPEND pytest "${Python3_EXECUTABLE}")
 add_test(NAME cli.cuda COMMAND ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}" -k cuda)
 set(tests cli.cuda)
 file(GLOB files CONFIGURE_DEPENDS test_*.py)
@@ -47,5 +48,5 @@ set_tests_properties(${tests} PROPERTIES
   SKIP_RETURN_CODE 77
   TIMEOUT 900)
 gradwire_own_mpi_folder(${tests})
-set_tests_properties(cli.cuda PROPERTIES LABELS gpu)
+set_tests_properties(cli.cuda PROPERTIES LABELS gpu COST 100)
 set_tests_properties(cli.failure PROPERTIES RUN_SERIAL ON)  # Its jobs must start within a short timeout.

@@ -12,7 +12,7 @@ add_test(NAME python.cuda COMMAND ${in_checkout} -k cuda)
 set_tests_properties(python python.cuda PROPERTIES ENVIRONMENT "${python_package}")
 gradwire_own_mpi_folder(python)
 set_tests_properties(python PROPERTIES COST 100)
-set_tests_properties(python.cuda PROPERTIES LABELS gpu)
+set_tests_properties(python.cuda PROPERTIES LABELS gpu COST 100)
 
 # With this build's compiler and flags, so that a compiler cache has the wheel's objects already.
 add_test(NAME python.install COMMAND ${pytest} "${install_test}")

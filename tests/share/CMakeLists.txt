@@ -3,6 +3,7 @@ gradwire_ranks_test(share
           traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES stream_test.cpp
   USES gradwire_share)
+set_tests_properties(share.cuda PROPERTIES COST 100)
 
 if(GRADWIRE_HAS_MPI)
   # Four ranks stand for two nodes, and run two_level.
