@@ -57,6 +57,11 @@ install(FILES LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
 
 if(PROJECT_IS_TOP_LEVEL)
+  # Every installation writes this file. If sudo created it, the user's later cpack would fail.
+  if(NOT EXISTS "${PROJECT_BINARY_DIR}/install_manifest.txt")
+    file(TOUCH "${PROJECT_BINARY_DIR}/install_manifest.txt")
+  endif()
+
   set(CPACK_GENERATOR DEB TGZ)
   set(CPACK_PACKAGE_FILE_NAME "gradwire-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR}")
   set(CPACK_PACKAGE_CONTACT "The gradwire project")

@@ -23,6 +23,8 @@ python_with() {
   return 1
 }
 
+has_compilers() { has_command "${CXX:-c++}" && has_command "${CC:-cc}"; }
+
 # has_header HEADER [COMPILER]
 has_header() {
   printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${2:-${CXX:-c++}}" -E -x c++ - &>/dev/null
@@ -43,7 +45,7 @@ missing_packages() {
   for group; do
     case $group in
       program)
-        { has_command "${CXX:-c++}" && has_command "${CC:-cc}"; } || echo g++
+        has_compilers || echo g++
         has_command cmake || echo cmake
         has_command ninja || echo ninja-build
         has_header mpi.h mpicxx || echo libopenmpi-dev
@@ -55,6 +57,10 @@ missing_packages() {
         has_header fmt/core.h || echo libfmt-dev
         has_header zlib.h || echo zlib1g-dev
         has_data || echo dataset-fashion-mnist
+        ;;
+      python) # pip fetches CMake and Ninja itself.
+        has_compilers || echo g++
+        python_with ensurepip >/dev/null || echo python3-venv
         ;;
       tests)
         has_header gtest/gtest.h || echo libgtest-dev

@@ -29,6 +29,7 @@ TOOLS = {
     "git",
     "pip",
     "pkg-config",
+    "source",
     "sudo",
 }
 
