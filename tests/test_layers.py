@@ -32,6 +32,7 @@ OPEN_TO_THE_PROGRAM = ("gradwire/", "cli/", "core/", "linalg/cuda/libraries.hpp"
 FOREIGN = {
     r"mpi(-ext)?\.h": r"src/comm/mpi/|src/cli/|include/gradwire/mpi\.hpp",
     r"nccl\.h": r"src/comm/nccl/",
+    r"cuda_(bf|fp)16\.h": r"src/.*/cuda/|src/core/floats\.hpp",  # It is shared with kernels.
     r"cu(da|blas|solver)\w*\.h|(cub|cuda|thrust|nvtx3)/": r"src/.*/(cuda|nccl)/",
     r"cblas\.h|lapacke\.h": r"src/(cli/bench/)?linalg/cpu/",
 }
@@ -80,6 +81,8 @@ def test_c_and_cpp():
     [
         ("src/encode/codec.cpp", "gradwire/transport.hpp"),
         ("src/comm/add.cpp", "encode/layout.hpp"),
+        ("src/comm/add.cpp", "gradwire/gradwire.h"),
+        ("src/core/floats.hpp", "cuda_runtime.h"),
         ("src/core/device.cpp", "gradwire/view.hpp"),
         ("src/share/sharer.cpp", "gradwire/linalg/blas.hpp"),
         ("src/share/sharer.cpp", "../cli/job.hpp"),

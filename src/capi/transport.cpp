@@ -1,6 +1,6 @@
+#include "capi/callback_transport.hpp"
 #include "capi/conversions.hpp"
 #include "capi/status.hpp"
-#include "comm/callback.hpp"
 #include "core/event.hpp"
 
 namespace gw = gradwire;
@@ -46,13 +46,13 @@ gradwire_status gradwire_transport_create(gradwire_device device, const gradwire
     required(transport, "transport") = nullptr;
     const auto calls = gw::capi::Sized(collectives, oldest_collectives_size, "collectives").read();
     *transport = new gradwire_transport{
-        std::make_shared<gw::comm::CallbackTransport>(calls, transport_options(device, timeout))};
+        std::make_shared<gw::capi::CallbackTransport>(calls, transport_options(device, timeout))};
   });
 }
 
 void gradwire_transport_detach(gradwire_transport* transport) {
   if (transport == nullptr) return;
-  if (auto* callbacks = dynamic_cast<gw::comm::CallbackTransport*>(transport->transport.get())) {
+  if (auto* callbacks = dynamic_cast<gw::capi::CallbackTransport*>(transport->transport.get())) {
     callbacks->detach();
   }
 }

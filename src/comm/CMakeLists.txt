@@ -1,5 +1,5 @@
 gradwire_module(comm
-  SOURCES add.cpp callback.cpp checked_transport.cpp in_process.cpp keep.cpp meeting.cpp nccl/watchdog.cpp together.cpp
+  SOURCES add.cpp checked_transport.cpp in_process.cpp keep.cpp meeting.cpp nccl/watchdog.cpp together.cpp
   CUDA_SOURCES cuda/add.cu
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire_memory)

@@ -1,4 +1,4 @@
-#include "comm/callback.hpp"
+#include "capi/callback_transport.hpp"
 
 #include <cxxabi.h>
 
@@ -9,7 +9,7 @@
 #include "core/divide.hpp"
 #include "core/fail.hpp"
 
-namespace gradwire::comm {
+namespace gradwire::capi {
 namespace {
 
 using namespace std::chrono_literals;
@@ -30,11 +30,11 @@ gradwire_bytes range_of(ConstView view) {
 }  // namespace
 
 CallbackTransport::CallbackTransport(const gradwire_collectives& calls, TransportOptions options)
-    : CheckedTransport(calls.rank, checked_ranks(calls), options, this_host()),
+    : CheckedTransport(calls.rank, checked_ranks(calls), options, comm::this_host()),
       calls_(calls),
       sent_(static_cast<std::size_t>(calls.ranks)),
       received_(sent_.size()) {
-  check_timeout(options.timeout);
+  comm::check_timeout(options.timeout);
   require_available(options.device);
 }
 
@@ -126,7 +126,7 @@ void CallbackTransport::do_all_reduce(View data, Stream stream) {
   const auto term = [&](int peer) { return terms.slice(peer * length, mine.size); };
   exchange(part, term, stream);
   for (int peer = 0; peer < ranks(); ++peer) {
-    if (peer != rank() && mine.size > 0) add(term(peer), mine, stream);
+    if (peer != rank() && mine.size > 0) comm::add(term(peer), mine, stream);
   }
   exchange([&](int /*peer*/) { return mine; }, part, stream);
 }
@@ -153,8 +153,8 @@ void CallbackTransport::do_all_gather_host(View data) {
 
 void CallbackTransport::give_up(const Error& /*cause*/) {
   if (!device().is_cuda()) return;
-  keep_until_exit(std::move(scratch_));
-  keep_until_exit(std::move(staging_));
+  comm::keep_until_exit(std::move(scratch_));
+  comm::keep_until_exit(std::move(staging_));
 }
 
-}  // namespace gradwire::comm
+}  // namespace gradwire::capi

@@ -7,10 +7,10 @@
 #include "gradwire/buffer.hpp"
 #include "gradwire/gradwire.h"
 
-namespace gradwire::comm {
+namespace gradwire::capi {
 
 /// A transport whose collectives are the caller's functions. gradwire.h has their contract.
-class CallbackTransport final : public CheckedTransport {
+class CallbackTransport final : public comm::CheckedTransport {
  public:
   CallbackTransport(const gradwire_collectives& calls, TransportOptions options);
 
@@ -47,4 +47,4 @@ class CallbackTransport final : public CheckedTransport {
   std::atomic<bool> calling_ = false;
 };
 
-}  // namespace gradwire::comm
+}  // namespace gradwire::capi
