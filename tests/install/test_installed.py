@@ -81,3 +81,5 @@ def test_the_deb_and_the_tarball_hold_the_installed_files(prefix, tmp_path):
         assert info(unpacked)["version"] == VERSION
     assert run("dpkg-deb", "--field", deb, "Version") == f"{VERSION}\n"
     assert re.search("libopenblas.*libopenmpi", run("dpkg-deb", "--field", deb, "Depends"))
+    links_nccl = "libnccl.so" in run("ldd", prefix / "bin/gradwire")
+    assert ("libnccl2" in run("dpkg-deb", "--field", deb, "Recommends")) == links_nccl
