@@ -18,6 +18,10 @@ function(gradwire_library name)
   # A component takes public functions from libgradwire.so, which comes first. From the modules behind it, it gets
   # its own copy of the internal helpers. So these share no state, and no source file with a public function.
   target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE ${arg_MODULES})
+  if(arg_USES)
+    # Or the linker drops it, if only those helpers call it.
+    target_link_options(${target} PRIVATE LINKER:--no-as-needed "$<TARGET_LINKER_FILE:libgradwire>")
+  endif()
   target_link_options(${target} PRIVATE "LINKER:--version-script=${gradwire_exports}" LINKER:--as-needed)
   if(NOT GRADWIRE_SANITIZE)
     target_link_options(${target} PRIVATE LINKER:--no-undefined)

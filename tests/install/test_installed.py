@@ -81,5 +81,5 @@ def test_the_deb_and_the_tarball_hold_the_installed_files(prefix, tmp_path):
         assert info(unpacked)["version"] == VERSION
     assert run("dpkg-deb", "--field", deb, "Version") == f"{VERSION}\n"
     assert re.search("libopenblas.*libopenmpi", run("dpkg-deb", "--field", deb, "Depends"))
-    links_nccl = "libnccl.so" in run("ldd", prefix / "bin/gradwire")
+    links_nccl = "libnccl.so.2" in dynamic(library_folder(prefix) / "libgradwire_nccl.so", "NEEDED")
     assert ("libnccl2" in run("dpkg-deb", "--field", deb, "Recommends")) == links_nccl
