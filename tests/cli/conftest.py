@@ -120,8 +120,11 @@ class Program:
 
     def fault(self, moment, number):
         """The variables with which a rank signals itself at one of the moments in faults.cpp."""
+        library = (self.path.parent / "tests/libfaults.so").resolve(strict=True)
+        folders = filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")])
         return {
-            "LD_PRELOAD": str((self.path.parent / "tests/libfaults.so").resolve(strict=True)),
+            "LD_PRELOAD": library.name,  # A path would be split at its spaces.
+            "LD_LIBRARY_PATH": os.pathsep.join(folders),
             "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
             "FAULT_MOMENT": moment,
             "FAULT_SIGNAL": str(int(number)),
