@@ -12,6 +12,9 @@ from launching import AWKWARD, DESCRIBE, LAUNCH, cluster, cut_off, descriptions,
 MPIRUN = LAUNCH / "mpirun"
 # The first host is not the one on which mpirun starts.
 HOSTFILE = "\ufeff# The racks\r\nhost2 slots=2  # two GPUs\r\n\r\n\thost0\r\nhost1 slots = 1"
+needs_the_agent = pytest.mark.skipif(
+    bool(re.search("[ :]", str(LAUNCH))), reason="Open MPI takes no agent from a path with a space or colon"
+)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +41,16 @@ def test_bad_input_is_refused(start, tmp_path, hosts, options, cause):
     assert cause in start([MPIRUN, "--dry-run", "--hostfile=hosts", *options.split(), "--", "true"]).refusal()
 
 
+def test_a_path_with_a_space_gets_a_warning_in_place_of_the_agent(start, tmp_path):
+    launch = shutil.copytree(LAUNCH, tmp_path / "my work/launch")
+    (tmp_path / "hosts").write_text("a slots=2\n")
+    line = [launch / "mpirun", "--dry-run", "--hostfile=hosts"]
+    job = start([*line, "true"])
+    assert "plm_rsh_agent" not in job.output()
+    assert "takes no agent" in job.stderr
+    assert "names only 1" in start([*line, "--gpus=0", "true"]).refusal()
+
+
 def test_a_dry_run_prints_no_forwarded_value(start):
     words = shlex.split(
         start([MPIRUN, "--dry-run", "--env", "TOKEN", "true"], env={"TOKEN": "hush"}).output()
@@ -46,6 +59,7 @@ def test_a_dry_run_prints_no_forwarded_value(start):
     assert "hush" not in " ".join(words)
 
 
+@needs_the_agent
 def test_a_host_that_cannot_be_reached_is_named_in_full(namespaces, start, tmp_path):
     """Open MPI would cut both names to "gpu", and take them for one host."""
     (tmp_path / "hosts").write_text("gpu.rack-a.invalid\ngpu.rack-b.invalid\n")
@@ -151,6 +165,7 @@ def test_ranks_start_over_real_ssh(sshd, start, tmp_path):
     check_ranks(tmp_path)
 
 
+@needs_the_agent
 def test_a_cut_off_host_does_not_keep_mpirun_over_real_ssh(sshd, start, tmp_path):
     (tmp_path / "hosts").write_text(HOSTFILE)
     rank = (
