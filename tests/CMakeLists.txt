@@ -74,12 +74,13 @@ endfunction()
 
 # gradwire_own_mpi_folder(TEST...)
 # Open MPI keeps all of a user's jobs under one folder, which a job that ends can remove under one that starts.
-# So each test that starts mpirun beside others gets its own.
+# So each test that starts MPI beside others gets its own. Open MPI also leaks, so LeakSanitizer is off there.
 function(gradwire_own_mpi_folder)
   foreach(test IN LISTS ARGN)
     set(folder "${PROJECT_BINARY_DIR}/mpi/${test}")
     file(MAKE_DIRECTORY "${folder}")
-    set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT_MODIFICATION "OMPI_MCA_orte_tmpdir_base=set:${folder}")
+    set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT_MODIFICATION
+      "OMPI_MCA_orte_tmpdir_base=set:${folder}" LSAN_OPTIONS=set:detect_leaks=0)
   endforeach()
 endfunction()
 

@@ -22,6 +22,7 @@ target_compile_options(docs_test PRIVATE -O0 -Wno-shadow -Wno-unused-variable -W
 
 file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/files")
 add_test(NAME docs.cpp COMMAND docs_test WORKING_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/files")
+gradwire_own_mpi_folder(docs.cpp)
 
 add_test(NAME docs.pages COMMAND "${Python3_EXECUTABLE}" ${pytest} test_pages.py test_commands.py
   WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")

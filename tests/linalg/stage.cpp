@@ -130,7 +130,11 @@ Bounded Stage::product(Scalar start, Scalar alpha, const Element& a, const Eleme
 
 Scalar Stage::rounded(Scalar value) const {
   if (!is_complex()) value.imag(0);
-  return is_single() ? Scalar(std::complex<float>(value)) : value;
+  if (!is_single()) return value;
+  // Without volatile, g++ 12 at -O2 vectorizes the two conversions and drops the rounding.
+  const volatile auto real = static_cast<float>(value.real());
+  const volatile auto imaginary = static_cast<float>(value.imag());
+  return {real, imaginary};
 }
 
 Scalar Stage::random_value() {
