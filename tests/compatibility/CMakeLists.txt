@@ -22,6 +22,6 @@ add_test(NAME compatibility.c COMMAND sh -c "rm -rf checkpoint && exec \"$0\" ch
 
 if(NOT GRADWIRE_SANITIZE)
   add_test(NAME compatibility.python
-    COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}/test_python_client.py")
+    COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}")
   set_tests_properties(compatibility.python PROPERTIES ENVIRONMENT "${python_package}" TIMEOUT 600)
 endif()

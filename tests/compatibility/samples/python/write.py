@@ -15,7 +15,7 @@ import gradwire.torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-import test_python_client as client
+import test_torch_client as client
 
 
 def write(folder):
