@@ -6,6 +6,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import TensorSpec
+from gradwire.torch import _torch_private
 from gradwire.torch._replicas import DTYPES
 from gradwire.torch._state import key_of
 
@@ -32,32 +33,29 @@ class Parameter:
 
 def find_ddp(model: torch.nn.Module) -> DistributedDataParallel:
     """The model, or what torch.compile wrapped, if a communication hook would see all of its gradients."""
-    ddp = getattr(model, "_orig_mod", model)
+    ddp = _torch_private.uncompiled(model)
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(f"attach needs a DistributedDataParallel model, not a {type(ddp).__name__}")
-    if ddp._delay_all_reduce_params:
+    if _torch_private.delays_all_reduce(ddp):
         raise ValueError("delay_all_reduce_named_params takes gradients past any communication hook")
-    if getattr(ddp, "_use_python_reducer", False):
+    if _torch_private.uses_python_reducer(ddp):
         raise ValueError('torch._dynamo.config.optimize_ddp = "python_reducer" has no buckets to compress')
-    if hook := ddp._get_ddp_logging_data().get("comm_hook"):
+    if hook := _torch_private.comm_hook_name(ddp):
         raise ValueError(f"the model has a communication hook already, and DDP allows only one: {hook}")
-    if any(hasattr(tensor, "_in_backward_optimizers") for tensor in ddp.parameters()):
+    if any(map(_torch_private.has_optimizer_in_backward, ddp.parameters())):
         raise ValueError("an optimizer that runs in backward needs the model's one communication hook")
     return ddp
 
 
 def parameters_of(ddp: DistributedDataParallel) -> list[Parameter]:
     """In the reducer's order. Tied weights appear once."""
-    tensors, sparse = ddp._build_params_for_reducer()
-    expected = ddp._get_ddp_logging_data()["num_parameter_tensors"]
+    tensors, sparse = _torch_private.reducer_parameters(ddp)
+    expected = _torch_private.reducer_parameter_count(ddp)
     if len(tensors) != expected:
         raise ValueError(
             f"{len(tensors)} parameters require a gradient, but {expected} did when DDP wrapped the model"
         )
-    names = {
-        tensor: ".".join(part for part in name.split(".") if part != "_orig_mod")
-        for name, tensor in ddp.module.named_parameters()
-    }
+    names = {tensor: _torch_private.uncompiled_name(name) for name, tensor in ddp.module.named_parameters()}
     parameters = [Parameter(names[each], each, place, sparse[place]) for place, each in enumerate(tensors)]
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1:

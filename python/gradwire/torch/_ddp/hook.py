@@ -3,7 +3,7 @@
 # DDP compares the hook's annotations with its own types, so they must not become strings.
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import Sharer
-from gradwire.torch._layout import Layout
-from gradwire.torch._parameters import Parameter
+from gradwire.torch import _torch_private
+from gradwire.torch._ddp.layout import Layout
+from gradwire.torch._ddp.parameters import Parameter
+from gradwire.torch._ddp.unused import UnusedParameters
 from gradwire.torch._process_group import current_stream
-from gradwire.torch._unused import UnusedParameters
 
 
 class LossScale:
@@ -25,8 +26,8 @@ class LossScale:
         self.copy = torch.ones(1, dtype=torch.float32, device=device)
 
     def refresh(self) -> None:
-        if self._scaler._scale is not None:
-            self.copy.copy_(self._scaler._scale)
+        if (scale := _torch_private.scale_of(self._scaler)) is not None:
+            self.copy.copy_(scale)
 
 
 class Hook:
@@ -75,8 +76,8 @@ class Hook:
         if self._seen == len(self._parameters):
             # A callback queued any earlier could belong to the inner backward of a checkpoint.
             if not self._joined:
-                _after_backward(self._end_backward)
-            if not isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad):
+                _torch_private.after_backward(self._end_backward)
+            if not _torch_private.in_gradient_accumulation():
                 self._end_step()
         return future
 
@@ -90,14 +91,14 @@ class Hook:
         ddp = self._ddp()
         if ddp is None or ddp.process_group is not self._group or ddp.static_graph != self._is_static:
             raise RuntimeError("the model's process group or static_graph has changed since attach")
-        if ddp._join_config.enable and not ddp._divide_by_initial_world_size:
+        if _torch_private.divides_by_active_ranks(ddp):
             raise RuntimeError(
                 "gradwire averages over all ranks: join needs divide_by_initial_world_size=True"
             )
         self.settle()
-        self._joined = torch._C._current_graph_task_id() == -1  # Only Join calls the hook outside backward.
+        self._joined = not _torch_private.in_backward()  # Only Join calls the hook outside backward.
         if self._may_skip_buckets and not self._joined:
-            _after_backward(self._end_backward)
+            _torch_private.after_backward(self._end_backward)
         if self._loss_scale:
             self._loss_scale.refresh()
 
@@ -138,8 +139,4 @@ class Hook:
     def _end_backward(self) -> None:
         self._end_step()
         if self._unsettled:
-            _after_backward(self.settle)  # Behind DDP's callback, which is in the queue by now.
-
-
-def _after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+            _torch_private.after_backward(self.settle)  # Behind DDP's callback, which is in the queue by now.

@@ -9,8 +9,8 @@ import torch
 
 from gradwire import Resumed, Route, Sharer, SharerStats
 from gradwire.torch import _replicas, _state
-from gradwire.torch._hook import Hook, LossScale
-from gradwire.torch._parameters import Parameter, find_ddp, parameters_of
+from gradwire.torch._ddp.hook import Hook, LossScale
+from gradwire.torch._ddp.parameters import Parameter, find_ddp, parameters_of
 from gradwire.torch._process_group import current_stream, transport_of
 
 

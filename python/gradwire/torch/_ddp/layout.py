@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from gradwire import Sharer, Span
-from gradwire.torch._parameters import Parameter
+from gradwire.torch._ddp.parameters import Parameter
 
 
 class Layout:

@@ -6,8 +6,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import Sharer
-from gradwire.torch._layout import Layout
-from gradwire.torch._parameters import Parameter
+from gradwire.torch import _torch_private
+from gradwire.torch._ddp.layout import Layout
+from gradwire.torch._ddp.parameters import Parameter
 from gradwire.torch._process_group import current_stream
 
 
@@ -17,7 +18,7 @@ class UnusedParameters:
     """
 
     def __init__(self, ddp: DistributedDataParallel, parameters: Sequence[Parameter]) -> None:
-        self._users: torch.Tensor = ddp.reducer._get_local_used_map()
+        self._users = _torch_private.users_of_parameters(ddp)
         self._is_static: bool = ddp.static_graph
         self._unused: set[int] | None = None
         self._count = len(parameters)

@@ -1,0 +1,1 @@
+"""The communication hook for DistributedDataParallel. `gradwire.torch` exports `attach` and `Handle`."""

@@ -1,0 +1,79 @@
+"""The names that PyTorch does not promise to keep, as far as the gradient hooks need them.
+
+A new version of PyTorch is checked against this file.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+_COMPILED = "_orig_mod"
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """What torch.compile wrapped, or else the model itself."""
+    return getattr(model, _COMPILED, model)
+
+
+def uncompiled_name(name: str) -> str:
+    """A parameter's name without the parts that torch.compile's wrappers add."""
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """The scale on its device, or None before its first use. get_scale would wait for the GPU."""
+    return scaler._scale
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_gradient_accumulation() -> bool:
+    """Whether autograd is running the node that adds to a parameter's gradient, or one of its hooks."""
+    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Queues a call for the end of the running backward pass. A pass that raises drops its queue."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_optimizer_in_backward(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def delays_all_reduce(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._delay_all_reduce_params)
+
+
+def uses_python_reducer(ddp: DistributedDataParallel) -> bool:
+    return getattr(ddp, "_use_python_reducer", False)
+
+
+def comm_hook_name(ddp: DistributedDataParallel) -> str | None:
+    name: str | None = ddp._get_ddp_logging_data().get("comm_hook")
+    return name
+
+
+def reducer_parameters(ddp: DistributedDataParallel) -> tuple[list[torch.Tensor], list[bool]]:
+    """The parameters that a reducer made now would take, and for each whether its gradient is sparse."""
+    tensors, sparse = ddp._build_params_for_reducer()
+    return tensors, sparse
+
+
+def reducer_parameter_count(ddp: DistributedDataParallel) -> int:
+    """How many parameters the reducer took when it was made."""
+    return int(ddp._get_ddp_logging_data()["num_parameter_tensors"])
+
+
+def users_of_parameters(ddp: DistributedDataParallel) -> torch.Tensor:
+    """On the device, how many ranks used each parameter in the last pass that the reducer finished."""
+    users: torch.Tensor = ddp.reducer._get_local_used_map()
+    return users
+
+
+def divides_by_active_ranks(ddp: DistributedDataParallel) -> bool:
+    """Whether join was given divide_by_initial_world_size=False."""
+    return bool(ddp._join_config.enable and not ddp._divide_by_initial_world_size)
