@@ -10,10 +10,11 @@ set(GRADWIRE_TORCH_PYTHON "" CACHE FILEPATH "The interpreter for tests that use 
 if(NOT GRADWIRE_TORCH_PYTHON)
   set(GRADWIRE_TORCH_PYTHON "${Python3_EXECUTABLE}")
 endif()
+set(GRADWIRE_NEWEST_TORCH_PYTHON "" CACHE FILEPATH "An interpreter with another PyTorch, for the tests *.newest")
 
-set(pytest -B -m pytest -q -rs -p no:cacheprovider)
+# conftest.py gives a run in which all skipped the status 77, and names the skipped cases.
+set(pytest -B -m pytest -q -p no:cacheprovider)
 set(python_package "PYTHONPATH=${PROJECT_SOURCE_DIR}/python" "GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire::gradwire>")
-set(all_skipped "\n[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")  # pytest's last line.
 
 add_test(NAME layers COMMAND "${Python3_EXECUTABLE}" ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}/test_layers.py")
 
@@ -47,15 +48,37 @@ function(gradwire_test_program name)
   gradwire_test_options(${name}_test)
 endfunction()
 
-# gradwire_test(NAME ...), with the same arguments: a single-process test program. CTest runs its cases for
-# the CPU as NAME, and those with "cuda" in their name as NAME.cuda, which is skipped without a GPU.
+# gradwire_test(NAME [NO_GPU] ...), with the same arguments: a single-process test program. CTest runs its cases
+# for the CPU as NAME, and those with "cuda" in their name as NAME.cuda, which is skipped without a GPU.
+# An entry that selects no case fails, so a program that never uses a GPU says NO_GPU, and runs whole as NAME.
 function(gradwire_test name)
-  gradwire_test_program(${name} ${ARGN})
+  cmake_parse_arguments(arg NO_GPU "" "" ${ARGN})
+  gradwire_test_program(${name} ${arg_UNPARSED_ARGUMENTS})
   target_sources(${name}_test PRIVATE $<TARGET_OBJECTS:gradwire_test_main>)
-  add_test(NAME ${name} COMMAND ${name}_test --gtest_filter=-*cuda*)
-  add_test(NAME ${name}.cuda COMMAND ${name}_test --gtest_filter=*cuda*)
-  set_tests_properties(${name} ${name}.cuda PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
-  set_tests_properties(${name}.cuda PROPERTIES LABELS gpu)
+  if(arg_NO_GPU)
+    add_test(NAME ${name} COMMAND ${name}_test)
+  else()
+    add_test(NAME ${name} COMMAND ${name}_test --gtest_filter=-*cuda*)
+    add_test(NAME ${name}.cuda COMMAND ${name}_test --gtest_filter=*cuda*)
+    set_tests_properties(${name}.cuda PROPERTIES LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 600)
+  endif()
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+endfunction()
+
+# gradwire_python_test(NAME [NEWEST] arguments...)
+# Runs pytest on the package in the checkout. NEWEST marks tests that depend on PyTorch's version: they also run
+# as NAME.newest, on the CPU, if GRADWIRE_NEWEST_TORCH_PYTHON is set.
+function(gradwire_python_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg NEWEST "" "")
+  add_test(NAME ${name} COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} ${arg_UNPARSED_ARGUMENTS})
+  set(tests ${name})
+  if(arg_NEWEST AND GRADWIRE_NEWEST_TORCH_PYTHON)
+    add_test(NAME ${name}.newest COMMAND "${GRADWIRE_NEWEST_TORCH_PYTHON}" ${pytest} ${arg_UNPARSED_ARGUMENTS})
+    set_tests_properties(${name}.newest PROPERTIES ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:)
+    list(APPEND tests ${name}.newest)
+  endif()
+  set_tests_properties(${tests} PROPERTIES ENVIRONMENT "${python_package}" SKIP_RETURN_CODE 77 TIMEOUT 900)
+  gradwire_own_mpi_folder(${tests})
 endfunction()
 
 # gradwire_property_test(NAME ...), with the same arguments: RapidCheck properties on the CPU, with a fixed
@@ -88,7 +111,7 @@ add_library(gradwire_test_main OBJECT support/main.cpp)
 target_link_libraries(gradwire_test_main PRIVATE gradwire_test_support)
 gradwire_test_options(gradwire_test_main)
 
-foreach(module core memory encode encode/nd4j comm share share/checkpoint capi python compatibility)
+foreach(module core memory encode encode/nd4j comm share share/checkpoint capi python compatibility checks)
   add_subdirectory(${module})
 endforeach()
 if(GRADWIRE_HAS_LINALG)

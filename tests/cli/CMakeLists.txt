@@ -2,8 +2,7 @@ gradwire_test(trainer SOURCES trainer_test.cpp USES gradwire_trainer gradwire_li
 target_compile_definitions(trainer_test
   PRIVATE GRADWIRE_SAMPLE_STATE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.state")
 gradwire_test(bench SOURCES bench_test.cpp USES gradwire_bench gradwire_share)
-gradwire_test_program(message_file SOURCES message_file_test.cpp USES gradwire_test_main gradwire_message_file gradwire_share)
-add_test(NAME message_file COMMAND message_file_test)
+gradwire_test(message_file NO_GPU SOURCES message_file_test.cpp USES gradwire_message_file gradwire_share)
 target_compile_definitions(message_file_test
   PRIVATE GRADWIRE_SAMPLE_FILE="${CMAKE_CURRENT_SOURCE_DIR}/data/version1.gw")
 

@@ -21,7 +21,5 @@ target_include_directories(c_client SYSTEM PRIVATE 0.1.0)
 add_test(NAME compatibility.c COMMAND sh -c "rm -rf checkpoint && exec \"$0\" checkpoint" $<TARGET_FILE:c_client>)
 
 if(NOT GRADWIRE_SANITIZE)
-  add_test(NAME compatibility.python
-    COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}")
-  set_tests_properties(compatibility.python PROPERTIES ENVIRONMENT "${python_package}" TIMEOUT 600)
+  gradwire_python_test(compatibility.python NEWEST "${CMAKE_CURRENT_SOURCE_DIR}")
 endif()

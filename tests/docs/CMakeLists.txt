@@ -35,10 +35,5 @@ set_tests_properties(docs.cpp docs.pages PROPERTIES
 
 # An ordinary interpreter cannot load a sanitized library.
 if(NOT GRADWIRE_SANITIZE)
-  add_test(NAME docs.python COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} test_python_blocks.py
-    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
-  set_tests_properties(docs.python PROPERTIES
-    ENVIRONMENT "${python_package}"
-    SKIP_REGULAR_EXPRESSION "could not import 'torch'"
-    TIMEOUT 600)
+  gradwire_python_test(docs.python NEWEST "${CMAKE_CURRENT_SOURCE_DIR}/test_python_blocks.py")
 endif()

@@ -7,6 +7,6 @@ foreach(test install install.fetch_content install.cuda)
   gradwire_mpi_properties(${test})
   set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT
     "GRADWIRE_BUILD_DIR=${PROJECT_BINARY_DIR}" "GRADWIRE_VERSION=${PROJECT_VERSION}" "CMAKE_COMMAND=${CMAKE_COMMAND}")
-  set_tests_properties(${test} PROPERTIES TIMEOUT 900 SKIP_REGULAR_EXPRESSION "${all_skipped}")
+  set_tests_properties(${test} PROPERTIES TIMEOUT 900)
 endforeach()
 set_tests_properties(install.fetch_content PROPERTIES COST 90)

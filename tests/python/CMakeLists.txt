@@ -3,25 +3,27 @@ if(GRADWIRE_SANITIZE)
   return()
 endif()
 
-list(PREPEND pytest "${GRADWIRE_TORCH_PYTHON}")
-set(install_test "${CMAKE_CURRENT_SOURCE_DIR}/test_install.py")
-set(in_checkout ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}" "--ignore=${install_test}")
+# On the CPU each file is an entry, so that CTest can run them side by side and a hang hides nothing else.
+# A file with no case for the CPU has "cuda" in its name.
+file(GLOB files CONFIGURE_DEPENDS test_*.py)
+foreach(file IN LISTS files)
+  string(REGEX REPLACE ".*/test_(.+)\\.py" "python.\\1" test "${file}")
+  file(STRINGS "${file}" needs_torch REGEX "importorskip\\(\"torch\"\\)|^(import|from) torch")
+  if(test MATCHES "cuda|^python\\.install$")
+    continue()
+  elseif(needs_torch AND NOT test MATCHES "^python\\.bench_")
+    gradwire_python_test(${test} NEWEST "${file}" -k "not cuda")
+  else()
+    gradwire_python_test(${test} "${file}" -k "not cuda")
+  endif()
+endforeach()
 
-add_test(NAME python COMMAND ${in_checkout} -k "not cuda")
-add_test(NAME python.cuda COMMAND ${in_checkout} -k cuda)
-set_tests_properties(python python.cuda PROPERTIES ENVIRONMENT "${python_package}")
-gradwire_own_mpi_folder(python)
-set_tests_properties(python PROPERTIES COST 100)
+# One entry serves the GPU, since its ranks are slow to start and stay alive from one file to the next.
+set(install_test "${CMAKE_CURRENT_SOURCE_DIR}/test_install.py")
+gradwire_python_test(python.cuda "${CMAKE_CURRENT_SOURCE_DIR}" "--ignore=${install_test}" -k cuda)
 set_tests_properties(python.cuda PROPERTIES LABELS gpu COST 100)
 
 # With this build's compiler and flags, so that a compiler cache has the wheel's objects already.
-add_test(NAME python.install COMMAND ${pytest} "${install_test}")
+gradwire_python_test(python.install "${install_test}")
 set(flags "-DGRADWIRE_CUDA=${GRADWIRE_HAS_CUDA} -DGRADWIRE_ALL_GPUS=OFF -DGRADWIRE_WERROR=${GRADWIRE_WERROR}")
 set_tests_properties(python.install PROPERTIES ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER};CMAKE_ARGS=${flags}")
-
-# Without PyTorch or the build back end the whole counts as skipped, unless something failed: pytest's last line
-# names failures first and errors last.
-set_tests_properties(python python.install PROPERTIES SKIP_REGULAR_EXPRESSION
-  "could not import '(torch|scikit_build_core)'.*\n([0-9]+ passed, )?[0-9]+ skipped(, [0-9]+ (deselected|warnings?))* in ")
-set_tests_properties(python.cuda PROPERTIES SKIP_REGULAR_EXPRESSION "${all_skipped}")
-set_tests_properties(python python.cuda python.install PROPERTIES TIMEOUT 900)
