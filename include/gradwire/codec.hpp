@@ -34,7 +34,8 @@ struct CodecOptions {
   /// The budget per element, headers and padding included. Small tensors get more: one of at most 1,024
   /// elements travels as float32, and any other has at least 1 KB.
   double bits = 1.0;
-  bool guard = true;  ///< Clip a residual that a spike, or a fall in scale, has left far too large.
+  /// Clip a residual that a spike, or a fall in scale, has left far too large. What is clipped is lost.
+  bool guard = false;
   Rounding rounding = Rounding::nearest;
   /// The share of the residual that each step carries over, from 0 to 1. The rest is counted as dropped.
   double decay = 1;

@@ -82,12 +82,13 @@ enum { GRADWIRE_ROUNDING_NEAREST = 0, GRADWIRE_ROUNDING_TOWARD_ZERO = 1 };
 typedef struct gradwire_codec_options {
   uint64_t size;
   double bits;      /* The budget per element, from 0.02 to 8, headers and padding included. 0 is 1. */
-  int32_t no_guard; /* Non-zero: never clip a residual that a spike or a fall in scale left far too large. */
+  int32_t no_guard; /* Non-zero overrides `guard`. */
   int32_t threads;  /* On the CPU. 0 is OpenMP's default. */
   gradwire_rounding rounding; /* Toward zero, with decay, suits optimizer updates. */
   int32_t track_dropped;      /* Non-zero: keep the sum of what is dropped, at 4 bytes an element. */
   const double* decay; /* The share of the residual that each step carries over, from 0 to 1. Null is 1. */
   double step_size;    /* A fixed step size, with which bits may be up to 32. 0 chooses one that fits. */
+  int64_t guard;       /* Non-zero: clip a residual that a spike or a fall in scale left far too large. */
 } gradwire_codec_options;
 
 /* Totals since creation, except residual_norm. */
@@ -226,7 +227,9 @@ typedef struct gradwire_sharer_options {
   const float* loss_scale;
   const int32_t* node; /* A number that the ranks of one node share. Null groups ranks by host name. */
   gradwire_exchange exchange;
-  int32_t rollback; /* Non-zero: a step that is not finite leaves no trace. It costs a second residual. */
+  int32_t rollback; /* Non-zero overrides `no_rollback`. */
+  /* Non-zero saves the second residual. A step that is not finite then loses what its messages carried. */
+  int64_t no_rollback;
 } gradwire_sharer_options;
 
 /* How a step's gradients travel. */
@@ -308,6 +311,15 @@ gradwire_status gradwire_sharer_wait(gradwire_sharer* sharer, gradwire_stream st
 /* Waits for `stream` until the deadline, and reports what went wrong in the steps on it. */
 gradwire_status gradwire_sharer_synchronize(gradwire_sharer* sharer, gradwire_stream stream);
 
+/* In stream order, on all ranks alike. Says by which factor the last results were multiplied before use, as
+ * by clipping; 0 undoes the step. `factors` lies on the device, and holds one float or one for each tensor.
+ * It needs rollback. */
+gradwire_status gradwire_sharer_applied(gradwire_sharer* sharer, const float* factors, int64_t count,
+                                        gradwire_stream stream);
+
+/* The same for one factor that the host knows. */
+gradwire_status gradwire_sharer_applied_value(gradwire_sharer* sharer, float factor, gradwire_stream stream);
+
 /* In stream order, on all ranks alike. Undoes the last step. It needs rollback. */
 gradwire_status gradwire_sharer_roll_back(gradwire_sharer* sharer, gradwire_stream stream);
 
@@ -325,7 +337,8 @@ gradwire_status gradwire_sharer_restore(gradwire_sharer* sharer, const gradwire_
                                         gradwire_resumed* resumed, gradwire_stream stream);
 
 /* Collective. Writes this rank's state and the attachment to a file in `directory`. Once all ranks' files are
- * safe, it removes older checkpoints there. */
+ * safe, it removes older checkpoints there. It refuses a folder with other tensors, or of another live job.
+ */
 gradwire_status gradwire_sharer_save(gradwire_sharer* sharer, const char* directory, const void* attachment,
                                      int64_t bytes, gradwire_stream stream);
 

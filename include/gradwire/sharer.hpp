@@ -66,7 +66,7 @@ struct Nd4jOptions {
 struct SharerOptions {
   double bits = 1.0;
   Exchange exchange = Exchange::automatic;
-  bool guard = true;
+  bool guard = false;
   Rounding rounding = Rounding::nearest;
   double decay = 1;
   std::optional<double> step_size{};
@@ -74,11 +74,11 @@ struct SharerOptions {
   /// there; results keep the factor, and residuals are kept without it. It turns rollback on.
   std::optional<ConstView> loss_scale{};
   /// ND4J's codec in place of the native one, in one bucket. The fields above must then keep their defaults,
-  /// but `exchange` may be gather.
+  /// but `exchange` may be gather, and the guard has no effect.
   std::optional<Nd4jOptions> nd4j{};
   /// A step in which any bucket is not finite, on any rank, leaves no trace in the residuals or the step
   /// sizes. The caller must then discard all of its results. It costs a second residual.
-  bool rollback = false;
+  bool rollback = true;
   /// Any number that the ranks of one node share. By default ranks with the same Transport::host are a node.
   std::optional<int> node{};
   bool track_dropped = false;
@@ -176,6 +176,24 @@ class Sharer {
   /// Waits for `stream` until the transport's deadline, and throws what went wrong in the steps on it.
   void synchronize(Stream stream = nullptr);
 
+  /// In stream order, on all ranks alike. Says by which factor the caller multiplied the last step's results
+  /// before using them, apart from `loss_scale`, as clipping does. The residuals follow, so that the sum of
+  /// factor times result tracks the sum of factor times mean. `factors` lies on the transport's device, and
+  /// holds one float32 or one for each tensor. Three kinds of factor are special:
+  ///
+  /// - 0 undoes the step.
+  /// - A negative one says that the results were added to the next step's gradients, so that the next factor
+  ///   covers both steps.
+  /// - NaN stands for the usual factor, which the Sharer learns from these calls. So does a step without a
+  ///   call, but that sets the usual factor to 1 if none is known yet.
+  ///
+  /// A later call for the same step replaces this one, unless the step has been undone by then. The work is
+  /// done in the next step's copy of the residuals, or by an earlier call that waits for the stream. It needs
+  /// rollback, and does nothing if no step has run since the start or a resume.
+  void applied(ConstView factors, Stream stream = nullptr);
+  /// The same for one factor that the host knows.
+  void applied(float factor, Stream stream = nullptr);
+
   /// In stream order, on all ranks alike. Undoes the last step, whose results the caller discards. It needs
   /// rollback.
   void roll_back(Stream stream = nullptr);
@@ -194,13 +212,14 @@ class Sharer {
 
   /// Collective. Waits for `stream`, and writes this rank's state and `attachment` to one file in
   /// `directory`, which it makes if need be. Only once all ranks' files are safe are older checkpoints there
-  /// removed.
+  /// removed. It refuses a folder that holds a checkpoint of other tensors, or that another job has locked.
+  /// A Sharer locks the folder of its last save or load until its end.
   void save(const std::filesystem::path& directory, std::span<const std::byte> attachment = {},
             Stream stream = nullptr);
 
   /// Collective. Resumes from the newest complete checkpoint in `directory`, or returns nothing if there is
-  /// none. If one is damaged or holds other tensors, all ranks throw and nothing has changed.
-  /// Capture CUDA graphs afterwards.
+  /// none. If one is damaged or holds other tensors, or another job has locked the folder, all ranks throw
+  /// and nothing has changed. Capture CUDA graphs afterwards.
   [[nodiscard]] std::optional<Resumed> load(const std::filesystem::path& directory, Stream stream = nullptr);
 
   /// With ND4J's codec, whose messages vary in size, its counts are 0.
@@ -210,6 +229,7 @@ class Sharer {
   [[nodiscard]] Shard shard(std::string_view name, int rank) const;
 
   /// What this rank still owes for a tensor, in float32. The dense exchange owes only what it loaded.
+  /// After applied, call synchronize first.
   [[nodiscard]] ConstView residual(std::string_view name);
 
   /// The sum of what this rank dropped from a tensor, in float32. Needs track_dropped.

@@ -58,6 +58,7 @@ class CodecOptions(Sized):
         track_dropped=c_int32,
         decay=POINTER(c_double),
         step_size=c_double,
+        guard=c_int64,
     )
 
 
@@ -116,6 +117,7 @@ class SharerOptions(Sized):
         node=POINTER(c_int32),
         exchange=c_int32,
         rollback=c_int32,
+        no_rollback=c_int64,
     )
 
 
@@ -171,6 +173,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sharer_start": (_status, _pointer, _pointer, _pointer, _count, _pointer),
     "sharer_wait": (_status, _pointer, _pointer),
     "sharer_synchronize": (_status, _pointer, _pointer),
+    "sharer_applied": (_status, _pointer, _pointer, _count, _pointer),
+    "sharer_applied_value": (_status, _pointer, c_float, _pointer),
     "sharer_roll_back": (_status, _pointer, _pointer),
     "sharer_give_back": (_status, _pointer, _count, _pointer, _pointer),
     "sharer_get_state": (_status, _pointer, _pointer, _pointer),

@@ -50,7 +50,7 @@ def codec_options(
 ) -> _abi.CodecOptions:
     return _abi.CodecOptions(
         bits=nonzero("bits", bits),
-        no_guard=not guard,
+        guard=bool(guard),
         threads=integer("threads", threads),
         rounding=choice("rounding", rounding, _abi.ROUNDINGS),
         track_dropped=bool(track_dropped),
@@ -109,7 +109,7 @@ class Codec:
         device: str = "cpu",
         bits: float = 1.0,
         *,
-        guard: bool = True,
+        guard: bool = False,
         rounding: str = "nearest",
         decay: float = 1.0,
         step_size: float | None = None,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from ctypes import byref
@@ -43,11 +44,11 @@ class Sharer:
         bits: float = 1.0,
         *,
         exchange: str = "auto",
-        guard: bool = True,
+        guard: bool = False,
         rounding: str = "nearest",
         decay: float = 1.0,
         step_size: float | None = None,
-        rollback: bool = False,
+        rollback: bool = True,
         loss_scale: object = None,
         nd4j: Nd4jOptions | None = None,
         node: int | None = None,
@@ -68,7 +69,7 @@ class Sharer:
                     loss_scale=None if loss_scale is None else self._keep_loss_scale(loss_scale),
                     node=None if node is None else ctypes.pointer(ctypes.c_int32(integer("node", node))),
                     exchange=choice("exchange", exchange, _abi.EXCHANGES),
-                    rollback=bool(rollback),
+                    no_rollback=not rollback,
                 )
             made = byref(self._life.handle.pointer)
             transport._call(
@@ -161,6 +162,22 @@ class Sharer:
     def synchronize(self, *, stream: int | None = None) -> None:
         """Waits for the stream until the deadline, and raises what went wrong in the steps on it."""
         self._call("sharer_synchronize", self._reader.streams.without_arrays(stream))
+
+    def applied(self, factors: object, *, stream: int | None = None) -> None:
+        """On all ranks alike. Says by which factor the last results were multiplied before use, as by clipping.
+
+        `factors` is a number, or a float32 array on the device with one element or one for each tensor. 0
+        undoes the step, a negative factor carries it into the next, and NaN stands for the usual factor.
+        """
+        reader = self._reader
+        if isinstance(factors, numbers.Real):
+            self._call("sharer_applied_value", float(factors), reader.streams.without_arrays(stream))
+            return
+        with self._life.use_transport(), self._life.handle.use():
+            reader.begin(stream)
+            address, count, _ = reader.span(factors, "the array of factors", ["float32"], written=False)
+            self._call_locked("sharer_applied", address, count, reader.streams.chosen())
+            reader.end()
 
     def roll_back(self, *, stream: int | None = None) -> None:
         """On all ranks alike. Undoes the last step, whose results the caller discards. It needs rollback."""

@@ -32,7 +32,7 @@ inline CodecOptions options_from(const gradwire_codec_options* given) {
   }
   return {
       .bits = or_default(options.bits, CodecOptions{}.bits),
-      .guard = options.no_guard == 0,
+      .guard = options.guard != 0 && options.no_guard == 0,
       .rounding = options.rounding == GRADWIRE_ROUNDING_NEAREST ? Rounding::nearest : Rounding::toward_zero,
       .decay = options.decay == nullptr ? CodecOptions{}.decay : *options.decay,
       .step_size = options.step_size == 0 ? std::nullopt : std::optional(options.step_size),

@@ -95,7 +95,7 @@ SharerOptions sharer_options_from(const gradwire_sharer_options* pointer, Device
                         .rounding = codec.rounding,
                         .decay = codec.decay,
                         .step_size = codec.step_size,
-                        .rollback = given.rollback != 0,
+                        .rollback = given.no_rollback == 0 || given.rollback != 0,
                         .track_dropped = codec.track_dropped,
                         .threads = codec.threads};
   if (given.loss_scale != nullptr) options.loss_scale = view_of(given.loss_scale, 1, device);
@@ -198,6 +198,18 @@ gradwire_status gradwire_sharer_synchronize(gradwire_sharer* sharer, gradwire_st
   return guarded([&] { sharer_of(sharer).synchronize(stream_of(stream)); });
 }
 
+gradwire_status gradwire_sharer_applied(gradwire_sharer* sharer, const float* factors, int64_t count,
+                                        gradwire_stream stream) {
+  return guarded([&] {
+    gradwire_sharer& self = required(sharer, "sharer");
+    self.sharer.applied({factors, count, gw::DType::float32, self.transport->device()}, stream_of(stream));
+  });
+}
+
+gradwire_status gradwire_sharer_applied_value(gradwire_sharer* sharer, float factor, gradwire_stream stream) {
+  return guarded([&] { sharer_of(sharer).applied(factor, stream_of(stream)); });
+}
+
 gradwire_status gradwire_sharer_roll_back(gradwire_sharer* sharer, gradwire_stream stream) {
   return guarded([&] { sharer_of(sharer).roll_back(stream_of(stream)); });
 }
@@ -255,8 +267,7 @@ gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account a
     const std::string& name = self.name(tensor);
     const gw::ConstView kept =
         gw::capi::means_dropped(account) ? self.sharer.dropped(name) : self.sharer.residual(name);
-    // The transport has the deadline.
-    if (kept.device.is_cuda()) self.transport->synchronize(stream_of(stream));
+    self.sharer.synchronize(stream_of(stream));
     gw::capi::copy_to_host(kept, values, elements, stream_of(stream));
   });
 }

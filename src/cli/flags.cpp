@@ -95,6 +95,14 @@ void Flags::toggle(std::string name, bool& target, std::string help) {
                     [&target, value = !target](const std::string&) { target = value; }});
 }
 
+void Flags::on_or_off(const std::string& name, bool& target, std::string on_help, std::string off_help) {
+  (target ? on_help : off_help) += " [default]";
+  flags_.push_back(
+      {"--" + name, "", std::move(on_help), false, [&target](const std::string&) { target = true; }});
+  flags_.push_back(
+      {"--no-" + name, "", std::move(off_help), false, [&target](const std::string&) { target = false; }});
+}
+
 void Flags::sharer_options(SharerOptions& target) {
   static constexpr std::array exchanges{Exchange::automatic, Exchange::gather, Exchange::sharded,
                                         Exchange::two_level, Exchange::dense};
@@ -104,7 +112,8 @@ void Flags::sharer_options(SharerOptions& target) {
          [&target](std::size_t index) { target.exchange = exchanges.at(index); });
   number("--bits", target.bits, min_bits, max_bits,
          fmt::format("Bits sent per element, {} to {}", min_bits, max_bits));
-  toggle("--no-guard", target.guard, "Never clip a residual, however stale");
+  on_or_off("guard", target.guard, "Clip a residual that a spike has left far too large",
+            "Never clip a residual");
 }
 
 void Flags::timeout(double& seconds) {

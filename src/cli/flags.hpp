@@ -42,7 +42,10 @@ class Flags {
   /// Takes no value, and sets the target to the opposite of its default.
   void toggle(std::string name, bool& target, std::string help);
 
-  /// --exchange, --bits and --no-guard.
+  /// --NAME and --no-NAME.
+  void on_or_off(const std::string& name, bool& target, std::string on_help, std::string off_help);
+
+  /// --exchange, --bits and the guard's two flags.
   void sharer_options(SharerOptions& target);
 
   /// --timeout. The program starts the Job with it too.

@@ -95,6 +95,7 @@ std::vector<SegmentState> Ledger::parse_states(std::span<const Word> words, std:
       }
     });
     if (state.steps == 0) state = {};
+    state.history_before.next_clip = 0;  // The spare word.
     // The one field that the encoders use as an index.
     if (const int tile = state.outcome.first_deferred_tile; tile < 0 || tile >= tiles[index]) {
       fail(ErrorCode::bad_message, "the checkpoint's history starts a segment of ", tiles[index],

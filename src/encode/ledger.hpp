@@ -1,7 +1,5 @@
 #pragma once
 
-#include <array>
-
 #include "encode/backend.hpp"
 #include "gradwire/buffer.hpp"
 
@@ -28,10 +26,8 @@ class Ledger {
   /// Throws unless it is tracked.
   [[nodiscard]] View dropped(std::size_t tensor) const;
 
-  /// All that a step changes, but the totals.
-  [[nodiscard]] std::array<View, 3> changing() const {
-    return {residuals_.view(), dropped_.view(), states_.view()};
-  }
+  [[nodiscard]] View all_residuals() const { return residuals_.view(); }
+  [[nodiscard]] View all_dropped() const { return dropped_.view(); }
   /// Call it when segment states may have been put back to before their first step.
   void note_reset() { ++resets_; }
 
@@ -49,6 +45,8 @@ class Ledger {
 
   /// All zeros are a fresh state.
   static constexpr std::size_t stored_state_words = 25;
+  /// A stored state has no use for its last word, which is 0, and leaves it to the ledger's owner.
+  static constexpr std::size_t spare_state_word = stored_state_words - 1;
 
  private:
   [[nodiscard]] View part_of(const Buffer& all, std::size_t tensor) const;

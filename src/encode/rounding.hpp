@@ -17,7 +17,7 @@ inline constexpr float integer_grid = 0x1.8p23F;
 
 /// The options that decide what is sent.
 struct Method {
-  bool guard = true;
+  bool guard = false;
   bool toward_zero = false;
   float decay = 1;
   float fixed_step = 0;  ///< 0 if the step is chosen to fit.

@@ -9,7 +9,7 @@
 #include <chrono>
 #include <variant>
 
-#include "share/verdict.hpp"
+#include "share/rollback_steps.hpp"
 
 namespace gradwire {
 
@@ -52,15 +52,11 @@ struct EndPhase : SingleStep {
   }
 };
 
-/// Only for steps that can be rolled back.
-struct OpenStep : SingleStep {
+struct ReadLossScale : SingleStep {
   Verdict* verdict;
-  const native::Totals* totals;
-  const float* loss_scale;  ///< May be null.
+  const float* loss_scale;
 
   GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
-    verdict->dropped_squares_before = totals->dropped_squares;
-    if (loss_scale == nullptr) return;
     const float factor = *loss_scale;
     const bool usable = native::is_step(factor);
     verdict->loss_scale = usable ? native::LossScale{factor, 1 / factor} : native::LossScale{};
@@ -87,28 +83,15 @@ struct CloseBucket {
   }
 };
 
-struct NoteUndone : SingleStep {
-  Verdict* verdict;
-  native::Totals* totals;
-
-  GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
-    verdict->undone = 1;
-    totals->dropped_squares = verdict->dropped_squares_before;
-  }
-};
-
 struct CloseStep : SingleStep {
   Verdict* verdict;
   native::Totals* totals;
-  bool rolls_back;
 
   GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
     ++totals->steps;
-    verdict->undone = 0;
     if (verdict->step_not_finite == 0) return;
     verdict->step_not_finite = 0;
     ++verdict->skipped_steps;
-    if (rolls_back) NoteUndone{{}, verdict, totals}(0, 0);
   }
 };
 
@@ -217,7 +200,7 @@ struct CheckStamps {
   }
 };
 
-using ControlStep = std::variant<EndPhase, OpenStep, CloseBucket, NoteUndone, CloseStep, SpreadHeader,
-                                 MergeHeaders, PostStamps, CheckStamps>;
+using ControlStep = std::variant<EndPhase, ReadLossScale, ReportFactors, PlanBlends, CloseBucket, CloseStep,
+                                 SpreadHeader, MergeHeaders, PostStamps, CheckStamps>;
 
 }  // namespace gradwire

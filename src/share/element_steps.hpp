@@ -7,7 +7,7 @@
 
 #include <variant>
 
-#include "share/verdict.hpp"
+#include "share/rollback_steps.hpp"
 
 namespace gradwire {
 
@@ -113,11 +113,13 @@ struct GiveBack {
   static constexpr native::Word limit_bits = native::overflow_bits;
   Verdict* verdict;  ///< One that no step reads.
   const Verdict* last_step;
+  const ResultUse* use;  ///< Null without rollback.
   float weight;
   float* residuals;
 
   GRADWIRE_HD float operator()(float value, std::int64_t /*at*/, std::int64_t owed) const {
-    if (last_step->undone == 0) residuals[owed] += weight * value * last_step->loss_scale.inverse;
+    const bool undone = use != nullptr && use->stage == ResultUse::Stage::undone;
+    if (!undone) residuals[owed] += weight * value * last_step->loss_scale.inverse;
     return value;
   }
 };

@@ -134,7 +134,8 @@ std::vector<int> find_nodes(Transport& transport, std::optional<int> given) {
   return nodes;
 }
 
-std::string describe_codec(const SharerOptions& options) {
+std::string describe_codec(SharerOptions options) {
+  options.guard = true;  // Histories are valid with and without it, so the format fixes these words.
   std::string text;
   for (const Setting& setting : codec_settings(options)) {
     text += concat(text.empty() ? "" : ", ", setting.name, " ", setting.value);

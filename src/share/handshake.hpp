@@ -18,6 +18,6 @@ void require_same_bucket(Transport& transport, std::span<const std::size_t> tens
 [[nodiscard]] std::vector<int> find_nodes(Transport& transport, std::optional<int> given);
 
 /// The settings that decide what a codec sends, as a text that tells any two apart.
-[[nodiscard]] std::string describe_codec(const SharerOptions& options);
+[[nodiscard]] std::string describe_codec(SharerOptions options);
 
 }  // namespace gradwire

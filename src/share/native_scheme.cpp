@@ -4,6 +4,7 @@
 #include "core/hash.hpp"
 #include "share/exchanges.hpp"
 #include "share/handshake.hpp"
+#include "share/rollback.hpp"
 #include "share/route.hpp"
 
 namespace gradwire {
@@ -58,7 +59,6 @@ class NativeScheme final : public Scheme {
         ledger_(device_, tensors, arrangement_.state_starts.back(), native_options(options)),
         verdict_(place_records(std::vector<Verdict>(2), device_)),
         loss_scale_(options.loss_scale ? options.loss_scale->as<float>() : nullptr),
-        rolls_back_(options.rollback || options.loss_scale),
         station_{transport,
                  meter,
                  tensors,
@@ -72,7 +72,10 @@ class NativeScheme final : public Scheme {
                                  arrangement_.across.me, ", ", name_of(route().exchange), " by ",
                                  name_of(route().across_nodes), ", ", describe_codec(options))) {
     if (route().exchange != Exchange::dense) ledger_.make_residuals();
-    make_room_to_roll_back();
+    if (options.rollback || options.loss_scale) {
+      rollback_.emplace(device_, ledger_, tensors, arrangement_.state_starts, station_.verdict,
+                        station_.has_loss_scale);
+    }
   }
 
   [[nodiscard]] const Route& route() const override { return arrangement_.route; }
@@ -92,33 +95,29 @@ class NativeScheme final : public Scheme {
   }
 
   void open_step(Stream stream) override {
-    if (!rolls_back_) return;
-    run_pass(device_, OpenStep{{}, station_.verdict, ledger_.memory().totals, loss_scale_}, stream);
-    const auto changing = ledger_.changing();
-    for (std::size_t index = 0; index < changing.size(); ++index) {
-      if (changing[index].size > 0) copy(changing[index], before_[index].view(), stream);
-    }
-    // The host never learns whether the last step was undone, and that may have been a segment's first.
-    ledger_.note_reset();
-    has_step_to_undo_ = true;
+    if (loss_scale_ != nullptr) run_pass(device_, ReadLossScale{{}, station_.verdict, loss_scale_}, stream);
+    if (rollback_) rollback_->open_step(stream);
   }
 
   void close_step(Stream stream) override {
-    const auto changing = ledger_.changing();
-    for (std::size_t index = 0; rolls_back_ && index < changing.size(); ++index) {
-      copy_if_flagged(&station_.verdict->step_not_finite, before_[index].view(), changing[index], stream);
-    }
-    run_pass(device_, CloseStep{{}, station_.verdict, ledger_.memory().totals, rolls_back_}, stream);
+    if (rollback_) rollback_->close_step(stream);
+    run_pass(device_, CloseStep{{}, station_.verdict, ledger_.memory().totals}, stream);
+  }
+
+  void applied(std::variant<float, ConstView> factors, Stream stream) override {
+    if (!rollback_) fail(ErrorCode::invalid_argument, "applied needs the option rollback");
+    rollback_->report(factors, stream);
   }
 
   void roll_back(Stream stream) override {
-    if (!rolls_back_) fail(ErrorCode::invalid_argument, "roll_back needs the option rollback");
-    if (!has_step_to_undo_) fail(ErrorCode::invalid_argument, "there is no step to roll back");
-    const auto changing = ledger_.changing();
-    for (std::size_t index = 0; index < changing.size(); ++index) {
-      if (changing[index].size > 0) copy(before_[index].view(), changing[index], stream);
-    }
-    run_pass(device_, NoteUndone{{}, station_.verdict, ledger_.memory().totals}, stream);
+    if (!rollback_) fail(ErrorCode::invalid_argument, "roll_back needs the option rollback");
+    if (!rollback_->has_step()) fail(ErrorCode::invalid_argument, "there is no step to roll back");
+    rollback_->report(0.0F, stream);
+    rollback_->settle(stream);
+  }
+
+  void settle(Stream stream) override {
+    if (rollback_) rollback_->settle(stream);
   }
 
   void give_back(std::size_t tensor, ConstView result, Stream stream) override {
@@ -131,8 +130,8 @@ class NativeScheme final : public Scheme {
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): this pass only reads.
     const View values{const_cast<void*>(result.data), result.size, result.dtype, result.device};
     run_pass(device_,
-             GiveBack{station_.verdict + 1, station_.verdict, static_cast<float>(arrangement_.node.size()),
-                      ledger_.memory().residuals},
+             GiveBack{station_.verdict + 1, station_.verdict, rollback_ ? rollback_->use_of(tensor) : nullptr,
+                      static_cast<float>(arrangement_.node.size()), ledger_.memory().residuals},
              {&stretch, 1}, {&values, 1}, stream);
   }
 
@@ -164,7 +163,12 @@ class NativeScheme final : public Scheme {
   std::int64_t steps(Stream stream) override { return ledger_.steps(stream); }
 
   Snapshot snapshot(Stream stream) override {
-    const std::vector<native::Word> states = ledger_.stored_states(stream);
+    std::vector<native::Word> states = ledger_.stored_states(stream);
+    const std::vector<float> usual = rollback_ ? rollback_->usual_factors(stream) : std::vector<float>();
+    for (std::size_t index = 0; index < usual.size(); ++index) {
+      if (first_word(index) == first_word(index + 1)) continue;
+      states[first_word(index) + Ledger::spare_state_word] = bits_of(usual[index]);
+    }
     Snapshot snapshot{.codec = "native", .arrangement = arrangement_text_, .lanes = arrangement_.node.size()};
     for (std::size_t index = 0; index < station_.tensors.size(); ++index) {
       const Piece lane = arrangement_.lane(index);
@@ -179,25 +183,34 @@ class NativeScheme final : public Scheme {
     return snapshot;
   }
 
-  void check_histories(const Snapshot& loaded) const override { static_cast<void>(states_of(loaded)); }
+  void check_histories(const Snapshot& loaded) const override {
+    static_cast<void>(states_of(loaded));
+    static_cast<void>(usual_factors_of(loaded));
+  }
 
   void resume(const Snapshot& loaded, Stream stream) override {
     ledger_.restore_states(states_of(loaded), stream);
-    has_step_to_undo_ = false;
+    if (rollback_) rollback_->resume(usual_factors_of(loaded), stream);
   }
 
   void make_residuals() override {
     ledger_.make_residuals();
-    make_room_to_roll_back();
+    if (rollback_) rollback_->make_room();
   }
 
  private:
-  void make_room_to_roll_back() {
-    const auto changing = ledger_.changing();
-    for (std::size_t index = 0; rolls_back_ && index < changing.size(); ++index) {
-      if (before_[index].size() == changing[index].size) continue;
-      before_[index] = Buffer::zeros(device_, changing[index].dtype, changing[index].size);
+  /// The histories must have passed states_of.
+  [[nodiscard]] static std::vector<float> usual_factors_of(const Snapshot& loaded) {
+    std::vector<float> factors;
+    for (const TensorSnapshot& tensor : loaded.tensors) {
+      const float usual = tensor.history.empty() ? 0 : float_of(tensor.history[Ledger::spare_state_word]);
+      if (usual != 0 && !native::is_step(usual)) {
+        fail(ErrorCode::bad_message, "the checkpoint's history of \"", tensor.name, "\" has the factor ",
+             usual);
+      }
+      factors.push_back(usual);
     }
+    return factors;
   }
 
   [[nodiscard]] std::vector<native::SegmentState> states_of(const Snapshot& loaded) const {
@@ -233,12 +246,10 @@ class NativeScheme final : public Scheme {
   Ledger ledger_;
   Buffer verdict_;  ///< The steps', and a spare.
   const float* loss_scale_;
-  bool rolls_back_;
-  bool has_step_to_undo_ = false;
   Station station_;
   std::string arrangement_text_;
-  std::array<Buffer, 3> before_;  ///< What Ledger::changing held when the step began.
-  Buffer zeros_;                  ///< Made when a residual that is not held is first asked for.
+  std::optional<Rollback> rollback_;
+  Buffer zeros_;  ///< Made when a residual that is not held is first asked for.
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "share/passes.hpp"
 
+#include <algorithm>
+
 namespace gradwire {
 namespace {
 
@@ -51,12 +53,20 @@ void run_pass(Device device, const ControlStep& step, Stream stream) {
       step);
 }
 
-void copy_if_flagged(const native::Word* flag, ConstView from, View to, Stream stream) {
-  if (to.size == 0) return;
-  if (to.device.is_cuda()) {
-    gpu::copy_if_flagged(flag, from, to, stream);
-  } else if (*flag != 0) {
-    copy(from, to, stream);
+void run_pass(Device device, const BlendPass& pass, Stream stream) {
+  if (device.is_cuda()) {
+    gpu::run_pass(device, pass, stream);
+    return;
+  }
+  for (const BlendChunk& chunk : std::span(pass.chunks, pass.count)) {
+    const ResultUse use = pass.uses[chunk.tensor];
+    const std::span values(pass.values + chunk.first, chunk.elements);
+    const std::span before(pass.before + chunk.first, chunk.elements);
+    if (use.next.changes()) {
+      std::ranges::transform(values, before, values.begin(),
+                             [blend = use.next](float now, float then) { return blend.of(now, then); });
+    }
+    if (use.saves) std::ranges::copy(values, before.begin());
   }
 }
 

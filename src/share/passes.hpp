@@ -23,9 +23,7 @@ struct Stretch {
 void run_pass(Device device, const ElementStep& step, std::span<const Stretch> stretches,
               std::span<const View> views, Stream stream);
 void run_pass(Device device, const ControlStep& step, Stream stream);
-
-/// Copies whole words if `*flag` is not 0. All three lie on one device.
-void copy_if_flagged(const native::Word* flag, ConstView from, View to, Stream stream);
+void run_pass(Device device, const BlendPass& pass, Stream stream);
 
 namespace gpu {
 /// Loading a kernel at its first launch may wait for the whole device, and so for a peer.
@@ -33,7 +31,7 @@ void preload_passes(Device device);
 void run_pass(Device device, const ElementStep& step, std::span<const Stretch> stretches,
               std::span<const View> views, Stream stream);
 void run_pass(Device device, const ControlStep& step, Stream stream);
-void copy_if_flagged(const native::Word* flag, ConstView from, View to, Stream stream);
+void run_pass(Device device, const BlendPass& pass, Stream stream);
 }  // namespace gpu
 
 }  // namespace gradwire

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <variant>
 
 #include "gradwire/sharer.hpp"
 #include "share/meter.hpp"
@@ -40,8 +41,11 @@ class Scheme {
   virtual void close_step(Stream /*stream*/) {}
 
   // In stream order, between steps. They throw where they do not apply.
+  virtual void applied(std::variant<float, ConstView> factors, Stream stream) = 0;
   virtual void roll_back(Stream stream) = 0;
   virtual void give_back(std::size_t tensor, ConstView result, Stream stream) = 0;
+  /// Brings the residuals up to date with the last call of applied.
+  virtual void settle(Stream /*stream*/) {}
 
   /// Throws what a finished step found wrong, without waiting.
   virtual void check() = 0;

@@ -6,8 +6,10 @@
 #include "comm/together.hpp"
 #include "core/fail.hpp"
 #include "encode/tensors.hpp"
+#include "memory/check_memory.hpp"
 #include "memory/overlaps.hpp"
 #include "share/checkpoint/checkpoint.hpp"
+#include "share/checkpoint/folder_lock.hpp"
 #include "share/handshake.hpp"
 #include "share/route.hpp"
 #include "share/steps.hpp"
@@ -24,7 +26,6 @@ void refuse_native_settings(const SharerOptions& options) {
   };
   require(options.bits == usual.bits, "bits");
   require(options.exchange == usual.exchange || options.exchange == Exchange::gather, "exchange");
-  require(options.guard == usual.guard, "guard");
   require(options.rounding == usual.rounding, "rounding");
   require(options.decay == usual.decay, "decay");
   require(options.step_size == usual.step_size, "step_size");
@@ -113,6 +114,7 @@ struct Sharer::Impl {
 
   /// Collective. Waits for `stream`.
   [[nodiscard]] Snapshot snapshot(Stream stream) const {
+    scheme->settle(stream);
     transport->synchronize(stream);
     Snapshot taken;
     comm::succeed_or_fail_together(*transport, [&] {
@@ -143,6 +145,7 @@ struct Sharer::Impl {
   std::shared_ptr<Steps::Plan> whole;  ///< Null from when the caller makes buckets until average needs it.
   Steps steps;
   Overlaps overlaps;
+  checkpoint::FolderLock folder_lock;
 };
 
 Sharer::Sharer(std::shared_ptr<Transport> transport, std::vector<TensorSpec> tensors,
@@ -197,6 +200,7 @@ void Sharer::wait(Stream stream) {
 
 void Sharer::synchronize(Stream stream) {
   impl_->require_between_steps("synchronize");
+  impl_->scheme->settle(stream);
   impl_->transport->synchronize(stream);
   impl_->scheme->check();
 }
@@ -204,15 +208,20 @@ void Sharer::synchronize(Stream stream) {
 void Sharer::save(const std::filesystem::path& directory, std::span<const std::byte> attachment,
                   Stream stream) {
   impl_->require_between_steps("save");
-  checkpoint::save(*impl_->transport, directory, impl_->snapshot(stream), attachment);
+  const Snapshot snapshot = impl_->snapshot(stream);
+  checkpoint::FolderLock lock(*impl_->transport, directory);
+  checkpoint::save(*impl_->transport, directory, snapshot, attachment);
+  impl_->folder_lock = std::move(lock);
 }
 
 std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stream stream) {
   impl_->require_between_steps("load");
   Snapshot snapshot = impl_->snapshot(stream);
+  checkpoint::FolderLock lock(*impl_->transport, directory);
   std::optional<Resumed> resumed =
       checkpoint::load(*impl_->transport, directory, snapshot, impl_->preparations(snapshot, stream));
   if (resumed) impl_->scheme->resume(snapshot, stream);
+  impl_->folder_lock = std::move(lock);
   return resumed;
 }
 
@@ -229,6 +238,22 @@ Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stre
       checkpoint::restore(*impl_->transport, states, snapshot, impl_->preparations(snapshot, stream));
   impl_->scheme->resume(snapshot, stream);
   return resumed;
+}
+
+void Sharer::applied(ConstView factors, Stream stream) {
+  impl_->require_between_steps("applied");
+  const auto tensors = std::ssize(impl_->tensors);
+  if (factors.dtype != DType::float32 || (factors.size != 1 && factors.size != tensors)) {
+    fail(invalid, "applied takes 1 float32 or one for each of the ", tensors, " tensors, not ", factors.size,
+         " ", name_of(factors.dtype));
+  }
+  check_memory(factors, impl_->transport->device(), "the view of the factors");
+  impl_->scheme->applied(factors, stream);
+}
+
+void Sharer::applied(float factor, Stream stream) {
+  impl_->require_between_steps("applied");
+  impl_->scheme->applied(factor, stream);
 }
 
 void Sharer::roll_back(Stream stream) {

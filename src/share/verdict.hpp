@@ -9,9 +9,7 @@ struct Verdict {
   native::Word not_finite = 0;  ///< Of the bucket, whose results will be NaN.
   native::Word disagreed = 0;  ///< Of the bucket: ranks are at different buckets or steps. Implies the first.
   native::Word step_not_finite = 0;
-  native::Word undone = 0;  ///< The last step was rolled back.
   native::Counter skipped_steps = 0;
-  double dropped_squares_before = 0;
   native::LossScale loss_scale;
 };
 

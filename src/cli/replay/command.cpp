@@ -165,8 +165,9 @@ class Replay final : public Command {
     flags.text("--load", "DIR", load_, "Begin with the residuals of this checkpoint");
     flags.text("--save", "DIR", save_, "Write a checkpoint at the end");
     flags.sharer_options(options_);
-    flags.toggle("--rollback", options_.rollback,
-                 "A step that is not finite leaves the residuals as they were");
+    flags.on_or_off("rollback", options_.rollback,
+                    "A step that is not finite leaves the residuals as they were",
+                    "Such a step loses what its messages carried");
     placement_.declare(flags);
   }
 

@@ -47,7 +47,7 @@ SharerOptions SharingFlags::options() const {
     refuse_if(native_.exchange != Exchange::automatic && native_.exchange != Exchange::gather,
               fmt::format("--exchange {}", name_of(native_.exchange)), "--codec nd4j");
     refuse_if(native_.bits != bits_not_given, "--bits", "--codec nd4j");
-    refuse_if(!native_.guard, "--no-guard", "--codec nd4j");
+    refuse_if(native_.guard, "--guard", "--codec nd4j");
     return {.nd4j = nd4j_options()};
   }
   refuse_if(!policy_.empty(), "--policy", "--codec native");

@@ -82,6 +82,15 @@ Header read_header(const Source& source) {
   return header;
 }
 
+Snapshot read_index(const Source& source, const Header& header) {
+  std::vector<std::byte> index(header.index_bytes);
+  source.read(sizeof header, index);
+  if (crc32(0, index) != header.index_checksum) damaged(source, "the checksum of its index is wrong");
+  Snapshot snapshot = parse_index(index, source.name);
+  if (total_elements(snapshot) != header.elements) damaged(source, "its header and its index disagree");
+  return snapshot;
+}
+
 }  // namespace
 
 void stream_section(Section section, const Read& read, const Sink& sink) {
@@ -133,15 +142,20 @@ void write_file(const SaveId& save, int rank, const Snapshot& snapshot, std::spa
   sink(std::as_bytes(std::span(&checksum, 1)));
 }
 
+Snapshot read_index(const Source& source) { return read_index(source, read_header(source)); }
+
+bool has_other_version(const Source& source) {
+  Header header;
+  if (source.bytes < std::int64_t{sizeof header}) return false;
+  source.read(0, std::as_writable_bytes(std::span(&header, 1)));
+  return header.magic == signature && header.version != format_version;
+}
+
 Verified verify_file(const Source& source) {
   const Header header = read_header(source);
   const Outline outline = outline_of(header);
 
-  std::vector<std::byte> index(outline.index.bytes);
-  source.read(outline.index.offset, index);
-  if (crc32(0, index) != header.index_checksum) damaged(source, "the checksum of its index is wrong");
-  Snapshot snapshot = parse_index(index, source.name);
-  if (total_elements(snapshot) != header.elements) damaged(source, "its header and its index disagree");
+  Snapshot snapshot = read_index(source, header);
 
   std::uint32_t checksum = header.checksum;
   stream_section({outline.index.end(), outline.dropped.end() - outline.index.end()}, source.read,

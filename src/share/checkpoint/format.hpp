@@ -65,6 +65,12 @@ struct Verified {
   Snapshot index;  ///< As parse_index gives it.
 };
 
+/// Reads the header and the index alone. Throws ErrorCode::bad_message if they are wrong.
+[[nodiscard]] Snapshot read_index(const Source& source);
+
+/// Whether the source is a checkpoint in a format that this build does not know.
+[[nodiscard]] bool has_other_version(const Source& source);
+
 /// Reads all of the source. Throws ErrorCode::bad_message if anything in it is wrong.
 [[nodiscard]] Verified verify_file(const Source& source);
 

@@ -130,6 +130,15 @@ void require_resumable(const Snapshot& saved, const Snapshot& now, std::string_v
   if (!surplus.empty()) refuse("the checkpoint ", surplus);
 }
 
+bool same_arrangement(const Snapshot& saved, const Snapshot& now) {
+  constexpr std::string_view unguarded = "the guard off";
+  std::string text = saved.arrangement;
+  if (const std::size_t at = text.find(unguarded); at != std::string::npos) {
+    text.replace(at, unguarded.size(), "the guard on");
+  }
+  return text == now.arrangement;
+}
+
 void take_histories(const Snapshot& saved, Snapshot& now) {
   const auto theirs = by_name(saved);
   now.history = saved.history;

@@ -20,6 +20,9 @@ namespace gradwire::checkpoint {
 /// Throws ErrorCode::mismatch unless both have the same codec, tensor names and lengths.
 void require_resumable(const Snapshot& saved, const Snapshot& now, std::string_view source);
 
+/// Whether the histories of `saved` are valid for `now`. The guard makes no difference to that.
+[[nodiscard]] bool same_arrangement(const Snapshot& saved, const Snapshot& now);
+
 /// Gives `now` the histories of `saved`, which must be resumable.
 void take_histories(const Snapshot& saved, Snapshot& now);
 

@@ -34,7 +34,7 @@ std::optional<Snapshot> exact_index(Transport& transport, Files files, const Sna
     saved = parse_index(index, source);
     require_resumable(saved, snapshot, source);
   });
-  const int same = saved.arrangement == snapshot.arrangement ? 1 : 0;
+  const int same = same_arrangement(saved, snapshot) ? 1 : 0;
   if (std::ranges::min(comm::gather_records(transport, same)) == 0) return std::nullopt;
   return saved;
 }

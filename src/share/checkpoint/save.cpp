@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <exception>
 #include <random>
+#include <set>
 #include <tuple>
 
 #include "comm/together.hpp"
@@ -8,15 +9,44 @@
 #include "memory/files/file.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/checkpoint/folder.hpp"
+#include "share/checkpoint/index.hpp"
 
 namespace gradwire::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
 
+/// Throws unless this job could resume from the file, since a save is about to replace it. Returns false if
+/// the file is too damaged to tell.
+bool require_replaceable(const fs::path& path, const Snapshot& snapshot) {
+  const InputFile file(path);
+  const Source source{concat("'", path.string(), "'"), file.bytes(),
+                      [&](std::int64_t offset, std::span<std::byte> target) { file.read(offset, target); }};
+  try {
+    require_resumable(read_index(source), snapshot, source.name);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::bad_message && !has_other_version(source)) return false;
+    fail(error.code(), "saving here would remove another checkpoint, so use another folder: ", error.what());
+  }
+  return true;
+}
+
+/// Collective. Checks one file of each save up to the generation `committed`.
+void require_replaceable(Transport& transport, const std::vector<Entry>& entries, std::uint64_t committed,
+                         const Snapshot& snapshot) {
+  comm::succeed_or_fail_together(transport, [&] {
+    std::set<SaveId> checked;
+    for (const Entry& entry : entries) {
+      if (entry.stage == Stage::partial || entry.save.generation > committed) continue;
+      if (checked.contains(entry.save) || !fs::is_regular_file(entry.path)) continue;
+      if (require_replaceable(entry.path, snapshot)) checked.insert(entry.save);
+    }
+  });
+}
+
 /// Collective. Makes the folder, and names a save that is newer than any that a rank can see. What killed
 /// saves have left since the last whole one is removed first, or it could take the room that this one needs.
-SaveId begin_save(Transport& transport, const fs::path& directory) {
+SaveId begin_save(Transport& transport, const fs::path& directory, const Snapshot& snapshot) {
   SaveId mine{.generation = 1, .ranks = transport.ranks()};
   std::uint64_t committed = 0;
   std::vector<Entry> entries;
@@ -32,6 +62,7 @@ SaveId begin_save(Transport& transport, const fs::path& directory) {
     make_folder(directory);
   });
   committed = std::ranges::max(comm::gather_records(transport, committed));
+  require_replaceable(transport, entries, committed, snapshot);
   for (const Entry& entry : entries) {
     // One that stays is named when the older files are removed.
     if (entry.save.generation > committed) std::ignore = remove_file(entry.path);
@@ -81,7 +112,7 @@ void save(Transport& transport, const fs::path& directory, const Snapshot& snaps
   if (transport.ranks() > max_ranks) {
     fail(ErrorCode::invalid_argument, "a checkpoint holds at most ", max_ranks, " ranks");
   }
-  const SaveId id = begin_save(transport, directory);
+  const SaveId id = begin_save(transport, directory, snapshot);
   const int rank = transport.rank();
   const fs::path pending = directory / file_name(id, rank, Stage::pending);
   write_all_or_none(transport, pending, [&] {

@@ -15,7 +15,7 @@ void run_pass(Device /*device*/, const ControlStep& /*step*/, Stream /*stream*/)
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 
-void copy_if_flagged(const native::Word* /*flag*/, ConstView /*from*/, View /*to*/, Stream /*stream*/) {
+void run_pass(Device /*device*/, const BlendPass& /*pass*/, Stream /*stream*/) {
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 

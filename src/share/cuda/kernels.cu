@@ -4,8 +4,6 @@
 namespace gradwire::gpu {
 namespace {
 
-using native::Word;
-
 constexpr int block_threads = 256;
 constexpr int thread_loads = 8;
 constexpr int block_elements = block_threads * thread_loads;
@@ -83,12 +81,37 @@ __global__ void control_kernel(const Step step) {
   }
 }
 
-__global__ void copy_kernel(const Word* flag, const Word* from, Word* to, std::int64_t words) {
-  if (*flag == 0) return;
-  const std::int64_t stride = std::int64_t{gridDim.x} * block_threads;
-  for (auto index = (std::int64_t{blockIdx.x} * block_threads) + threadIdx.x; index < words;
-       index += stride) {
-    to[index] = from[index];
+__global__ void __launch_bounds__(block_threads) blend_kernel(const BlendPass pass) {
+  constexpr int loads = 4;
+  for (std::int64_t index = blockIdx.x; index < pass.count; index += gridDim.x) {
+    const BlendChunk chunk = pass.chunks[index];
+    const Blend blend = pass.uses[chunk.tensor].next;
+    const bool saves = pass.uses[chunk.tensor].saves;
+    if (!blend.changes() && !saves) continue;
+    auto* values = reinterpret_cast<float4*>(pass.values + chunk.first);
+    auto* before = reinterpret_cast<float4*>(pass.before + chunk.first);
+    const int groups = chunk.elements / 4;
+    for (auto first = static_cast<int>(threadIdx.x); first < groups; first += loads * block_threads) {
+      float4 now[loads]{};
+      float4 then[loads]{};
+#pragma unroll
+      for (int load = 0; load < loads; ++load) {
+        const int group = first + (load * block_threads);
+        if (group < groups) now[load] = values[group];
+        if (group < groups && blend.changes()) then[load] = before[group];
+      }
+#pragma unroll
+      for (int load = 0; load < loads; ++load) {
+        const int group = first + (load * block_threads);
+        if (group >= groups) continue;
+        if (blend.changes()) {
+          now[load] = {blend.of(now[load].x, then[load].x), blend.of(now[load].y, then[load].y),
+                       blend.of(now[load].z, then[load].z), blend.of(now[load].w, then[load].w)};
+          values[group] = now[load];
+        }
+        if (saves) before[group] = now[load];
+      }
+    }
   }
 }
 
@@ -96,7 +119,7 @@ template <class... Element, class... Control>
 void preload_all(const std::variant<Element...>* /*kinds*/, const std::variant<Control...>* /*kinds*/) {
   (preload(element_kernel<Element>), ...);
   (preload(control_kernel<Control>), ...);
-  preload(copy_kernel);
+  preload(blend_kernel);
 }
 
 }  // namespace
@@ -138,12 +161,11 @@ void run_pass(Device device, const ControlStep& step, Stream stream) {
       step);
 }
 
-void copy_if_flagged(const Word* flag, ConstView from, View to, Stream stream) {
-  constexpr std::int64_t max_blocks = 1024;
-  const DeviceScope scope(to.device);
-  const auto words = static_cast<std::int64_t>(to.bytes() / sizeof(Word));
-  launch(copy_kernel, strided_grid(words, block_threads, max_blocks), stream, flag,
-         static_cast<const Word*>(from.data), static_cast<Word*>(to.data), words);
+void run_pass(Device device, const BlendPass& pass, Stream stream) {
+  // Most passes after a step find nothing to do, and then cost only the start of their blocks.
+  constexpr std::int64_t max_blocks = 4096;
+  const DeviceScope scope(device);
+  launch(blend_kernel, {std::min(pass.count, max_blocks), block_threads}, stream, pass);
 }
 
 }  // namespace gradwire::gpu

@@ -60,6 +60,9 @@ class Nd4jScheme final : public Scheme {
     return std::make_unique<Whole>(*this);
   }
 
+  void applied(std::variant<float, ConstView> /*factors*/, Stream /*stream*/) override {
+    fail(ErrorCode::invalid_argument, "the nd4j codec cannot follow how a result was applied");
+  }
   void roll_back(Stream /*stream*/) override {
     fail(ErrorCode::invalid_argument, "the nd4j codec cannot roll back a step that was finite");
   }

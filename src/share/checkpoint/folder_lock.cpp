@@ -1,0 +1,141 @@
+#include "share/checkpoint/folder_lock.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cctype>
+#include <cerrno>
+#include <chrono>
+#include <random>
+#include <thread>
+
+#include "comm/together.hpp"
+#include "core/fail.hpp"
+#include "share/checkpoint/folder.hpp"
+
+// Each rank holds a shared lock on one byte of the file ".lock", and the byte's place names the job. So ranks
+// need not know which of them see the same folder, and a lock on any other byte is another job's.
+namespace gradwire::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// A number from 1 to 2^62 for this process. A forked child gets another.
+off_t process_number() {
+  static const std::uint64_t drawn = [] {
+    std::random_device random;
+    return std::uniform_int_distribution<std::uint64_t>()(random);
+  }();
+  return static_cast<off_t>(((drawn + getpid()) % (std::uint64_t{1} << 62)) + 1);
+}
+
+/// Path libraries turn "s3://bucket" into "s3:/bucket", so one slash is enough.
+void refuse_url(const fs::path& folder) {
+  const std::string& name = folder.native();
+  const std::size_t end = name.find_first_of(":/");
+  if (end == std::string::npos || std::isalpha(static_cast<unsigned char>(name[0])) == 0) return;
+  if (name.compare(end, 2, ":/") != 0) return;
+  fail(ErrorCode::invalid_argument, "'", name,
+       "' is a URL, but checkpoints need a folder of the file system; mount the storage, or keep what state "
+       "gives");
+}
+
+}  // namespace
+
+class FolderLock::File {
+ public:
+  explicit File(const fs::path& folder) : path_(fs::absolute(folder) / ".lock") {}
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  ~File() {
+    if (descriptor_ < 0) return;
+    // A forked child shares the lock, and must not end it.
+    if (getpid() == owner_) {
+      set(F_UNLCK, 0, 0);
+      if (set(F_WRLCK, 0, 0) && is_linked()) unlink(path_.c_str());
+      set(F_UNLCK, 0, 0);
+      if (made_folder_) rmdir(path_.parent_path().c_str());
+    }
+    close(descriptor_);
+  }
+
+  /// Returns false if another job holds the folder.
+  bool take(off_t job, bool made_folder) {
+    made_folder_ = made_folder;
+    // A last holder locks the whole file for a moment, and removes it.
+    constexpr int attempts = 500;
+    for (int attempt = 0; attempt < attempts; ++attempt) {
+      if (descriptor_ >= 0) close(descriptor_);
+      try {
+        make_folder(path_.parent_path());
+      } catch (const Error&) {  // A save says why it cannot write there, and a load need not.
+        return true;
+      }
+      descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+      if (descriptor_ < 0) return true;
+      if (set(F_RDLCK, job, 1)) {
+        if (is_linked()) return !is_held(0, job) && !is_held(job + 1, 0);
+      } else if (errno != EAGAIN && errno != EACCES) {
+        unlink(path_.c_str());
+        return true;
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    return false;
+  }
+
+ private:
+  // A length of 0 reaches to the end.
+  static struct flock range(int type, off_t start, off_t length) {
+    return {
+        .l_type = static_cast<std::int16_t>(type), .l_whence = SEEK_SET, .l_start = start, .l_len = length};
+  }
+
+  bool set(int type, off_t start, off_t length) const {  // NOLINT(modernize-use-nodiscard)
+    struct flock lock = range(type, start, length);
+    return fcntl(descriptor_, F_OFD_SETLK, &lock) == 0;
+  }
+
+  [[nodiscard]] bool is_held(off_t start, off_t length) const {
+    struct flock lock = range(F_WRLCK, start, length);
+    return fcntl(descriptor_, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  }
+
+  [[nodiscard]] bool is_linked() const {
+    struct stat opened{};
+    struct stat named{};
+    return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 &&
+           opened.st_ino == named.st_ino;
+  }
+
+  fs::path path_;
+  int descriptor_ = -1;
+  pid_t owner_ = getpid();
+  bool made_folder_ = false;
+};
+
+FolderLock::FolderLock() = default;
+FolderLock::FolderLock(FolderLock&&) noexcept = default;
+FolderLock& FolderLock::operator=(FolderLock&&) noexcept = default;
+FolderLock::~FolderLock() = default;
+
+FolderLock::FolderLock(Transport& transport, const fs::path& folder) {
+  bool is_new = false;
+  comm::succeed_or_fail_together(transport, [&] {
+    if (folder.empty()) fail(ErrorCode::invalid_argument, "the name of the checkpoint folder is empty");
+    refuse_url(folder);
+    std::error_code unknown;
+    is_new = !fs::exists(fs::symlink_status(folder, unknown));
+  });
+  const off_t job = comm::gather_records(transport, process_number()).front();
+  comm::succeed_or_fail_together(transport, [&] {
+    file_ = std::make_unique<File>(folder);
+    if (file_->take(job, is_new)) return;
+    fail(ErrorCode::io, "another job is using the checkpoint folder '", folder.string(),
+         "'; end that job, or give this one a folder of its own");
+  });
+}
+
+}  // namespace gradwire::checkpoint
