@@ -8,6 +8,8 @@ pytest.importorskip("torch")
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ddp_rig import Probe, noise
 from frameworks import require_fsdp_hook
 from ranks import from_all_ranks
 from small_model import all_equal, inputs, loss_of, network, through_a_file
@@ -81,6 +83,70 @@ def test_gradients_are_those_of_pytorchs_hybrid_sharding(ranks, dtype, options, 
     gradients, sent = zip(*ranks.run(follow_hybrid_sharding, dtype, options, tolerance), strict=True)
     assert all_equal(gradients[0::2]) and all_equal(gradients[1::2])
     assert 0 < 8 * max(sent) < most_bits * 128 * 256
+
+
+def gradients_of(rank, model, step):
+    model.zero_grad()
+    loss_of(model, inputs(rank, step)).backward()
+    return shards_of(parameter.grad for parameter in model.parameters())
+
+
+def divide_like_hybrid_sharding(rank, reduce_dtype):
+    policy = MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
+    reference, model = sharded(rank, mesh=mesh_of(rank), mp_policy=policy), sharded(rank, mp_policy=policy)
+    attach(model, across(rank), exchange="dense")
+    for step, factor in enumerate([None, 1.0, 2.0, 3.0, 4.0]):
+        for each in (reference, model):
+            for module in (each, each[2]):
+                # gloo cannot multiply within a reduction.
+                module.set_force_sum_reduction_for_comms(rank.device == "cpu" or factor == 3)
+            if factor is not None:
+                each[2].set_gradient_divide_factor(factor)  # The root module goes on averaging.
+        expected, found = gradients_of(rank, reference, step), gradients_of(rank, model, step)
+        assert (found - expected).norm() < 8 * torch.finfo(reduce_dtype).eps * expected.norm(), factor
+
+
+@pytest.mark.parametrize("reduce_dtype", [torch.float32, torch.float16], ids=str)
+def test_a_divide_factor_means_what_it_does_under_hybrid_sharding(ranks, reduce_dtype):
+    if not hasattr(FSDPModule, "set_force_sum_reduction_for_comms"):
+        pytest.skip("this PyTorch's FSDP cannot be made to sum")
+    ranks.run(divide_like_hybrid_sharding, reduce_dtype)
+
+
+def mix_gradient_types(rank):
+    """The gradients of the three parameters differ so much in size that a step size suits only one."""
+    scales = {"first": 1e-3, "second": 1e3, "third": 1.0}
+    shapes = {"first": (64, 96), "second": (64, 256), "third": (64, 128)}
+    given = {name: scales[name] * noise(shape, name).to(rank.device) for name, shape in shapes.items()}
+    model = Probe(shapes).to(rank.device)
+    model.second.grad_dtype = torch.bfloat16
+    fully_shard(model, mesh=mesh_of(rank)["inside"])
+    attach(model, across(rank), bits=8)
+    model(given).backward()
+    for name, parameter in model.named_parameters():
+        expected = given[name].chunk(2)[rank.index % 2]
+        assert (parameter.grad.to_local() - expected).norm() < 0.2 * expected.norm(), name
+
+
+def test_parameters_of_several_gradient_types_keep_their_own_step_sizes(ranks):
+    if torch.__version__ < "2.16":
+        pytest.skip("this PyTorch's FSDP has one gradient type for each module")
+    ranks.run(mix_gradient_types)
+
+
+def resume_from_a_distributed_checkpoint(rank, folder):
+    model, resumed = sharded(rank), sharded(rank, seed=1)
+    handle, second = attach(model, across(rank)), attach(resumed, across(rank))
+    train(rank, model, range(2))
+    dcp.save({"model": model, "gradwire": handle}, checkpoint_id=folder)
+    dcp.load({"model": resumed, "gradwire": second}, checkpoint_id=folder)
+    for each in (model, resumed):
+        train(rank, each, range(2, 4))
+    assert torch.equal(shards_of(model.parameters()), shards_of(resumed.parameters()))
+
+
+def test_a_distributed_checkpoint_keeps_the_state_of_every_shard(ranks, tmp_path):
+    ranks.run(resume_from_a_distributed_checkpoint, tmp_path)
 
 
 def resume(rank):

@@ -5,39 +5,50 @@ import secrets
 import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
-from gradwire import Span, Transport
+from gradwire import Collectives, Span, Transport
+from gradwire.torch import _torch_private_state
 
 _TYPESTRS = {"uint8": "|u1", "float32": "<f4"}
 
-# Closing a gloo connection discards what it has not sent yet, and a slower peer may still need that. So a
-# clone lives as long as the group that it was made from.
-_clones: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[Any]]" = weakref.WeakKeyDictionary()
+_NCCL_NAMES = ("nccl", "nccl2", "nccl-legacy")  # In PyTorch 2.16, "nccl" stands for one of the other two.
 
 
-def transport_of(group: dist.ProcessGroup, device: torch.device) -> Transport:
+class GroupTransport(Transport):
+    """A transport that knows which of the job's groups it serves."""
+
+    first_rank = 0  # The rank in the whole job of the group's first member.
+
+
+def backends_of(group: dist.ProcessGroup | None) -> dict[str, str]:
+    """The name of the group's backend for each type of device."""
+    return dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+
+
+def transport_of(group: dist.ProcessGroup, device: torch.device) -> GroupTransport:
     """Collective over `group`. A transport for data on `device`.
 
     With NCCL it queues its collectives on the group itself. With gloo they block, on a thread of the
-    Sharer's, so they go over connections of their own. Either way the group's timeout holds.
+    Sharer's, so they go over a second set of connections. Either way the group's timeout holds.
     """
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"rank {dist.get_rank()} is not a member of the process group")
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"gradwire runs on the CPU and on CUDA, not on {device}")
 
-    backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+    backends = backends_of(group)
     name = backends.get(device.type)
-    if name not in ("nccl", "gloo"):
+    if name not in (*_NCCL_NAMES, "gloo"):
         raise ValueError(f"gradwire needs NCCL or gloo for {device}, but the process group has {backends}")
-    backend = group._get_backend(device)
-    timeout = getattr(backend, "wrapped_pg", backend).options._timeout  # TORCH_DISTRIBUTED_DEBUG wraps it.
-    collectives = _Nccl(group, device) if name == "nccl" else _Gloo(group, device, timeout)
-    return Transport.over(collectives, timeout=timeout.total_seconds())
+    timeout = _torch_private_state.group_timeout(group, device)
+    collectives = _Gloo(group, device, timeout) if name == "gloo" else _Nccl(group, device)
+    transport = cast(GroupTransport, GroupTransport.over(collectives, timeout=timeout.total_seconds()))
+    transport.first_rank = dist.get_global_rank(group, 0)
+    return transport
 
 
 def current_stream(device: torch.device) -> int:
@@ -128,22 +139,56 @@ class _Nccl(_OnGroup):
             self._all_gather(whole, whole.narrow(0, self.rank * part, part), group=self._group)
 
 
-class _Gloo(_OnGroup):
-    """On the caller's group, collectives from the Sharer's thread would race with the caller's own."""
+class _Clone:
+    """A second set of gloo connections among a group's ranks, which all of its transports share."""
+
+    def __init__(self, group: dist.ProcessGroup, token: int, timeout: timedelta) -> None:
+        # dist.new_group would need all of WORLD. A random prefix also avoids the keys of an earlier attempt,
+        # which a store keeps when torchrun restarts the job.
+        store = dist.PrefixStore(f"gradwire-{token:x}/", _torch_private_state.group_store(group))
+        self.backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+        self.last_tag = 0
+        self.has_failed = False
+
+    def fail(self, peers: Sequence[int]) -> None:
+        """Closes the connections, so that no peer goes on waiting for this rank. Only a timeout does that."""
+        self.has_failed = True
+        for peer in peers:
+            with contextlib.suppress(RuntimeError):  # Nothing is ever sent under the tag 0.
+                self.backend.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
+
+
+# Closing a gloo connection discards what it has not sent yet, and a slower peer may still need that. So a
+# clone lives as long as the group that it was made from, unless it fails.
+_clones: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Clone]" = weakref.WeakKeyDictionary()
+
+
+def _join_clone(group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> tuple[_Clone, int]:
+    """Collective. Gives the group's clone, and a tag that no other transport has had on it."""
+    clone = _clones.get(group)
+    mine = [1, 0] if clone is None else [clone.has_failed, clone.last_tag]
+    agreed = torch.tensor([*mine, secrets.randbits(62)], device=device)
+    dist.all_reduce(agreed, dist.ReduceOp.MAX, group)
+    needs_new, last_tag, token = agreed.tolist()
+    if clone is None or needs_new:
+        clone = _clones[group] = _Clone(group, token, timeout)
+    clone.last_tag = last_tag + 1
+    return clone, clone.last_tag
+
+
+class _Gloo(_OnGroup, Collectives):
+    """On the caller's group, collectives from the Sharer's thread would race with the caller's own.
+
+    Those of two Sharers would race on the clone too. So a transport only sends and receives, under a tag of
+    its own, and the library makes its all-reduce from that.
+    """
 
     queued = False
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
         super().__init__(group, device)
-        # dist.new_group would need all of WORLD. A random prefix also avoids the keys of an earlier attempt,
-        # which a store keeps when torchrun restarts the job.
-        token = torch.tensor([secrets.randbits(63)], device=device)
-        dist.broadcast(token, dist.get_global_rank(group, 0), group=group)
-        store = dist.distributed_c10d._get_process_group_store(group)
-        self._clone = dist.ProcessGroupGloo(
-            dist.PrefixStore(f"gradwire-{int(token):x}/", store), self.rank, self.ranks, timeout
-        )
-        _clones.setdefault(group, []).append(self._clone)
+        self._clone, self._tag = _join_clone(group, device, timeout)
+        self._timeout = timeout
 
     def all_gather(self, data: Span, stream: int) -> None:
         with self._in_host_memory([], [data], stream, reads_outputs=True) as (_, outputs):
@@ -152,10 +197,6 @@ class _Gloo(_OnGroup):
     def all_to_all(self, sent: Sequence[Span], received: Sequence[Span], stream: int) -> None:
         with self._in_host_memory(sent, received, stream, reads_outputs=False) as (inputs, outputs):
             self._swap(inputs, outputs)
-
-    def all_reduce(self, data: Span, stream: int) -> None:
-        with self._in_host_memory([], [data], stream, reads_outputs=True) as (_, outputs):
-            self._clone.allreduce(outputs).wait()
 
     def all_gather_host(self, data: Span) -> None:
         self._gather_in_place(_borrow(data, "cpu"))
@@ -166,10 +207,15 @@ class _Gloo(_OnGroup):
 
     def _swap(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         peers = [(self.rank + distance) % self.ranks for distance in range(1, self.ranks)]
-        works = [self._clone.recv([outputs[peer]], peer, 0) for peer in peers if outputs[peer].numel()]
-        works += [self._clone.send([inputs[peer]], peer, 0) for peer in peers if inputs[peer].numel()]
-        for work in works:
-            work.wait()
+        backend, tag = self._clone.backend, self._tag
+        try:
+            works = [backend.recv([outputs[peer]], peer, tag) for peer in peers if outputs[peer].numel()]
+            works += [backend.send([inputs[peer]], peer, tag) for peer in peers if inputs[peer].numel()]
+            for work in works:
+                work.wait(self._timeout)
+        except BaseException:
+            self._clone.fail(peers)
+            raise
 
     @contextlib.contextmanager
     def _in_host_memory(

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import gradwire
+from gradwire.torch._process_group import GroupTransport
 
 DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
@@ -34,12 +35,22 @@ def common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
     return devices.pop()
 
 
+class GroupSharer(gradwire.Sharer):
+    """A Sharer that knows which of the job's groups it serves."""
+
+    def __init__(
+        self, transport: GroupTransport, tensors: Sequence[gradwire.TensorSpec], **options: Any
+    ) -> None:
+        super().__init__(transport, tensors, **options)
+        self.first_rank = transport.first_rank
+
+
 def make_sharer(
-    transport: gradwire.Transport, tensors: Sequence[gradwire.TensorSpec], **options: Any
+    transport: GroupTransport, tensors: Sequence[gradwire.TensorSpec], **options: Any
 ) -> gradwire.Sharer:
     if str(options.get("exchange")).replace("_", "-") == "reduce-scatter":
         raise ValueError("replicas need the whole mean, which reduce-scatter does not give")
-    return gradwire.Sharer(transport, tensors, **{"threads": torch.get_num_threads(), **options})
+    return GroupSharer(transport, tensors, **{"threads": torch.get_num_threads(), **options})
 
 
 def copy_from_first_rank(

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 import gradwire
-from gradwire.torch import _replicas, _state
+from gradwire.torch import _replicas, _state, _torch_private_state
 from gradwire.torch._process_group import current_stream, transport_of
 
 __all__ = ["Handle", "attach"]
@@ -23,7 +23,7 @@ class _Unit:
         self.name = name
         self.device: torch.device = fsdp_group.device
         # FSDP has no public way to tell which parameters a hook's flat tensor holds.
-        self._members = fsdp_group.fsdp_params
+        self._fsdp_group = fsdp_group
         self._trained = self._trained_now()
         self.mesh_info = mesh = fsdp_group.mesh_info
         # With the shard in the name, another shard's state is refused.
@@ -37,20 +37,31 @@ class _Unit:
         ]
 
     def _trained_now(self) -> list[Any]:
-        return [member for member in self._members if member.sharded_param.requires_grad]
+        return [member for member in self._fsdp_group.fsdp_params if member.sharded_param.requires_grad]
+
+    def _split(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """The part of each of `tensors`."""
+        order = _torch_private_state.fsdp_packing_order(self._fsdp_group)
+        packed = [member for member in order if member.sharded_param.requires_grad]
+        sizes = [member.padded_sharded_param_size.numel() for member in packed]
+        parts = dict(zip(map(id, packed), flat.split(sizes), strict=True))
+        return [parts[id(member)] for member in self._trained]
 
     def average(self, sharer: gradwire.Sharer | None, flat: torch.Tensor) -> None:
-        sizes = [tensor.elements for tensor in self.tensors]
+        elements = sum(tensor.elements for tensor in self.tensors)
         is_as_attached = list(map(id, self._trained_now())) == list(map(id, self._trained))
-        if sharer is None or not is_as_attached or flat.numel() != sum(sizes):
+        if sharer is None or not is_as_attached or flat.numel() != elements:
             raise RuntimeError(
                 f"a parameter of {self.name} got no gradient, or was frozen or unfrozen after attach; "
-                "call fully_shard on each part of the model that may go unused"
+                "call fully_shard on each part of the model that may go unused, "
+                "or use set_reduce_scatter_unused_params"
             )
         if flat.is_cuda:  # FSDP allocated it on another stream, and may free it as soon as this returns.
             flat.record_stream(torch.cuda.current_stream(self.device))
         values = flat.float()
-        sharer.average(values.split(sizes), stream=current_stream(self.device))
+        if _torch_private_state.fsdp_sums_replicas(self._fsdp_group):
+            values.mul_(sharer.ranks)  # Beforehand, so that residuals have the unit of the result.
+        sharer.average(self._split(values), stream=current_stream(self.device))
         if values is not flat:
             flat.copy_(values)
 
@@ -66,7 +77,7 @@ class Handle:
         return {name: sharer.stats(stream=stream) for name, sharer in self._sharers.items()}
 
     def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
-        """What this rank still owes. It differs on every rank, so each saves its own."""
+        """What this rank still owes. It differs on every rank, and so do its keys."""
         return {name: _state.state_of(sharer) for name, sharer in self._sharers.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
@@ -97,19 +108,19 @@ def _find_units(model: torch.nn.Module) -> dict[Any, _Unit]:
     unclaimed = dict(names)
     units, seen = {}, set()
     for name, module in modules.items():
-        state = module._get_fsdp_state()
-        if len(getattr(state, "_fsdp_param_groups", ())) > 1:
+        fsdp_groups = _torch_private_state.fsdp_groups(module)
+        if len(fsdp_groups) > 1:
             raise ValueError(f"{name or 'the model'} is sharded over several meshes, which is not supported")
-        fsdp_group = state._fsdp_param_group
-        if fsdp_group is None or id(fsdp_group) in seen:
+        if not fsdp_groups or id(fsdp_groups[0]) in seen:
             continue
+        fsdp_group = fsdp_groups[0]
         seen.add(id(fsdp_group))
         if hasattr(fsdp_group.mesh_info, "replicate_process_group"):
             raise ValueError(
                 "FSDP's mesh spans the replicas, so it would send whole gradients across nodes by itself; "
                 "give fully_shard only the dimension inside the node"
             )
-        if fsdp_group._all_reduce_hook is not None:
+        if _torch_private_state.fsdp_has_hook(fsdp_group):
             raise RuntimeError("the model has an all-reduce hook already")
         for member in fsdp_group.fsdp_params:
             if member.sharded_param not in names:
@@ -130,9 +141,10 @@ def attach(
 
     Shard `model` over the ranks of one node only. `group` holds the ranks that have this rank's shard, one on
     each node; all get the parameters and buffers of its first. `sharer_options` are those of
-    `gradwire.Sharer`. A loss scaler is not supported: use bfloat16.
+    `gradwire.Sharer`. A divide factor means what it does under hybrid sharding. A loss scaler is not
+    supported: use bfloat16.
     """
-    for option in sorted({"scaler", "loss_scale", "rollback"} & sharer_options.keys()):
+    for option in sorted({"scaler", "loss_scale"} & sharer_options.keys()):
         raise TypeError(f"{option} is not supported with FSDP, whose modules are averaged one by one")
     units = _find_units(model)
     replicas = set(dist.get_process_group_ranks(group))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradwire.torch._process_group import backends_of
+
 __all__ = ["init_process_group"]
 
 _OPEN_MPI_NAMES = {
@@ -48,6 +50,6 @@ def init_process_group(backend: str | None = None, **options: Any) -> torch.devi
                 raise RuntimeError("NCCL needs a GPU, and PyTorch sees none")
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         dist.init_process_group(backend, **options)
-    if "nccl" in dist.get_backend():
+    if "nccl" in backends_of(None).get("cuda", "") and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
