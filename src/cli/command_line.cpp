@@ -57,13 +57,14 @@ void add_command(CLI::App& app, Command& command, Request& request) {
   subcommand.footer(example_section(help.example));
   Flags flags;
   command.declare(flags);
-  subcommand.callback([&, timeout = flags.timeout_target()] {
+  subcommand.callback([&, timeout = flags.timeout_target(), before_mpi = flags.action_before_mpi()] {
     try {
       command.check_flags();
     } catch (const Error& error) {
       throw CLI::ValidationError(error.what());
     }
     request.command = &command;
+    request.before_mpi = before_mpi;
     if (timeout != nullptr) request.timeout = Seconds(*timeout);
   });
   flags.toggle("--json", request.json, "Print one JSON document in place of the table");

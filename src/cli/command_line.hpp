@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -13,6 +14,7 @@ struct Request {
   Command* command = nullptr;
   bool json = false;
   Seconds timeout = default_timeout;
+  std::function<void()> before_mpi;  ///< May be empty.
   std::string text;  ///< Help, or the version.
   std::string error;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <tuple>
 
 #include "cli/environment.hpp"
 #include "cli/gpu.hpp"
@@ -22,6 +23,10 @@ std::vector<RankGroup<std::string>> ranks_without(Job& job, const std::string& w
   auto groups = group_ranks(job.gather(why));
   std::erase_if(groups, [](const auto& group) { return group.value.empty(); });
   return groups;
+}
+
+Device gpu_for(std::ptrdiff_t local_rank, const CudaInfo& cuda) {
+  return Device::cuda(static_cast<int>(local_rank % std::ssize(cuda.gpus)));
 }
 
 Device choose_device(Job& job, const Placement& placement) {
@@ -43,8 +48,8 @@ Device choose_device(Job& job, const Placement& placement) {
     return Device::cpu();
   }
   const std::vector<int>& host = job.host_ranks();
-  const auto place = static_cast<std::size_t>(std::ranges::find(host, job.rank()) - host.begin());
-  return Device::cuda(static_cast<int>(place % cuda.gpus.size()));
+  const std::ptrdiff_t place = std::ranges::find(host, job.rank()) - host.begin();
+  return gpu_for(Job::announced_local_rank().value_or(place), cuda);
 }
 
 /// Collective. Claims this rank's GPU, and tells whether any GPU of the job serves several ranks.
@@ -65,11 +70,21 @@ void pose_as_separate_hosts(const Job& job) {
 }  // namespace
 
 void Placement::declare(Flags& flags) {
+  flags.before_mpi([this] { claim_gpu_early(); });
   flags.choice("--device", device, {"auto", "cpu", "cuda"}, "auto is cuda if every rank has a GPU");
   flags.choice("--transport", transport, {"auto", "mpi", "nccl"}, "auto is nccl if ranks have a GPU each");
   flags.timeout(timeout);
   flags.integer("--ranks-per-node", ranks_per_node, 1, std::numeric_limits<int>::max(),
                 "Take each N ranks in a row as a node [default: the ranks of a host]");
+}
+
+void Placement::claim_gpu_early() const {
+  const std::optional<int> local_rank = Job::announced_local_rank();
+  if (device == "cpu" || !local_rank) return;
+  try {
+    if (const CudaInfo cuda = cuda_info(); !cuda.gpus.empty()) std::ignore = claim_gpu(gpu_for(*local_rank, cuda));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): connect meets it again, and can tell the other ranks.
+  }
 }
 
 SharerOptions Connection::place(SharerOptions options) const {

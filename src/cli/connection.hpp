@@ -20,6 +20,11 @@ struct Placement {
 
   /// --device, --transport, --timeout and --ranks-per-node.
   void declare(Flags& flags);
+
+ private:
+  /// Makes the GPU that connect will choose current, if the launcher's variables tell which. A CUDA-aware MPI
+  /// ties itself to the GPU that is current when it starts.
+  void claim_gpu_early() const;
 };
 
 /// Where it runs.

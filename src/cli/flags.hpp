@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gradwire/sharer.hpp"
@@ -51,6 +52,10 @@ class Flags {
   /// --timeout. The program starts the Job with it too.
   void timeout(double& seconds);
 
+  /// The program calls `action` once the flags are set, and before it starts the Job.
+  void before_mpi(std::function<void()> action) { before_mpi_ = std::move(action); }
+  [[nodiscard]] const std::function<void()>& action_before_mpi() const { return before_mpi_; }
+
   /// Null if there is no --timeout.
   [[nodiscard]] const double* timeout_target() const { return timeout_; }
   [[nodiscard]] const std::vector<Flag>& all() const { return flags_; }
@@ -61,6 +66,7 @@ class Flags {
 
   std::vector<Flag> flags_;
   const double* timeout_ = nullptr;
+  std::function<void()> before_mpi_;
 };
 
 }  // namespace gradwire::cli

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <initializer_list>
 #include <numeric>
 #include <thread>
 #include <utility>
@@ -32,6 +33,31 @@ std::string launcher_rank() {
     if (std::string rank = environment(name); !rank.empty()) return rank;
   }
   return "";
+}
+
+/// A variable that holds a whole number, and its value.
+struct Count {
+  const char* variable;
+  int value;
+};
+
+std::optional<Count> first_count(std::initializer_list<const char*> variables) {
+  for (const char* variable : variables) {
+    const std::string text = environment(variable);
+    int value = -1;
+    std::from_chars(text.data(), text.data() + text.size(), value);
+    if (value >= 0) return Count{variable, value};
+  }
+  return std::nullopt;
+}
+
+/// How many processes the nearest launcher started. One that runs inside another inherits its variables.
+std::optional<Count> announced_ranks() {
+  if (const auto count = first_count({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"})) return count;
+  // Batch scripts export WORLD_SIZE for the ranks that they are yet to start.
+  if (const auto count = first_count({"WORLD_SIZE"}); count && first_count({"RANK"})) return count;
+  // What is typed at the prompt of srun --pty runs once. A batch script has SLURM_NTASKS, but is no step.
+  return environment("SLURM_PTY_PORT").empty() ? first_count({"SLURM_STEP_NUM_TASKS"}) : std::nullopt;
 }
 
 std::string lateness(int rank, Seconds timeout, std::string_view where) {
@@ -179,6 +205,11 @@ class Job::Channel {
 
 bool Job::launched() { return !launcher_rank().empty(); }
 
+std::optional<int> Job::announced_local_rank() {
+  const auto rank = first_count({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"});
+  return launched() && rank ? std::optional(rank->value) : std::nullopt;
+}
+
 Job::Job(Seconds timeout) : timeout_(timeout) {
   // Containers often forbid the reads across processes that Open MPI uses for large messages on one host.
   default_environment("OMPI_MCA_btl_vader_single_copy_mechanism", "none");
@@ -189,6 +220,7 @@ Job::Job(Seconds timeout) : timeout_(timeout) {
     default_environment("OMPI_MCA_orte_create_session_dirs", "0");
   }
 
+  const std::optional<Count> expected = announced_ranks();  // MPI's start sets some of the variables.
   const std::string announced = launcher_rank();
   std::from_chars(announced.data(), announced.data() + announced.size(), rank_);
   handle_sigterm(rank_);
@@ -200,6 +232,15 @@ Job::Job(Seconds timeout) : timeout_(timeout) {
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
   MPI_Comm_size(MPI_COMM_WORLD, &ranks_);
+  // MPI starts as a lone rank where it finds no launcher that it can talk to.
+  if (ranks_ == 1 && expected && expected->value > 1) {
+    MPI_Finalize();
+    throw Error(ErrorCode::mismatch,
+                fmt::format("{} is {}, but MPI started this process alone, so the launcher does not suit the MPI "
+                            "library; use that library's mpirun, or srun --mpi=pmix for Open MPI. To run one "
+                            "rank on purpose, use mpirun -np 1",
+                            expected->variable, expected->value));
+  }
   stuck_ = lateness(rank_, timeout, "in a step");
   channel_ = std::make_unique<Channel>(rank_, ranks_, timeout, watchdog_);
   host_ranks_ = ranks_on_this_host(rank_);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -17,6 +18,7 @@ namespace gradwire::cli {
 /// error itself and aborts them. Every wait ends at the timeout, those of MPI's start and end too.
 class Job {
  public:
+  /// Throws if a launcher has started several processes, and MPI takes this one for the whole job.
   explicit Job(Seconds timeout = default_timeout);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -24,6 +26,9 @@ class Job {
 
   /// Whether mpirun, srun or the like started this process.
   [[nodiscard]] static bool launched();
+
+  /// This process's place among those of its host, where the launcher tells it before MPI starts.
+  [[nodiscard]] static std::optional<int> announced_local_rank();
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }

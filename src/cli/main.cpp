@@ -31,6 +31,8 @@ class ReportOutput {
   void print(const std::string& text) const {
     if (std::fwrite(text.data(), 1, text.size(), file_.get()) != text.size() || std::fflush(file_.get()) != 0)
       refuse();
+    // A network file system reports a full disk only when a descriptor of the file is closed.
+    if (close(dup(fileno(file_.get()))) != 0) refuse();
   }
 
  private:
@@ -91,6 +93,7 @@ int run(int argc, const char* const* argv) {
     return 0;
   }
 
+  if (request.before_mpi) request.before_mpi();
   Job job(request.timeout);
   if (!request.error.empty()) job.fail(request.error, usage_status);
   try {
