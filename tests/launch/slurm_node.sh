@@ -42,9 +42,14 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
-NodeName=host[1-2] CPUs=2
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+GresTypes=gpu
+NodeName=host[1-2] CPUs=2 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 END
+# Slurm takes any device files for GPUs.
+printf 'Name=gpu File=%s\n' /dev/zero /dev/full >gres.conf
 slurmctld
 touch configured
 until [[ $(sinfo --noheader --states idle --format %D) == 2 ]]; do sleep 0.2; done

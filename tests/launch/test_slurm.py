@@ -4,9 +4,11 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
-from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables
+from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables, write_script
 from skipping import PROGRAM
 
 SCRIPT = LAUNCH / "slurm"
@@ -29,7 +31,7 @@ def slurm(namespaces, start):
     return lambda script: start(cluster(3, HERE / "slurm_node.sh", FUNCTIONS + script)).output()
 
 
-def submit(*command, ranks_per_node=2):
+def submit(*command, ranks_per_node=2, options=(), script=SCRIPT):
     """Sets $job. The output goes to the file out<job>; the first job is 1."""
     options = [
         "--parsable",
@@ -37,8 +39,9 @@ def submit(*command, ranks_per_node=2):
         f"--ntasks-per-node={ranks_per_node}",
         "--time=10",
         "--output=out%j",
+        *options,
     ]
-    return f"job=$({shlex.join(map(str, ['sbatch', *options, SCRIPT, *command]))})"
+    return f"job=$({shlex.join(map(str, ['sbatch', *options, script, *command]))})"
 
 
 def test_real_slurm_starts_the_ranks_and_reports_a_failure(slurm, tmp_path):
@@ -53,8 +56,46 @@ def test_real_slurm_starts_the_ranks_and_reports_a_failure(slurm, tmp_path):
     ranks = descriptions(tmp_path)
     assert [rank["host"] for rank in ranks] == ["host1", "host1", "host2", "host2"]
     assert variables(ranks, "LOCAL_RANK") == [("0",), ("1",)] * 2
+    assert variables(ranks, "GROUP_RANK") == [(host,) for host in "0011"]
+    assert "give sbatch --cpus-per-task" in (tmp_path / "out1").read_text()
     assert set(variables(ranks, "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")) == {("4", "2", "host1")}
     assert all(rank["arguments"] == words for rank in ranks)
+
+
+def test_real_slurm_gives_ranks_the_master_and_all_gpus_of_their_node(slurm, tmp_path):
+    slurm(f"""
+        {submit(*DESCRIBE, options=["--export=PATH,SLURM_CONF,TMPDIR", "--gpus-per-task=1"])}
+        await "ended $job" """)
+    found = variables(descriptions(tmp_path), "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES")
+    assert found == [("host1", "20001", "0,1")] * 4
+
+
+def test_real_slurm_fails_a_job_whose_output_is_lost(slurm):
+    report = slurm(f"""
+        {submit("echo", "a report", options=["--output=/dev/full"])}
+        await "ended $job"; scontrol show job $job""")
+    assert "JobState=FAILED" in report and "ExitCode=1:0" in report
+
+
+def test_real_slurm_tasks_that_mpi_cannot_join_are_refused(slurm, tmp_path):
+    info = shlex.join([str(PROGRAM), "info", "--json"])
+    script = write_script(tmp_path / "batch", f"{info} >alone; srun --mpi=none {info} >tasks; echo $? >status")
+    slurm(f'{submit(script=script)}; await "ended $job"')
+    assert json.loads((tmp_path / "alone").read_text())["ranks"] == 1
+    assert ((tmp_path / "tasks").read_text(), (tmp_path / "status").read_text()) == ("", "1\n")
+
+
+def test_real_slurm_lets_lightning_save_and_resume(slurm, tmp_path):
+    python = os.environ.get("GRADWIRE_TORCH_PYTHON", sys.executable)
+    if subprocess.run([python, "-c", "import lightning"], capture_output=True).returncode != 0:
+        pytest.skip("could not import 'lightning'")
+    report = slurm(f"""
+        {submit(python, HERE / "lightning_fit.py", ranks_per_node=1)}
+        await "[[ -e waiting0 && -e waiting1 ]] || ended $job"; scancel --batch --signal=USR1 $job
+        await "ended $job"; scontrol show job $job""")
+    assert "JobState=COMPLETED" in report and "Restarts=1" in report, (tmp_path / "out1").read_text()
+    assert [path.name for path in tmp_path.glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
+    assert int((tmp_path / "resumed0").read_text()) == int((tmp_path / "resumed1").read_text()) >= 3
 
 
 def test_real_slurm_warns_ahead_of_the_limit_and_requeues(slurm, tmp_path):
