@@ -82,3 +82,19 @@ END
   done
   must mount --bind "$state/etc-hosts" /etc/hosts
 }
+
+# deal_gpus HOSTS RANKS_PER_HOST: gives each host a GPU for each of its ranks, and starts over when none is left.
+deal_gpus() {
+  local gpus=() share host i
+  if [[ -v CUDA_VISIBLE_DEVICES ]]; then
+    IFS=, read -ra gpus <<<"$CUDA_VISIBLE_DEVICES"
+  elif has_command nvidia-smi; then
+    mapfile -t gpus < <(timeout 60 nvidia-smi --query-gpu=index --format=csv,noheader | grep -x '[0-9]\+')
+  fi
+  ((${#gpus[@]} > 1)) || return 0
+  for ((host = 0; host < $1; ++host)); do
+    share=
+    for ((i = 0; i < $2 && i < ${#gpus[@]}; ++i)); do share+=${share:+,}${gpus[(host * $2 + i) % ${#gpus[@]}]}; done
+    echo "$share" >"$state/host$host/gpus"
+  done
+}

@@ -1,12 +1,34 @@
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from launching import DEADLINE, Job, cluster
+from launching import DEADLINE, SECOND_MPI, Job, cluster
 
 sys.path.append(str(Path(__file__).parents[1] / "cli"))
 from skipping import pytest_runtest_setup, pytest_sessionfinish  # noqa: F401
+
+
+def pytest_addoption(parser):
+    parser.addoption("--starting-mpirun", action="store_true", help="leave out the cases that start no mpirun")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--starting-mpirun"):
+        items[:] = [item for item in items if "mpi" in item.fixturenames]
+
+
+@pytest.fixture(scope="session")
+def mpi():
+    """For cases that start Open MPI. Returns its major version, which must be 5 if GRADWIRE_SECOND_MPI is set."""
+    if SECOND_MPI:
+        assert Path(SECOND_MPI, "bin/mpirun").exists(), f"there is no Open MPI in {SECOND_MPI}; run .ci/openmpi5"
+        os.environ["PATH"] = f"{SECOND_MPI}/bin:{os.environ['PATH']}"
+    version = int(re.search(r"\) (\d+)\.", _run("mpirun", "--version").stdout)[1])
+    assert version == 5 or not SECOND_MPI
+    return version
 
 
 @pytest.fixture
@@ -29,7 +51,7 @@ def _run(*command):
 
 
 @pytest.fixture(scope="session")
-def namespaces():
+def namespaces(mpi):
     """Skips where the kernel makes none, which is found without the script under test."""
     probe = [
         "--mount",

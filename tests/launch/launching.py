@@ -11,7 +11,16 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 LAUNCH = HERE.parents[1] / "launch"
+MPIRUN = LAUNCH / "mpirun"
 DEADLINE = 180
+
+SECOND_MPI = os.environ.get("GRADWIRE_SECOND_MPI")
+# Goes in front of the program. Open MPI 5's library has the ABI of version 4.
+WITH_ITS_LIBRARY = (
+    ["env", f"LD_LIBRARY_PATH={SECOND_MPI}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")]
+    if SECOND_MPI
+    else []
+)
 
 
 def wait_until(condition, what):
@@ -24,6 +33,27 @@ def wait_until(condition, what):
 def cluster(hosts, *command, rate="1gbit", ranks_per_host=1):
     options = ["--hosts", hosts, "--rate", rate, "--ranks-per-host", ranks_per_host]
     return [LAUNCH / "cluster", *options, "--", *command]
+
+
+def on_this_host(folder):
+    """launch/mpirun without a network. Jobs that share Open MPI's temporary folder can remove it under each other."""
+    return [MPIRUN, "--interface", "lo", "--mca", f"orte_tmpdir_base={folder}"]
+
+
+def on_host0(script, others="true"):
+    """A command for three hosts: `script` on host0, as if its user had just logged in."""
+    login = 'exec env -i PATH="$PATH" HOME="$PWD" TMPDIR=/dev/shm sh -ec "$0"'
+    return cluster(3, "sh", "-ec", f"{others}; [ $RANK != 0 ] || {login}", script)
+
+
+# Like ssh between the hosts of launch/cluster, it takes a host and a command, and passes on no environment.
+LOG_IN = 'cd /; exec env -i PATH="$PATH" HOME=/dev/shm TMPDIR=/dev/shm /dev/shm/cluster/enter'
+
+
+def write_script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
 
 
 def cut_off(host):

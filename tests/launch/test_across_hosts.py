@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass
 
 import pytest
-from launching import cluster, cut_off
+from launching import WITH_ITS_LIBRARY, cluster, cut_off
 from skipping import PROGRAM
 
 HOSTS = 3
@@ -23,7 +23,7 @@ class Placement:
     def bench(self, exchange, elements, calls):
         options = ["--exchange", exchange, "--elements", elements, "--calls", calls, "--no-baseline"]
         where = ["--device", self.device, "--transport", self.transport]
-        return [PROGRAM, "bench", "exchange", *options, *where, "--json"]
+        return [*WITH_ITS_LIBRARY, PROGRAM, "bench", "exchange", *options, *where, "--json"]
 
 
 placements = pytest.mark.parametrize(
@@ -31,6 +31,12 @@ placements = pytest.mark.parametrize(
     [Placement("cpu", "mpi", 2**21, 4), Placement("cuda", "nccl", 2**24, 12)],
     ids=["cpu-mpi", "cuda-nccl"],
 )
+
+
+def test_the_program_runs_on_the_library_of_its_mpirun(mpi, namespaces, start):
+    info = json.loads(start(cluster(2, *WITH_ITS_LIBRARY, PROGRAM, "info", "--json")).output())
+    assert info["mpi"]["version"].startswith(f"Open MPI v{mpi}.")
+    assert info["ranks"] == 2
 
 
 @placements

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables, wait_until
+from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables, wait_until, write_script
 from rates import BYTES, NO_RATES, SPELLINGS_OF_2500_MBIT
 
 
@@ -48,6 +48,7 @@ def test_ranks_get_their_host_arguments_environment_and_folder(namespaces, start
     ranks = descriptions(folder)
     assert [rank["host"] for rank in ranks] == ["host0", "host0", "host1", "host1", "host2", "host2"]
     assert variables(ranks, "LOCAL_RANK") == [("0",), ("1",)] * 3
+    assert variables(ranks, "GROUP_RANK") == [(host,) for host in "001122"]
     assert set(variables(ranks, "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ANY_NAME")) == {("6", "2", AWKWARD[2])}
     assert len(set(variables(ranks, "NCCL_HOSTID"))) == 6
     for rank in ranks:
@@ -77,10 +78,29 @@ def test_rates_are_read_as_the_program_reads_them(start):
         assert f"not '{rate}'" in read(rate).refusal()
 
 
-def test_output_that_cannot_be_written_is_a_failure(namespaces, start):
-    job = start(["sh", "-c", 'exec "$@" >/dev/full', "sh", *cluster(1, "echo", "a report")])
-    assert job.wait() == 1
-    assert "No space left on device" in job.stderr
+@pytest.mark.parametrize(
+    ("hosts", "ranks_per_host", "visible", "dealt"),
+    [
+        (3, 1, None, ["0", "1", "2"]),
+        (3, 2, None, ["0,1", "0,1", "2,3", "2,3", "0,1", "0,1"]),
+        (2, 1, "GPU-b,GPU-a", ["GPU-b", "GPU-a"]),
+        (1, 3, "5,7", ["5,7"] * 3),
+        (2, 1, "", ["", ""]),
+    ],
+)
+def test_the_gpus_are_dealt_out(namespaces, start, tmp_path, monkeypatch, hosts, ranks_per_host, visible, dealt):
+    write_script(tmp_path / "nvidia-smi", "seq 0 3")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    env = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    start(cluster(hosts, *DESCRIBE, ranks_per_host=ranks_per_host), env=env).output()
+    assert [rank["environment"]["CUDA_VISIBLE_DEVICES"] for rank in descriptions(tmp_path)] == dealt
+
+
+def test_open_mpi_keeps_its_files_inside_the_cluster(namespaces, start, tmp_path):
+    (tmp_path / "outside").mkdir()
+    script = '[ -n "$(ls /dev/shm/cluster/tmp)" ] && ls outside'
+    assert start(cluster(2, "sh", "-c", script), env={"TMPDIR": str(tmp_path / "outside")}).output() == ""
 
 
 def test_a_link_is_never_faster_than_its_rate_either_way(namespaces, start):

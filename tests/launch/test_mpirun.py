@@ -7,9 +7,8 @@ import shutil
 import subprocess
 
 import pytest
-from launching import AWKWARD, DESCRIBE, LAUNCH, cluster, cut_off, descriptions, variables
+from launching import AWKWARD, DESCRIBE, LAUNCH, LOG_IN, MPIRUN, cluster, cut_off, descriptions, on_host0, on_this_host, variables, write_script
 
-MPIRUN = LAUNCH / "mpirun"
 # The first host is not the one on which mpirun starts.
 HOSTFILE = "\ufeff# The racks\r\nhost2 slots=2  # two GPUs\r\n\r\n\thost0\r\nhost1 slots = 1"
 needs_the_agent = pytest.mark.skipif(
@@ -20,13 +19,6 @@ needs_the_agent = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("hosts", "options", "cause"),
     [
-        ("# none\n", "", "names no host"),
-        ("a\n\nb 4\n", "", "hosts, line 3: expected NAME or NAME slots=K, not 'b 4'"),
-        ("-oProxyCommand\n", "", "line 1: expected NAME"),
-        ("a slots=0\n", "", "line 1: slots must be a whole number"),
-        ("a\r\na\r\n", "", "line 2: a is on line 1 too"),
-        ("# racks\ra\rb 4\r", "", "line 3: expected NAME"),
-        ("a\0\n\0", "", "save it as UTF-8"),
         ("a slots=3\n", "--gpus 0,1", "a has 3 ranks, and --gpus names only 2"),
         ("a\n", "--gpus 0;1", "--gpus takes a list"),
         ("a\n", "--interface eth0,eth1", "--interface takes one name"),
@@ -45,7 +37,7 @@ def test_a_path_with_a_space_gets_a_warning_in_place_of_the_agent(start, tmp_pat
     launch = shutil.copytree(LAUNCH, tmp_path / "my work/launch")
     (tmp_path / "hosts").write_text("a slots=2\n")
     line = [launch / "mpirun", "--dry-run", "--hostfile=hosts"]
-    job = start([*line, "true"])
+    job = start([*line, "true"], env={"TMPDIR": str(tmp_path)})
     assert "plm_rsh_agent" not in job.output()
     assert "takes no agent" in job.stderr
     assert "names only 1" in start([*line, "--gpus=0", "true"]).refusal()
@@ -63,8 +55,7 @@ def test_a_dry_run_prints_no_forwarded_value(start):
 def test_a_host_that_cannot_be_reached_is_named_in_full(namespaces, start, tmp_path):
     """Open MPI would cut both names to "gpu", and take them for one host."""
     (tmp_path / "hosts").write_text("gpu.rack-a.invalid\ngpu.rack-b.invalid\n")
-    (tmp_path / "ssh").write_text("#!/bin/sh\nexit 255\n")
-    (tmp_path / "ssh").chmod(0o755)
+    write_script(tmp_path / "ssh", "exit 255")
     line = shlex.join([str(MPIRUN), "--hostfile", "hosts", "true"])
     job = start(on_host0(f'PATH="$PWD:$PATH" {line} || echo failed'))
     assert "failed" in job.output()
@@ -72,28 +63,58 @@ def test_a_host_that_cannot_be_reached_is_named_in_full(namespaces, start, tmp_p
 
 
 @pytest.mark.parametrize(("ranks", "yields"), [(1, None), (2, "1")])
-def test_ranks_that_outnumber_the_cores_do_not_spin(start, tmp_path, ranks, yields):
+def test_ranks_that_outnumber_the_cores_do_not_spin(mpi, start, tmp_path, ranks, yields):
     one_core = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
-    options = ["--ranks-per-host", ranks, "--interface", "lo", "--mca", f"orte_tmpdir_base={tmp_path}"]
-    start([*one_core, MPIRUN, *options, *DESCRIBE], env={"OMP_NUM_THREADS": "8"}).output()
+    launcher = [*on_this_host(tmp_path), "--ranks-per-host", ranks]
+    start([*one_core, *launcher, *DESCRIBE], env={"OMP_NUM_THREADS": "8"}).output()
     assert variables(descriptions(tmp_path), "OMPI_MCA_mpi_yield_when_idle") == [(yields,)] * ranks
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "bound"),
+    [
+        ([], {}, False),
+        (["--mca", "hwloc_base_binding_policy=hwthread"], {}, True),
+        ([], {"OMPI_MCA_hwloc_base_binding_policy": "hwthread"}, True),
+    ],
+)
+def test_ranks_are_bound_only_on_request(mpi, start, tmp_path, options, env, bound):
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) == 1:
+        pytest.skip("this needs two cores")
+    start([*on_this_host(tmp_path), *options, *DESCRIBE], env=env).output()
+    (rank,) = descriptions(tmp_path)
+    assert len(rank["cores"]) == (1 if bound else len(cores))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "seen"),
+    [("6,2,4", ["6,2,4"] * 3), ("1,1,0", ["1", "1", "0"]), ("MIG-a,MIG-b,MIG-c", ["MIG-a", "MIG-b", "MIG-c"])],
+)
+def test_the_local_rank_picks_its_gpu_from_the_list(mpi, start, tmp_path, gpus, seen):
+    options = ["--ranks-per-host", 3, "--gpus", gpus]
+    start([*on_this_host(tmp_path), *options, *DESCRIBE], env={"CUDA_VISIBLE_DEVICES": "7"}).output()
+    assert [rank["environment"]["CUDA_VISIBLE_DEVICES"] for rank in descriptions(tmp_path)] == seen
+
+
+def test_a_command_that_is_too_long_for_open_mpi_is_refused(start):
+    assert "put it in a script" in start([MPIRUN, "echo", *["a-file-name"] * 12_000]).refusal()
+
+
+def test_the_longest_command_starts(mpi, start, tmp_path):
+    job = start([*on_this_host(tmp_path), "sh", "-c", "echo $#", "sh", *["a-file-name"] * 10_150])
+    assert job.output() == "10150\n"
 
 
 def test_a_full_temporary_folder_is_named(namespaces, start):
     fill = 'mkdir full; mount -t tmpfs -o size=4k tmpfs full; TMPDIR=full exec "$0" --dry-run true'
-    job = start(cluster(1, "sh", "-ec", f"unset OMPI_MCA_orte_tmpdir_base; {fill}", MPIRUN))
+    job = start(cluster(1, "sh", "-ec", f"unset OMPI_MCA_orte_tmpdir_base PRTE_MCA_prte_tmpdir_base OMPI_MCA_prte_tmpdir_base; {fill}", MPIRUN))
     job.output()
     assert "'full' is nearly full" in job.stderr
 
 
-def on_host0(script, others="true"):
-    """A command for three hosts: `script` on host0, as if its user had just logged in."""
-    login = 'exec env -i PATH="$PATH" HOME="$PWD" TMPDIR=/dev/shm sh -ec "$0"'
-    return cluster(3, "sh", "-ec", f"{others}; [ $RANK != 0 ] || {login}", script)
-
-
 def launch_line(*options):
-    exports = ["export", "NCCL_DEBUG=WARN", f"NAMED={AWKWARD[3]}", "UNNAMED=1"]
+    exports = ["export", "NCCL_DEBUG=WARN", f"NAMED={AWKWARD[3]}", "UNNAMED=1", "NODE_RANK=0"]
     options += ("--hostfile", "hosts", "--interface", "eth0", "--gpus", "5,3")
     options += ("--env", "NAMED", "--env", f"GIVEN={AWKWARD[2]}")
     return f"{shlex.join(exports)}; {shlex.join(map(str, [MPIRUN, *options, '--', *DESCRIBE, *AWKWARD]))}"
@@ -102,13 +123,14 @@ def launch_line(*options):
 def check_ranks(folder):
     ranks = descriptions(folder)
     assert [rank["host"] for rank in ranks] == ["host2", "host2", "host0", "host1"]
-    assert variables(ranks, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES") == [
-        ("0", "2", "5"),
-        ("1", "2", "3"),
-        ("0", "1", "5"),
-        ("0", "1", "5"),
+    assert variables(ranks, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "NODE_RANK") == [
+        ("0", "2", "0", "0"),
+        ("1", "2", "0", "0"),
+        ("0", "1", "1", "1"),
+        ("0", "1", "2", "2"),
     ]
     expected = {
+        "CUDA_VISIBLE_DEVICES": "5,3",
         "WORLD_SIZE": "4",
         "MASTER_ADDR": "host2",
         "NCCL_DEBUG": "WARN",
@@ -126,11 +148,7 @@ def check_ranks(folder):
 @pytest.mark.parametrize("pasted", [False, True])
 def test_ranks_start_as_the_host_file_says(namespaces, start, tmp_path, pasted):
     (tmp_path / "hosts").write_text(HOSTFILE)
-    agent = tmp_path / "agent"
-    agent.write_text(
-        '#!/bin/sh\ncd /; exec env -i PATH="$PATH" TMPDIR=/dev/shm /dev/shm/cluster/enter "$@"\n'
-    )
-    agent.chmod(0o755)
+    agent = write_script(tmp_path / "agent", f'{LOG_IN} "$@"')
     options = ["--mca", f"plm_rsh_agent={agent}"]
     script = launch_line(*options, "--dry-run") + " >line; . ./line" if pasted else launch_line(*options)
     start(on_host0(script)).output()

@@ -1,0 +1,73 @@
+"""Output that cannot be written, and signals on their way past the process that checks it."""
+
+import os
+import signal
+
+import pytest
+from launching import MPIRUN, cluster, on_this_host, wait_until, write_script
+
+
+@pytest.fixture(params=["mpirun", "cluster"])
+def launcher(request, mpi, tmp_path):
+    if request.param == "mpirun":
+        return on_this_host(tmp_path)
+    request.getfixturevalue("namespaces")
+    return cluster(1)
+
+
+@pytest.mark.parametrize(("script", "status"), [("echo a report", 1), ("echo a report; exit 7", 7), ("true", 0)])
+def test_a_full_disk_is_a_failure(launcher, start, script, status):
+    job = start(["sh", "-c", 'exec "$@" >/dev/full', "sh", *launcher, "sh", "-c", script])
+    assert job.wait() == status, job.stderr
+    assert ("No space left on device" in job.stderr) == (status != 0)
+
+
+@pytest.mark.parametrize("script", ["echo a report", "while echo more; do sleep 0.1; done"])
+def test_a_closed_pipe_ends_the_job_with_a_failure(launcher, start, script):
+    pipeline = '"$@" | { exec <&-; touch closed; }; exit ${PIPESTATUS[0]}'
+    rank = f"until [ -e closed ]; do sleep 0.1; done; {script}"
+    job = start(["bash", "-c", pipeline, "bash", *launcher, "sh", "-c", rank])
+    assert job.wait() != 0
+    assert "cannot write" in job.stderr
+
+
+def test_a_full_disk_does_not_stop_the_ranks_of_mpirun(mpi, start, tmp_path):
+    rank = ["sh", "-c", "seq 200000 && touch finished"]
+    assert start(["sh", "-c", 'exec "$@" >/dev/full', "sh", *on_this_host(tmp_path), *rank]).wait() == 1
+    assert (tmp_path / "finished").exists()
+
+
+def test_input_and_output_pass_whole(mpi, start, tmp_path):
+    text = "".join(f"{number}\n" for number in range(2000))
+    assert start([*on_this_host(tmp_path), "cat"], stdin=text).output() == text
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("name", ["INT", "TERM", "USR1"])
+def test_mpirun_gets_a_signal_once(start, tmp_path, send, name):
+    """Open MPI takes a second one for an order to leave its ranks behind."""
+    wait = "while [ $((rounds += heard)) -lt 10 ]; do sleep 0.1; done"
+    write_script(tmp_path / "mpirun", f"trap 'echo {name}; heard=1' {name}; echo ready; {wait}; exit 5")
+    job = start([MPIRUN, "true"], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    job.wait_until(lambda: job.stdout == "ready\n", "mpirun runs")
+    send(job.process.pid, signal.Signals[f"SIG{name}"])
+    assert (job.wait(), job.stdout, job.processes()) == (5, f"ready\n{name}\n", [])
+
+
+def test_signals_reach_the_ranks(mpi, start, tmp_path):
+    rank = "trap 'echo heard' USR1; echo ready; while :; do sleep 0.1; done"
+    job = start([*on_this_host(tmp_path), "sh", "-c", rank])
+    job.wait_until(lambda: job.stdout == "ready\n", "the rank runs")
+    job.process.send_signal(signal.SIGUSR1)
+    job.wait_until(lambda: "heard\n" in job.stdout, "the rank has the signal")
+    job.process.terminate()
+    assert job.wait() != 0
+    wait_until(lambda: not job.processes(), "all processes have ended")
+
+
+def test_mpirun_does_not_outlive_a_killed_launcher(start, tmp_path):
+    write_script(tmp_path / "mpirun", "echo ready; exec sleep 1000")
+    job = start([MPIRUN, "true"], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    job.wait_until(lambda: job.stdout == "ready\n", "mpirun runs")
+    job.process.kill()
+    wait_until(lambda: not job.processes(), "all processes have ended")
