@@ -74,7 +74,8 @@ class Transport {
   virtual void synchronize(Stream stream) = 0;
 };
 
-/// `ranks` connected transports, one for each thread of this process, all on options.device.
+/// `ranks` connected transports, one for each thread of this process, all on options.device. There are at
+/// most 65,536.
 [[nodiscard]] std::vector<std::shared_ptr<Transport>> in_process_transports(int ranks,
                                                                             TransportOptions options = {});
 

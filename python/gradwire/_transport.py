@@ -7,6 +7,8 @@ from . import _abi
 from ._callbacks import Calls, Collectives, table_of
 from ._library import Error, ErrorCode, Handle, call, device_of, integer, native, nonzero
 
+_MOST_IN_PROCESS = 65_536  # The library has this limit, but its caller allocates for the ranks first.
+
 
 class Transport:
     """One rank's connection to the others. Transport.over and in_process_transports make them.
@@ -67,8 +69,8 @@ class Transport:
 def in_process_transports(ranks: int, device: str = "cpu", timeout: float = 600) -> list[Transport]:
     """Connected transports, one for each thread. `timeout` is the deadline of each wait, in seconds."""
     name, c_device = device_of(device)
-    if integer("ranks", ranks) < 1:
-        raise Error(f"ranks must be at least 1, not {ranks}")
+    if not 1 <= integer("ranks", ranks) <= _MOST_IN_PROCESS:
+        raise Error(f"ranks must be at least 1 and at most {_MOST_IN_PROCESS}, not {ranks}")
     pointers = (ctypes.c_void_p * ranks)()
     call("transport_create_in_process", c_device, ranks, nonzero("timeout", timeout), pointers)
     transports = [Transport(rank, ranks, name) for rank in range(ranks)]

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/device_scope.hpp"
 #include "core/divide.hpp"
 #include "core/fail.hpp"
 
@@ -67,8 +68,25 @@ void CheckedTransport::attempt(Work work) {
   }
 }
 
+/// MPI and a caller's collectives may use CUDA, on whichever GPU is current.
+template <class Work>
+void CheckedTransport::run_collective(Device current, Work work) {
+  if (ranks_ == 1) return;
+  attempt([&] {
+    const gpu::DeviceScope scope(current);
+    work();
+  });
+}
+
+/// Not at the start, which would take memory in the square of the number of in-process ranks.
+void CheckedTransport::reserve_views() {
+  sent_bytes_.resize(static_cast<std::size_t>(ranks_));
+  received_bytes_.resize(sent_bytes_.size());
+}
+
 void CheckedTransport::reserve(std::size_t bytes) {
   check_usable();
+  reserve_views();
   if (ranks_ > 1) do_reserve(bytes);
 }
 
@@ -77,13 +95,14 @@ void CheckedTransport::all_gather(View data, Stream stream) {
   check_caller(stream);
   check_view("all_gather", data, device());
   check_parts("all_gather", data);
-  if (ranks_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather(bytes, stream); });
+  run_collective(device(), [&, bytes = data.as_bytes()] { do_all_gather(bytes, stream); });
 }
 
 void CheckedTransport::all_to_all(std::span<const ConstView> sent, std::span<const View> received,
                                   Stream stream) {
   check_usable();
   check_caller(stream);
+  reserve_views();
   if (sent.size() != sent_bytes_.size() || received.size() != sent_bytes_.size()) {
     fail(ErrorCode::invalid_argument, "all_to_all got ", sent.size(), " sent and ", received.size(),
          " received views for ", ranks_, " ranks");
@@ -97,7 +116,7 @@ void CheckedTransport::all_to_all(std::span<const ConstView> sent, std::span<con
   if (sent[rank_].size > 0 || received[rank_].size > 0) {
     fail(ErrorCode::invalid_argument, "all_to_all needs empty views for its own rank, ", rank_);
   }
-  if (ranks_ > 1) attempt([&] { do_all_to_all(sent_bytes_, received_bytes_, stream); });
+  run_collective(device(), [&] { do_all_to_all(sent_bytes_, received_bytes_, stream); });
 }
 
 void CheckedTransport::all_reduce(View data, Stream stream) {
@@ -108,7 +127,7 @@ void CheckedTransport::all_reduce(View data, Stream stream) {
     fail(ErrorCode::invalid_argument, "the ", name(), " transport cannot sum ", name_of(data.dtype),
          "; all_reduce takes float32, and on NCCL also bfloat16");
   }
-  if (ranks_ > 1) attempt([&] { do_all_reduce(data, stream); });
+  run_collective(device(), [&] { do_all_reduce(data, stream); });
 }
 
 void CheckedTransport::all_gather_host(View data) {
@@ -116,7 +135,8 @@ void CheckedTransport::all_gather_host(View data) {
   check_caller(nullptr);
   check_view("all_gather_host", data, Device::cpu());
   check_parts("all_gather_host", data);
-  if (ranks_ > 1) attempt([&, bytes = data.as_bytes()] { do_all_gather_host(bytes); });
+  run_collective(gathers_host_on_device() ? device() : Device::cpu(),
+                 [&, bytes = data.as_bytes()] { do_all_gather_host(bytes); });
 }
 
 void CheckedTransport::check(Stream stream) {

@@ -34,12 +34,7 @@ class CheckedTransport : public Transport {
 
  protected:
   CheckedTransport(int rank, int ranks, TransportOptions options, std::string host)
-      : rank_(rank),
-        ranks_(ranks),
-        options_(options),
-        host_(std::move(host)),
-        sent_bytes_(static_cast<std::size_t>(ranks)),
-        received_bytes_(sent_bytes_.size()) {}
+      : rank_(rank), ranks_(ranks), options_(options), host_(std::move(host)) {}
 
   [[nodiscard]] Seconds timeout() const { return options_.timeout; }
   /// One rank's part of `data`. Where the ranks do not divide the size, the last parts are short or empty.
@@ -49,6 +44,8 @@ class CheckedTransport : public Transport {
   /// Throws if this transport cannot serve the calling thread or the stream.
   virtual void check_caller(Stream /*stream*/) const {}
   [[nodiscard]] virtual bool sums_bfloat16() const { return false; }
+  /// Whether all_gather_host runs with the device current, as the other collectives do.
+  [[nodiscard]] virtual bool gathers_host_on_device() const { return true; }
 
   virtual void do_reserve(std::size_t /*bytes*/) {}
   /// The collectives see checked views, and more than one rank. All but all_reduce see bytes.
@@ -68,6 +65,9 @@ class CheckedTransport : public Transport {
   void check_parts(const char* call, View data) const;
   template <class Work>
   void attempt(Work work);
+  template <class Work>
+  void run_collective(Device current, Work work);
+  void reserve_views();
 
   int rank_;
   int ranks_;

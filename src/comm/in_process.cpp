@@ -1,3 +1,5 @@
+#include "comm/in_process.hpp"
+
 #include <utility>
 
 #include "comm/add.hpp"
@@ -67,10 +69,19 @@ class InProcessTransport final : public CheckedTransport {
 };
 
 }  // namespace
+
+void check_in_process_ranks(int ranks) {
+  constexpr int most = 65'536;  // Each rank needs a thread.
+  if (ranks < 1) fail(ErrorCode::invalid_argument, "a transport needs at least 1 rank, not ", ranks);
+  if (ranks > most) {
+    fail(ErrorCode::invalid_argument, "in-process transports have at most ", most, " ranks, not ", ranks);
+  }
+}
+
 }  // namespace comm
 
 std::vector<std::shared_ptr<Transport>> in_process_transports(int ranks, TransportOptions options) {
-  if (ranks < 1) fail(ErrorCode::invalid_argument, "a transport needs at least 1 rank, not ", ranks);
+  comm::check_in_process_ranks(ranks);
   comm::check_timeout(options.timeout);
   require_available(options.device);
   const auto meeting = std::make_shared<comm::Meeting>(ranks, options.timeout);

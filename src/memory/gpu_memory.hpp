@@ -14,6 +14,9 @@ namespace gradwire::gpu {
 void copy(Device device, const void* from, void* to, std::size_t bytes, Stream stream);
 void zero(Device device, void* data, std::size_t bytes, Stream stream);
 
+/// Where `data` lies. Managed and pinned memory, which the GPU `user` can address, count as its own.
+[[nodiscard]] Device device_of(Device user, const void* data);
+
 using IpcHandle = std::array<std::byte, 64>;
 /// `data` is the start of an allocation.
 [[nodiscard]] IpcHandle export_memory(Device device, void* data);

@@ -1,4 +1,7 @@
+#include <malloc.h>
+
 #include <cmath>
+#include <limits>
 
 #include "comm/meeting.hpp"
 #include "comm/tagged.hpp"
@@ -93,12 +96,26 @@ GRADWIRE_ON_ALL_DEVICES(InProcess);
 TEST(InProcessStart, BadOptionsNameTheCause) {
   constexpr auto invalid = ErrorCode::invalid_argument;
   EXPECT_THAT([] { return in_process_transports(0); }, fails_with(invalid, "at least 1 rank"));
+  for (const int ranks : {65'537, std::numeric_limits<int>::max()}) {
+    EXPECT_THAT([&] { return in_process_transports(ranks); }, fails_with(invalid, "at most 65536 ranks"));
+  }
   for (const double seconds : {0.0, -1.0, std::nan(""), HUGE_VAL}) {
     EXPECT_THAT([&] { return in_process_transports(2, {.timeout = Seconds(seconds)}); },
                 fails_with(invalid, "timeout"));
   }
   EXPECT_THAT([] { return in_process_transports(2, {Device::cuda(99)}); },
               fails_with(ErrorCode::unavailable, "cuda:99"));
+}
+
+TEST(InProcessStart, MemoryIsLinearInTheRanks) {
+  const auto bytes_in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+  for (const int ranks : {1024, 65'536}) {
+    const std::size_t before = bytes_in_use();
+    const std::vector transports = in_process_transports(ranks);
+    if (bytes_in_use() == before) GTEST_SKIP() << "a sanitizer has replaced malloc";
+    ASSERT_LT(bytes_in_use() - before, 1024U * ranks);
+    EXPECT_EQ(transports.back()->rank(), ranks - 1);
+  }
 }
 
 TEST(Meeting, WorkThatFailsOnOneRankFailsAll) {

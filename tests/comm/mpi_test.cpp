@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "comm/mpi/info.hpp"
 #include "comm/mpi/transport.hpp"
 #include "comm/pairs.hpp"
 #include "comm/tagged.hpp"
@@ -29,7 +30,10 @@ constexpr TransportOptions patient{.timeout = test_timeout};
 constexpr auto invalid = ErrorCode::invalid_argument;
 
 TEST(Mpi, InfoNamesTheLibraryInOneLine) {
-  EXPECT_THAT(mpi_info().version, testing::MatchesRegex("[^,\n]*[0-9][^,\n]*"));
+  EXPECT_THAT(mpi_info().version, testing::MatchesRegex("([^,: \t\n]+ )+v?[0-9][^,: \t\n]*( .+)?"));
+  EXPECT_EQ(comm::short_version("Open MPI v4.1.4, package: Debian OpenMPI, ident: 4.1.4"), "Open MPI v4.1.4");
+  EXPECT_EQ(comm::short_version("MPICH Version:      4.3.2\nMPICH Release date: unknown\n"), "MPICH 4.3.2");
+  EXPECT_EQ(comm::short_version("MPICH Version:\t3.4.1\n"), "MPICH 3.4.1");
 }
 
 TEST(Mpi, RanksAreThoseOfTheCallersCommunicator) {

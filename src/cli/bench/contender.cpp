@@ -91,15 +91,13 @@ class NcclAllReduce final : public AllReduce {
   Transport& transport_;
 };
 
-/// The blocking call, which is the one that MPI libraries tune. GPU data goes through pinned memory unless
-/// MPI is CUDA-aware.
+/// The blocking call, which is the one that MPI libraries tune. GPU data goes through pinned memory, as
+/// in the MPI transport.
 class MpiAllReduce final : public AllReduce {
  public:
   MpiAllReduce(const Transport& transport, std::int64_t elements)
       : AllReduce(transport.ranks(), DType::float32) {
-    if (transport.device().is_cuda() && !mpi_info().cuda_aware) {
-      staging_ = Buffer::pinned(transport.device(), DType::float32, elements);
-    }
+    if (transport.device().is_cuda()) staging_ = Buffer::pinned(transport.device(), DType::float32, elements);
   }
 
   [[nodiscard]] std::string name() const override { return "MPI_Allreduce"; }

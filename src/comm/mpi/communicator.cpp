@@ -25,6 +25,29 @@ void check_mpi(int status, const char* call) {
   fail(ErrorCode::transport, call, " failed: ", text.data());
 }
 
+int test_some(std::span<MPI_Request> requests, std::span<int> indices, std::span<MPI_Status> statuses) {
+  int count = 0;
+#ifdef OPEN_MPI
+  const int status = MPI_Testsome(static_cast<int>(requests.size()), requests.data(), &count, indices.data(),
+                                  statuses.data());
+  if (status == MPI_ERR_IN_STATUS) return count;
+  check_mpi(status, "MPI_Testsome");
+  if (count == MPI_UNDEFINED) return 0;
+  for (MPI_Status& ended : statuses.first(count)) ended.MPI_ERROR = MPI_SUCCESS;
+#else
+  // MPICH gives an error in MPI_Testsome to the handler of MPI_COMM_WORLD, which ends the job.
+  for (int index = 0; index < std::ssize(requests); ++index) {
+    if (requests[index] == MPI_REQUEST_NULL) continue;
+    int done = 0;
+    const int error = MPI_Test(&requests[index], &done, &statuses[count]);
+    if (done == 0 && error == MPI_SUCCESS) continue;
+    statuses[count].MPI_ERROR = error;
+    indices[count++] = index;
+  }
+#endif
+  return count;
+}
+
 bool has_other_size(const MPI_Status& status, int error, std::int64_t bytes) {
   int found = 0;
   if (error != MPI_SUCCESS) {

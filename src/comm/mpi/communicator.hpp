@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <memory>
+#include <span>
 #include <string>
 
 #include "gradwire/device.hpp"
@@ -20,6 +21,10 @@ void require_mpi();
 
 /// Throws an Error that names `call` unless `status` is success.
 void check_mpi(int status, const char* call);
+
+/// Like MPI_Testsome, but returns how many requests have ended, and sets MPI_ERROR in each of their statuses.
+[[nodiscard]] int test_some(std::span<MPI_Request> requests, std::span<int> indices,
+                            std::span<MPI_Status> statuses);
 
 /// Whether a receive that ended with `status` and `error` met a message of another size than `bytes`.
 [[nodiscard]] bool has_other_size(const MPI_Status& status, int error, std::int64_t bytes);

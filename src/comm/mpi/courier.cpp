@@ -9,7 +9,6 @@
 #include "core/fail.hpp"
 #include "core/rank_groups.hpp"
 #include "core/streams.hpp"
-#include "gradwire/mpi.hpp"
 
 namespace gradwire::comm {
 namespace {
@@ -31,13 +30,13 @@ void pause_after(Seconds quiet) {
 
 }  // namespace
 
-Courier::Courier(const MpiCommunicator& comm, Device device, std::int64_t piece_bytes, Seconds timeout)
+Courier::Courier(const MpiCommunicator& comm, Device device, Pieces pieces, Seconds timeout)
     : comm_(comm),
       device_(device),
-      piece_bytes_(piece_bytes),
+      piece_bytes_(pieces.bytes),
       lanes_per_message_(lanes_per_message(comm.ranks())),
       timeout_(timeout),
-      needs_pinned_(device.is_cuda() && !mpi_info().cuda_aware),
+      room_on_gpu_(pieces.on_gpu),
       requests_(2 * static_cast<std::size_t>(comm.ranks() - 1) * lanes_per_message_, MPI_REQUEST_NULL),
       completed_(requests_.size()),
       statuses_(requests_.size()) {
@@ -48,7 +47,7 @@ void Courier::reserve(std::size_t bytes) {
   const std::size_t most = requests_.size() * static_cast<std::size_t>(piece_bytes_);
   const auto room = static_cast<std::int64_t>(std::min(bytes, most));
   if (room <= room_.size()) return;
-  room_ = needs_pinned_ ? Buffer::pinned(device_, DType::uint8, room) : Buffer(device_, DType::uint8, room);
+  room_ = room_on_gpu_ ? Buffer(device_, DType::uint8, room) : Buffer::on_host(device_, DType::uint8, room);
 }
 
 void Courier::abandon() { keep_until_exit(std::move(room_)); }
@@ -157,16 +156,12 @@ bool Courier::collect_transfers(const char* call) {
   // Data moves only inside MPI, a few fragments a call, so one call between pauses would throttle it.
   constexpr int tests_between_pauses = 16;
   int count = 0;
-  int status = MPI_SUCCESS;
-  for (int test = 0; test < tests_between_pauses && count == 0 && status == MPI_SUCCESS; ++test) {
-    status = MPI_Testsome(static_cast<int>(lanes_.size()), requests_.data(), &count, completed_.data(),
-                          statuses_.data());
+  for (int test = 0; test < tests_between_pauses && count == 0; ++test) {
+    count = test_some(std::span(requests_).first(lanes_.size()), completed_, statuses_);
   }
-  if (status != MPI_ERR_IN_STATUS) check_mpi(status, "MPI_Testsome");
-  if (count == MPI_UNDEFINED) return false;
   for (int index = 0; index < count; ++index) {
     Lane& lane = lanes_[completed_[index]];
-    const int error = status == MPI_SUCCESS ? MPI_SUCCESS : statuses_[index].MPI_ERROR;
+    const int error = statuses_[index].MPI_ERROR;
     if (!lane.sends() && has_other_size(statuses_[index], error, lane.piece.size)) {
       fail(ErrorCode::mismatch, "rank ", comm_.rank(), " expected ", lane.received.size, " bytes from rank ",
            lane.peer, " in ", call, ", which sent another number");

@@ -8,6 +8,12 @@
 
 namespace gradwire::comm {
 
+/// What MPI is given in one call.
+struct Pieces {
+  std::int64_t bytes = 0;  ///< At most.
+  bool on_gpu = false;     ///< Otherwise they lie in host memory, which is pinned for a GPU's messages.
+};
+
 /// Carries a message to and from every peer at once, a piece at a time. MPI sees only memory that this class
 /// owns. So counts fit an int, and a transfer that timed out never touches the caller's memory.
 ///
@@ -15,8 +21,8 @@ namespace gradwire::comm {
 /// copies, the others keep the wire busy. A lane needs to know nothing but the size of its own message.
 class Courier {
  public:
-  /// The messages lie on `device`. All ranks give the same `piece_bytes`.
-  Courier(const MpiCommunicator& comm, Device device, std::int64_t piece_bytes, Seconds timeout);
+  /// The messages lie on `device`. All ranks give the same `pieces.bytes`.
+  Courier(const MpiCommunicator& comm, Device device, Pieces pieces, Seconds timeout);
 
   /// Makes room for exchanges that send and receive up to `bytes` in all.
   void reserve(std::size_t bytes);
@@ -60,7 +66,7 @@ class Courier {
   std::int64_t piece_bytes_;
   int lanes_per_message_;
   Seconds timeout_;
-  bool needs_pinned_;
+  bool room_on_gpu_;
   Buffer room_;
   std::vector<Lane> lanes_;
   std::vector<MPI_Request> requests_;  ///< One for each lane.

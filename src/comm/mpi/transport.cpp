@@ -8,12 +8,21 @@
 #include "comm/checked_transport.hpp"
 #include "comm/keep.hpp"
 #include "comm/mpi/courier.hpp"
+#include "comm/mpi/info.hpp"
 #include "comm/together.hpp"
 #include "core/divide.hpp"
+#include "core/fail.hpp"
 
 namespace gradwire {
 namespace comm {
 namespace {
+
+/// Open MPI sends up to 64 KiB over TCP at once. For more it waits for an answer, which queues behind the
+/// data of the other direction, so that the directions take turns and the link runs at half its rate.
+constexpr std::int64_t host_piece_bytes = 63 << 10;
+
+/// MPI pays for a copy or a registration with each piece in GPU memory, so those are large.
+constexpr std::int64_t gpu_piece_bytes = 1 << 20;
 
 /// Of all_reduce, for all ranks together.
 constexpr std::int64_t pieces_per_round = 64;
@@ -21,13 +30,13 @@ constexpr std::int64_t pieces_per_round = 64;
 /// Every collective is made of messages between pairs of ranks, so a timeout can say who is missing.
 class MpiTransport final : public CheckedTransport {
  public:
-  MpiTransport(std::unique_ptr<MpiCommunicator> comm, TransportOptions options, std::int64_t piece_bytes)
+  MpiTransport(std::unique_ptr<MpiCommunicator> comm, TransportOptions options, Pieces pieces)
       : CheckedTransport(comm->rank(), comm->ranks(), options, mpi_host()),
         comm_(std::move(comm)),
         progress_(any_thread_may_call_mpi() ? Progress::any_thread : Progress::one_thread),
-        longest_term_(divide_up(pieces_per_round, ranks()) * piece_bytes / std::int64_t{sizeof(float)}),
-        courier_(*comm_, options.device, piece_bytes, options.timeout),
-        host_courier_(*comm_, Device::cpu(), piece_bytes, options.timeout),
+        longest_term_(divide_up(pieces_per_round, ranks()) * pieces.bytes / std::int64_t{sizeof(float)}),
+        courier_(*comm_, options.device, pieces, options.timeout),
+        host_courier_(*comm_, Device::cpu(), {host_piece_bytes}, options.timeout),
         sent_(static_cast<std::size_t>(ranks())),
         received_(sent_.size()) {}
 
@@ -36,6 +45,9 @@ class MpiTransport final : public CheckedTransport {
 
  private:
   void check_caller(Stream /*stream*/) const override { require_mpi(); }
+
+  /// The start uses all_gather_host to tell the peers that the device is missing.
+  [[nodiscard]] bool gathers_host_on_device() const override { return false; }
 
   /// An all-gather of `bytes` sends nearly as many, and receives nearly as many.
   void do_reserve(std::size_t bytes) override {
@@ -108,23 +120,48 @@ class MpiTransport final : public CheckedTransport {
   Buffer terms_;
 };
 
+void require_gpu_buffers(Device device) {
+  if (!device.is_cuda())
+    fail(ErrorCode::invalid_argument, "gpu_buffers needs a GPU, but options.device is cpu");
+  if (const std::string why = why_not_cuda_aware(); !why.empty()) {
+    fail(ErrorCode::unavailable, "gpu_buffers needs a CUDA-aware MPI, which ", mpi_info().version,
+         " is not: ", why);
+  }
+}
+
+/// Collective. Ranks that differ would cut their messages at different places.
+void require_same_choice(Transport& transport, bool gpu_buffers) {
+  const std::vector<int> choices = gather_records(transport, gpu_buffers ? 1 : 0);
+  const auto first_with = [&](int choice) { return std::ranges::find(choices, choice) - choices.begin(); };
+  if (std::max(first_with(0), first_with(1)) < transport.ranks()) {
+    fail(ErrorCode::mismatch, "rank ", first_with(1), " sets gpu_buffers, and rank ", first_with(0),
+         " does not");
+  }
+}
+
+std::shared_ptr<Transport> start(MPI_Comm comm, TransportOptions options, Pieces pieces) {
+  check_timeout(options.timeout);
+  auto transport = std::make_shared<MpiTransport>(std::make_unique<MpiCommunicator>(comm, options.timeout),
+                                                  options, pieces);
+  require_same_choice(*transport, pieces.on_gpu);
+  succeed_or_fail_together(*transport, [&] {
+    require_available(options.device);
+    if (pieces.on_gpu) require_gpu_buffers(options.device);
+  });
+  return transport;
+}
+
 }  // namespace
 
 std::shared_ptr<Transport> mpi_transport_in_pieces(MPI_Comm comm, TransportOptions options, int piece_bytes) {
-  check_timeout(options.timeout);
-  auto transport = std::make_shared<MpiTransport>(std::make_unique<MpiCommunicator>(comm, options.timeout),
-                                                  options, piece_bytes);
-  succeed_or_fail_together(*transport, [&] { require_available(options.device); });
-  return transport;
+  return start(comm, options, {piece_bytes});
 }
 
 }  // namespace comm
 
-std::shared_ptr<Transport> mpi_transport(MPI_Comm comm, TransportOptions options) {
-  // Open MPI sends up to 64 KiB over TCP at once. For more it waits for an answer, which queues behind the
-  // data of the other direction, so that the directions take turns and the link runs at half its rate.
-  constexpr int piece_bytes = 63 << 10;
-  return comm::mpi_transport_in_pieces(comm, options, piece_bytes);
+std::shared_ptr<Transport> mpi_transport(MPI_Comm comm, TransportOptions options, MpiOptions mpi_options) {
+  const bool on_gpu = mpi_options.gpu_buffers;
+  return comm::start(comm, options, {on_gpu ? comm::gpu_piece_bytes : comm::host_piece_bytes, on_gpu});
 }
 
 }  // namespace gradwire

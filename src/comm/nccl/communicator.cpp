@@ -89,6 +89,7 @@ bool NcclCommunicator::wait_until(Done done) const {
 NcclCommunicator::NcclCommunicator(const NcclId& id, int rank, int ranks, TransportOptions options)
     : rank_(rank), ranks_(ranks), options_(options), counter_(options.device) {
   const gpu::DeviceScope scope(options.device);
+  context_ = gpu::current_context();
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   try {
@@ -129,10 +130,17 @@ void NcclCommunicator::abort(const Error& cause) noexcept {
 
 /// ncclCommAbort and ncclCommDestroy block even on a nonblocking communicator, and with a dead peer they may
 /// never return. So they run on a thread that close() leaves behind after `patience`.
+///
+/// NCCL sets that thread's device again when it is done, which must not be GPU 0 by default. The thread gets
+/// its context from the driver, since cudaSetDevice could fail, or wait behind the call that is to be
+/// aborted.
 void NcclCommunicator::release(ncclResult_t (*end)(ncclComm_t), Seconds patience) noexcept {
   if (comm_ == nullptr) return;
   try {
-    std::packaged_task<ncclResult_t(ncclComm_t)> task(end);
+    std::packaged_task<ncclResult_t(ncclComm_t)> task([end, context = context_](ncclComm_t comm) {
+      gpu::set_context(context);
+      return end(comm);
+    });
     released_ = task.get_future();
     release_deadline_ = std::chrono::steady_clock::now() + patience;
     std::thread(std::move(task), std::exchange(comm_, nullptr)).detach();

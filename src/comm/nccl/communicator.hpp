@@ -9,6 +9,7 @@
 
 #include "comm/nccl/counter.hpp"
 #include "comm/nccl/watchdog.hpp"
+#include "core/cuda/context.hpp"
 #include "gradwire/error.hpp"
 #include "gradwire/nccl.hpp"
 
@@ -66,6 +67,7 @@ class NcclCommunicator {
   int ranks_;
   TransportOptions options_;
   CollectiveCounter counter_;
+  gpu::Context context_ = nullptr;
   /// Guards the members down to the watchdog. Even ncclCommGetAsyncError changes the communicator.
   std::mutex mutex_;
   ncclComm_t comm_ = nullptr;

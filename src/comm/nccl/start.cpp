@@ -31,7 +31,8 @@ void require_distinct(const std::vector<Seat>& seats) {
     const auto [holder, was_free] = holders.emplace(seats[rank], rank);
     if (!was_free) {
       fail(ErrorCode::invalid_argument, "ranks ", holder->second, " and ", rank,
-           " are on the same GPU, which NCCL refuses; give each rank its own GPU, or use the MPI transport");
+           " are on the same GPU, which NCCL refuses; give each rank its own in options.device, "
+           "or use the MPI transport");
     }
   }
 }

@@ -1,3 +1,4 @@
+#include "core/device_scope.hpp"
 #include "core/event.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
@@ -22,6 +23,12 @@ bool gpu::is_capturing(Device /*device*/, Stream /*stream*/) {
 }
 
 // NOLINTBEGIN(modernize-use-equals-default): the headers' destructors have work to do in a build with CUDA.
+gpu::DeviceScope::DeviceScope(Device device) { require_available(device); }
+gpu::DeviceScope::~DeviceScope() {
+  static_cast<void>(previous_);
+  static_cast<void>(changed_);
+}
+
 Event::Event(Device device) : device_(device) { require_available(device); }
 Event::~Event() {}
 void Event::record(Stream /*stream*/) { static_cast<void>(event_); }

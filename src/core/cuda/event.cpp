@@ -11,7 +11,7 @@ Event::Event(Device device) : device_(device) {
 }
 
 Event::~Event() {
-  if (event_ != nullptr) static_cast<void>(cudaEventDestroy(event_));
+  if (event_ != nullptr) gpu::release_on(device_, [&] { return cudaEventDestroy(event_); });
 }
 
 void Event::record(Stream stream) {
@@ -28,6 +28,7 @@ void Event::hold(Stream stream) const {
 
 bool Event::is_done() const {
   if (event_ == nullptr) return true;
+  const gpu::DeviceScope scope(device_);
   const cudaError_t status = cudaEventQuery(event_);
   if (status == cudaErrorNotReady) return false;
   gpu::check(status, "querying an event");

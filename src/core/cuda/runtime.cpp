@@ -13,16 +13,6 @@ void check(cudaError_t status, const char* what) {
        " failed: ", cudaGetErrorString(status));
 }
 
-DeviceScope::DeviceScope(Device device) {
-  check(cudaGetDevice(&previous_), "cudaGetDevice");
-  changed_ = previous_ != device.index;
-  if (changed_) check(cudaSetDevice(device.index), "cudaSetDevice");
-}
-
-DeviceScope::~DeviceScope() {
-  if (changed_) static_cast<void>(cudaSetDevice(previous_));
-}
-
 int device_count() {
   int count = 0;
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
@@ -38,8 +28,6 @@ Stream create_stream(Device device, bool urgent) {
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "creating a stream");
   return stream;
 }
-
-void destroy_stream(Stream stream) noexcept { static_cast<void>(cudaStreamDestroy(stream)); }
 
 bool is_idle(Device device, Stream stream) {
   const DeviceScope scope(device);

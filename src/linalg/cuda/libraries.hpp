@@ -31,11 +31,7 @@ struct DestroyOn {
   Device device;
 
   void operator()(auto* handle) const noexcept {
-    int previous = device.index;
-    static_cast<void>(cudaGetDevice(&previous));
-    static_cast<void>(cudaSetDevice(device.index));
-    static_cast<void>(destroy(handle));
-    static_cast<void>(cudaSetDevice(previous));
+    gpu::release_on(device, [&] { return destroy(handle); });
   }
 };
 

@@ -19,6 +19,8 @@ void zero(Device /*device*/, void* /*data*/, std::size_t /*bytes*/, Stream /*str
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 
+Device device_of(Device /*user*/, const void* /*data*/) { fail(ErrorCode::unavailable, built_without_cuda); }
+
 IpcHandle export_memory(Device /*device*/, void* /*data*/) {
   fail(ErrorCode::unavailable, built_without_cuda);
 }

@@ -6,12 +6,19 @@
 #include "core/fail.hpp"
 
 namespace gradwire::gpu {
+namespace {
+
+std::shared_ptr<void> own(Device device, void* data, cudaError_t (*release)(void*)) {
+  return {data, [=](void* owned) { release_on(device, [&] { return release(owned); }); }};
+}
+
+}  // namespace
 
 std::shared_ptr<void> allocate(Device device, std::size_t bytes) {
   const DeviceScope scope(device);
   void* data = nullptr;
   check(cudaMalloc(&data, bytes), concat("allocating ", bytes, " bytes on ", name_of(device)).c_str());
-  return {data, [](void* owned) { static_cast<void>(cudaFree(owned)); }};
+  return own(device, data, cudaFree);
 }
 
 std::shared_ptr<void> allocate_pinned(Device device, std::size_t bytes) {
@@ -19,7 +26,7 @@ std::shared_ptr<void> allocate_pinned(Device device, std::size_t bytes) {
   void* data = nullptr;
   check(cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped),
         concat("allocating ", bytes, " bytes of pinned memory").c_str());
-  return {data, [](void* owned) { static_cast<void>(cudaFreeHost(owned)); }};
+  return own(device, data, cudaFreeHost);
 }
 
 void copy(Device device, const void* from, void* to, std::size_t bytes, Stream stream) {
@@ -45,14 +52,15 @@ std::shared_ptr<void> import_memory(Device device, const IpcHandle& handle) {
   check(
       cudaIpcOpenMemHandle(&data, std::bit_cast<cudaIpcMemHandle_t>(handle), cudaIpcMemLazyEnablePeerAccess),
       "opening shared GPU memory");
-  return {data, [device](void* opened) {
-            try {
-              const DeviceScope where_opened(device);
-              static_cast<void>(cudaIpcCloseMemHandle(opened));
-            } catch (const Error&) {
-              // CUDA has shut down or failed, and the mapping is gone with it.
-            }
-          }};
+  return own(device, data, cudaIpcCloseMemHandle);
+}
+
+Device device_of(Device user, const void* data) {
+  const DeviceScope scope(user);
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, data), "cudaPointerGetAttributes");
+  if (attributes.type == cudaMemoryTypeDevice) return Device::cuda(attributes.device);
+  return attributes.devicePointer != nullptr ? user : Device::cpu();
 }
 
 }  // namespace gradwire::gpu
