@@ -54,6 +54,10 @@ typedef void* gradwire_stream;
 /* Makes later work on `stream` wait for the work now on `other`. The host does not wait. */
 gradwire_status gradwire_stream_wait(gradwire_device device, gradwire_stream stream, gradwire_stream other);
 
+/* Sets *found to the device on which `data` lies, as the GPU `user` sees it. Managed and pinned memory, which
+ * that GPU can address, count as its own. */
+gradwire_status gradwire_device_of(gradwire_device user, const void* data, gradwire_device* found);
+
 typedef struct gradwire_bytes {
   void* data;
   int64_t bytes;
@@ -151,7 +155,8 @@ gradwire_status gradwire_codec_read(gradwire_codec* codec, gradwire_account acco
  * later one fails. `timeout` is the deadline of each wait, in seconds; 0 is 600. */
 typedef struct gradwire_transport gradwire_transport;
 
-/* Fills transports[0] to transports[ranks - 1], one for each thread of this process. */
+/* Fills transports[0] to transports[ranks - 1], one for each thread of this process. `ranks` is at most
+ * 65,536. */
 gradwire_status gradwire_transport_create_in_process(gradwire_device device, int32_t ranks, double timeout,
                                                      gradwire_transport** transports);
 

@@ -153,6 +153,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "last_error": (c_char_p,),
     "free": (None, _pointer),
     "stream_wait": (_status, Device, _pointer, _pointer),
+    "device_of": (_status, Device, _pointer, _pointer),
     "codec_create": (_status, Device, _pointer, _count, _pointer, _pointer),
     "codec_destroy": (None, _pointer),
     "codec_get_message_bytes": (_status, _pointer, _pointer),

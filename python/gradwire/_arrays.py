@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi, _dlpack
-from ._library import Error, device_of
+from ._library import Error, call, device_of
 from ._streams import LEGACY, Streams
 
 _CODES = {name: code for code, name in enumerate(_abi.DTYPES)}
@@ -52,6 +52,15 @@ def _require_layout(contiguous: bool, writable: bool) -> None:
         raise _RefusedError("is read-only, but would be written")
 
 
+def _require_one_stream(agrees: bool) -> None:
+    if not agrees:
+        raise _RefusedError("is used on another stream than an earlier array: choose one with stream=")
+
+
+def _stream_named_by(array: Any) -> int:
+    return array.__cuda_array_interface__.get("stream") or 0
+
+
 def _of_span(span: Span) -> _Memory:
     """ctypes would cut off upper bits, and take the address of a string."""
     with contextlib.suppress(TypeError):
@@ -84,6 +93,7 @@ class Reader:
 
     def end(self) -> None:
         """An export keeps its owner from resizing or donating the array. A GPU may still be reading it."""
+        self.streams.hold_producers()
         if not self._on_gpu:
             self.capsules = []
 
@@ -100,7 +110,7 @@ class Reader:
             memory = np.empty(size + 15, np.uint8)
             return memory[-memory.ctypes.data % 16 :][:size].view(dtype)
         if cupy is not None and isinstance(like, cupy.ndarray):
-            with like.device:
+            with cupy.cuda.Device(self.c_device.index):
                 return cupy.empty(elements, dtype)
         raise Error(f"on {self.device}, gradwire allocates only for PyTorch and CuPy inputs: pass an output")
 
@@ -113,9 +123,10 @@ class Reader:
             raise Error(f"{name} must be {' or '.join(dtypes)}, not {memory[2]}")
         return memory
 
-    def _follow(self, stream: int, source: Callable[[], int]) -> None:
-        if not self.streams.follow(stream, source):
-            raise _RefusedError("is used on another stream than an earlier array: choose one with stream=")
+    def _device_at(self, address: int) -> str:
+        found = _abi.Device()
+        call("device_of", self.c_device, address, ctypes.byref(found))
+        return f"cuda:{found.index}" if found.kind == _abi.CUDA else "cpu"
 
     def _require_device(self, device: str) -> None:
         if device != self.device:
@@ -173,7 +184,7 @@ class Reader:
         # As in PyTorch, whoever names a stream answers for its order.
         if self._on_gpu and not self._saw_torch and not self.streams.given:
             self._saw_torch = True
-            self._follow(self._torch_stream(), self._torch_stream)
+            _require_one_stream(self.streams.follow(self._torch_stream(), self._torch_stream))
         address, elements = tensor.data_ptr(), tensor.numel()
         if elements and not address:
             raise _RefusedError(f"is a {type(tensor).__name__} without memory of its own")
@@ -181,14 +192,17 @@ class Reader:
 
     def _of_cuda_interface(self, array: Any, interface: dict[str, Any], written: bool) -> _Memory:
         if hasattr(array, "__dlpack_device__"):
-            self._require_device(_dlpack.device_of(array))
+            self._require_device(_dlpack.device_of(array, self.device))
         elif not self._on_gpu:
             self._require_device("a GPU")
+        elif 0 not in interface["shape"]:  # The interface names no device, and an empty array lies nowhere.
+            self._require_device(self._device_at(interface["data"][0]))
         if interface.get("mask") is not None:
             raise _RefusedError("has a mask")
         if interface.get("stream") is not None:
             # Holding the array keeps its stream alive. CuPy's arrays name whichever stream is current.
-            self._follow(interface["stream"], lambda: array.__cuda_array_interface__.get("stream") or 0)
+            source = functools.partial(_stream_named_by, array)
+            _require_one_stream(self.streams.follow_producer(interface["stream"], source))
         if "V" in interface["typestr"] and hasattr(array, "__dlpack__"):  # Such as bfloat16.
             return self._of_dlpack(array, written)
         address, read_only = interface["data"]
@@ -199,7 +213,7 @@ class Reader:
 
     def _of_dlpack(self, array: Any, written: bool) -> _Memory:
         try:
-            self._require_device(_dlpack.device_of(array))
+            self._require_device(_dlpack.device_of(array, self.device))
             export = _dlpack.export(array, (self.streams.current() or LEGACY) if self._on_gpu else None)
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
             raise _RefusedError(f"cannot be shared through DLPack: {error}") from error

@@ -72,11 +72,14 @@ def is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, item: int
     return True
 
 
-def device_of(array: Any) -> str:
+def device_of(array: Any, user: str) -> str:
+    """Every GPU can address managed memory, whose index means nothing. So it lies on a `user` that is one."""
     kind, index = array.__dlpack_device__()
     if kind in (_CPU, _PINNED):
         return "cpu"
-    return f"cuda:{index}" if kind in (_CUDA, _MANAGED) else f"a device of DLPack type {int(kind)}"
+    if kind == _MANAGED:
+        return "a GPU" if user == "cpu" else user
+    return f"cuda:{index}" if kind == _CUDA else f"a device of DLPack type {int(kind)}"
 
 
 def export(array: Any, stream: int | None) -> Export:

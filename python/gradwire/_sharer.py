@@ -141,6 +141,7 @@ class Sharer:
             views = bucket._gradients.pack(arrays, reader)
             # Beforehand, so that an interrupt cannot come between the start and its record.
             self._life.note_start((arrays, reader.capsules))
+            reader.streams.defer_producers()
             reader.end()
             try:
                 self._call_locked("sharer_start", group, views, len(arrays), reader.streams.chosen())
@@ -156,8 +157,10 @@ class Sharer:
                 self._call_locked("sharer_wait", handle)
             except Error:  # It ends the step too.
                 self._life.started.clear()
+                self._reader.streams.end_step(None)
                 raise
             self._life.started.clear()
+            self._reader.streams.end_step(handle)
 
     def synchronize(self, *, stream: int | None = None) -> None:
         """Waits for the stream until the deadline, and raises what went wrong in the steps on it."""

@@ -31,11 +31,14 @@ class Streams:
         # A library is asked anew each time, since the stream that it once named may be gone.
         self._source: Callable[[], int] | None = None
         self._last_source: Callable[[], int] = lambda: 0
+        self._producers: dict[int, Callable[[], int]] = {}  # The streams that the call's arrays name.
+        self._step_producers: list[Callable[[], int]] = []  # Those of the started buckets' arrays.
 
     def begin(self, stream: int | None) -> None:
         self.given = stream is not None
         self._stream = None if stream is None else _handle_of(stream)
         self._source = None if self._stream is None else self._stream.__index__
+        self._producers = {}
 
     def follow(self, stream: int, source: Callable[[], int]) -> bool:
         """An array is used on `stream`, which `source` gave. False if an earlier array named another."""
@@ -47,9 +50,37 @@ class Streams:
             self.wait_for(stream)
         return self.given or _same(stream, self.current())
 
+    def follow_producer(self, stream: int, source: Callable[[], int]) -> bool:
+        """Like follow, for the stream in __cuda_array_interface__, which must wait for the call in turn."""
+        if stream not in self._producers and not self.follow(stream, source):
+            return False
+        self._producers[stream] = source
+        return True
+
+    def hold_producers(self) -> None:
+        """Once the call's work is queued."""
+        producers, self._producers = self._producers, {}
+        for stream in producers:
+            self._order(stream, self.current())
+
+    def defer_producers(self) -> None:
+        """In place of hold_producers, for a call whose work goes on until the end of the step."""
+        self._step_producers += self._producers.values()
+        self._producers = {}
+
+    def end_step(self, stream: int | None) -> None:
+        """`stream` has waited for the step's results. It is None if the step failed."""
+        sources, self._step_producers = self._step_producers, []
+        if stream is not None:
+            for producer in dict.fromkeys(source() for source in sources):
+                self._order(producer, stream)
+
+    def _order(self, later: int, earlier: int) -> None:
+        if not _same(later, earlier):
+            call("stream_wait", self._device, later, earlier)
+
     def wait_for(self, other: int) -> None:
-        if not _same(self.current(), other):
-            call("stream_wait", self._device, self.current(), other)
+        self._order(self.current(), other)
 
     def current(self) -> int:
         """An array that comes later may still change it."""

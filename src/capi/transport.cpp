@@ -1,7 +1,9 @@
 #include "capi/callback_transport.hpp"
 #include "capi/conversions.hpp"
 #include "capi/status.hpp"
+#include "comm/in_process.hpp"
 #include "core/event.hpp"
+#include "memory/gpu_memory.hpp"
 
 namespace gw = gradwire;
 using gw::capi::guarded;
@@ -27,9 +29,21 @@ gradwire_status gradwire_stream_wait(gradwire_device device, gradwire_stream str
   });
 }
 
+gradwire_status gradwire_device_of(gradwire_device user, const void* data, gradwire_device* found) {
+  return guarded([&] {
+    gradwire_device& target = required(found, "found");
+    const gw::Device gpu = gw::capi::device_from(user);
+    if (!gpu.is_cuda()) gw::fail(gw::ErrorCode::invalid_argument, "only a GPU can tell where memory lies");
+    gw::require_available(gpu);
+    const gw::Device place = gw::gpu::device_of(gpu, data);
+    target = {place.is_cuda() ? GRADWIRE_CUDA : GRADWIRE_CPU, place.index};
+  });
+}
+
 gradwire_status gradwire_transport_create_in_process(gradwire_device device, int32_t ranks, double timeout,
                                                      gradwire_transport** transports) {
   return guarded([&] {
+    gw::comm::check_in_process_ranks(ranks);
     const std::span targets = gw::capi::array_of(transports, ranks, "transports");
     std::ranges::fill(targets, nullptr);
     std::vector<std::unique_ptr<gradwire_transport>> made;

@@ -206,6 +206,38 @@ def test_cuda_work_follows_the_stream_of_its_arrays(protocol):
         codec.encode([VALUES])
 
 
+def test_cuda_arrays_can_be_read_on_their_own_stream_after_a_call_on_another():
+    torch = torch_with_gpu()
+    codec, own, chosen = exact_codec(device="cuda:0"), torch.cuda.Stream(), torch.cuda.Stream()
+    wanted = torch.tensor(VALUES, device="cuda")
+    result, seen, message = torch.zeros_like(wanted), torch.zeros_like(wanted), codec.encode([wanted])
+    codec.decode(message, [torch.empty_like(wanted)])  # Loading a kernel may wait for the whole device.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(chosen):
+        torch.cuda._sleep(200_000_000)
+    interface = {**result.__cuda_array_interface__, "version": 3, "stream": own.cuda_stream}
+    codec.decode(message, [CudaArray(interface)], stream=chosen.cuda_stream)
+    with torch.cuda.stream(own):
+        seen.copy_(result)
+    torch.cuda.synchronize()
+    assert torch.equal(seen, wanted)
+
+
+def test_cuda_tells_where_an_array_without_a_device_lies():
+    torch = torch_with_gpu()
+    codec, pinned = exact_codec(device="cuda:0"), torch.tensor(VALUES).pin_memory()
+    message, result = (
+        codec.encode([torch.zeros_like(pinned, device="cuda")]),
+        torch.empty(VALUES.shape).cuda(),
+    )
+    codec.encode([CudaArray(pinned.numpy().__array_interface__)], message)
+    codec.decode(message, [result])
+    assert torch.equal(result.cpu(), pinned)
+    unmapped = {**VALUES.__array_interface__, "data": (4096, False)}
+    with pytest.raises(Error, match="is on cpu, not on cuda:0"):
+        codec.encode([CudaArray(unmapped)], message)
+
+
 def test_cupy_arrays_on_cuda():
     try:
         codec = exact_codec(device="cuda:0")
