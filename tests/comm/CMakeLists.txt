@@ -66,3 +66,6 @@ if(GRADWIRE_HAS_MPI)
 endif()
 
 add_subdirectory(failure)
+if(GRADWIRE_HAS_CUDA)
+  add_subdirectory(contexts)
+endif()
