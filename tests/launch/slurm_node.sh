@@ -49,7 +49,7 @@ NodeName=host[1-2] CPUs=2 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 END
 # Slurm takes any device files for GPUs.
-printf 'Name=gpu File=%s\n' /dev/zero /dev/full >gres.conf
+printf 'Name=gpu File=%s Flags=nvidia_gpu_env\n' /dev/zero /dev/full >gres.conf
 slurmctld
 touch configured
 until [[ $(sinfo --noheader --states idle --format %D) == 2 ]]; do sleep 0.2; done

@@ -102,9 +102,10 @@ def test_other_hosts_are_not_told_that_the_master_is_localhost(hand_over, tmp_pa
 
 @pytest.mark.parametrize("this_host", ["10.0.0.1", "localhost", "head.invalid"])
 def test_open_mpi_gets_the_names_users_and_ports(namespaces, start, tmp_path, this_host):
-    """The hosts' names differ only after the first dot, and the launching host goes by another than its own."""
+    """The hosts' names are long and differ only after the first dot, and the launching host goes by another than its own."""
+    gpu = "a-node-whose-name-is-as-long-as-kubernetes-makes-them-gpu"
     (tmp_path / "hosts").write_text(
-        f"ann@gpu.2 max_slots=2\n{this_host}\ngpu.1 port=2222 username=bob\n{this_host}\n"
+        f"ann@{gpu}.2 max_slots=2\n{this_host}\n{gpu}.1 port=2222 username=bob\n{this_host}\n"
     )
     write_script(
         tmp_path / "ssh",
@@ -115,7 +116,7 @@ def test_open_mpi_gets_the_names_users_and_ports(namespaces, start, tmp_path, th
         echo $login >>{shlex.quote(str(tmp_path / "logins"))}
         {LOG_IN} $host "$@" """,
     )
-    names = "printf '10.0.0.1 head.invalid\\n10.0.0.2 gpu.1\\n10.0.0.3 gpu.2\\n' >>/etc/hosts"
+    names = f"printf '10.0.0.1 head.invalid\\n10.0.0.2 {gpu}.1\\n10.0.0.3 {gpu}.2\\n' >>/etc/hosts"
     line = shlex.join(map(str, [MPIRUN, "--hostfile", "hosts", *DESCRIBE]))
     start(on_host0(f'{names}; PATH="$PWD:$PATH" {line}')).output()
 
@@ -124,4 +125,4 @@ def test_open_mpi_gets_the_names_users_and_ports(namespaces, start, tmp_path, th
     assert variables(ranks, "GROUP_RANK", "LOCAL_RANK") == [tuple(pair) for pair in ("00", "01", "10", "11", "20")]
     assert {rank["master"] for rank in ranks} == {"10.0.0.3"}
     logins = set((tmp_path / "logins").read_text().splitlines())
-    assert {"ann@gpu.2", "bob@gpu.1:2222"} <= logins
+    assert {f"ann@{gpu}.2", f"bob@{gpu}.1:2222"} <= logins

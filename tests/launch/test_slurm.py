@@ -94,6 +94,7 @@ def test_real_slurm_lets_lightning_save_and_resume(slurm, tmp_path):
         await "[[ -e waiting0 && -e waiting1 ]] || ended $job"; scancel --batch --signal=USR1 $job
         await "ended $job"; scontrol show job $job""")
     assert "JobState=COMPLETED" in report and "Restarts=1" in report, (tmp_path / "out1").read_text()
+    assert (tmp_path / "out1").read_text().count("Handling auto-requeue signal") == 1
     assert [path.name for path in tmp_path.glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
     assert int((tmp_path / "resumed0").read_text()) == int((tmp_path / "resumed1").read_text()) >= 3
 
