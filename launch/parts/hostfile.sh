@@ -109,7 +109,7 @@ read_hostfile() {
 # mapper would not find an alias or an address of it.
 rename_this_host() {
   local i own addresses address
-  own=$(uname -n) addresses=" 127.0.0.1 127.0.1.1 ::1 $(hostname --all-ip-addresses) "
+  own=$(uname -n) addresses=" 127.0.0.1 127.0.1.1 ::1 $(hostname --all-ip-addresses || true) "
   for i in "${!host_names[@]}"; do
     address=${host_names[i],,}
     if [[ $address != "${own,,}" && $addresses != *" $address "* ]]; then
