@@ -113,7 +113,8 @@ rename_this_host() {
   for i in "${!host_names[@]}"; do
     address=${host_names[i],,}
     if [[ $address != "${own,,}" && $addresses != *" $address "* ]]; then
-      address=$(getent "$@" ahosts "$address") && [[ $addresses == *" ${address%% *} "* ]] || continue
+      address=$(getent "$@" ahosts "$address") || continue
+      [[ $addresses == *" ${address%% *} "* ]] || continue
     fi
     host_names[i]=$own
   done

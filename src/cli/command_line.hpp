@@ -15,7 +15,7 @@ struct Request {
   bool json = false;
   Seconds timeout = default_timeout;
   std::function<void()> before_mpi;  ///< May be empty.
-  std::string text;  ///< Help, or the version.
+  std::string text;                  ///< Help, or the version.
   std::string error;
 };
 

@@ -82,8 +82,10 @@ void Placement::claim_gpu_early() const {
   const std::optional<int> local_rank = Job::announced_local_rank();
   if (device == "cpu" || !local_rank) return;
   try {
-    if (const CudaInfo cuda = cuda_info(); !cuda.gpus.empty()) std::ignore = claim_gpu(gpu_for(*local_rank, cuda));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): connect meets it again, and can tell the other ranks.
+    if (const CudaInfo cuda = cuda_info(); !cuda.gpus.empty())
+      std::ignore = claim_gpu(gpu_for(*local_rank, cuda));
+  } catch (
+      const Error&) {  // NOLINT(bugprone-empty-catch): connect meets it again, and can tell the other ranks.
   }
 }
 

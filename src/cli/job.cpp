@@ -235,11 +235,12 @@ Job::Job(Seconds timeout) : timeout_(timeout) {
   // MPI starts as a lone rank where it finds no launcher that it can talk to.
   if (ranks_ == 1 && expected && expected->value > 1) {
     MPI_Finalize();
-    throw Error(ErrorCode::mismatch,
-                fmt::format("{} is {}, but MPI started this process alone, so the launcher does not suit the MPI "
-                            "library; use that library's mpirun, or srun --mpi=pmix for Open MPI. To run one "
-                            "rank on purpose, use mpirun -np 1",
-                            expected->variable, expected->value));
+    throw Error(
+        ErrorCode::mismatch,
+        fmt::format("{} is {}, but MPI started this process alone, so the launcher does not suit the MPI "
+                    "library; use that library's mpirun, or srun --mpi=pmix for Open MPI. To run one "
+                    "rank on purpose, use mpirun -np 1",
+                    expected->variable, expected->value));
   }
   stuck_ = lateness(rank_, timeout, "in a step");
   channel_ = std::make_unique<Channel>(rank_, ranks_, timeout, watchdog_);

@@ -12,7 +12,9 @@ from skipping import pytest_runtest_setup, pytest_sessionfinish  # noqa: F401
 
 
 def pytest_addoption(parser):
-    parser.addoption("--starting-mpirun", action="store_true", help="leave out the cases that start no mpirun")
+    parser.addoption(
+        "--starting-mpirun", action="store_true", help="leave out the cases that start no mpirun"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -22,9 +24,11 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def mpi():
-    """For cases that start Open MPI. Returns its major version, which must be 5 if GRADWIRE_SECOND_MPI is set."""
+    """For cases that start Open MPI. Returns its major version, which is 5 under GRADWIRE_SECOND_MPI."""
     if SECOND_MPI:
-        assert Path(SECOND_MPI, "bin/mpirun").exists(), f"there is no Open MPI in {SECOND_MPI}; run .ci/openmpi5"
+        assert Path(SECOND_MPI, "bin/mpirun").exists(), (
+            f"there is no Open MPI in {SECOND_MPI}; run .ci/openmpi5"
+        )
         os.environ["PATH"] = f"{SECOND_MPI}/bin:{os.environ['PATH']}"
     version = int(re.search(r"\) (\d+)\.", _run("mpirun", "--version").stdout)[1])
     assert version == 5 or not SECOND_MPI

@@ -36,7 +36,7 @@ def cluster(hosts, *command, rate="1gbit", ranks_per_host=1):
 
 
 def on_this_host(folder):
-    """launch/mpirun without a network. Jobs that share Open MPI's temporary folder can remove it under each other."""
+    """launch/mpirun on loopback. Jobs that share a temporary folder can remove it under each other."""
     return [MPIRUN, "--interface", "lo", "--mca", f"orte_tmpdir_base={folder}"]
 
 

@@ -1,4 +1,4 @@
-"""An ordinary Lightning script. Its first run idles in the third step, and a resumed one notes its step and ends."""
+"""An ordinary Lightning script. It idles after the third step. Resumed, it notes its step and ends."""
 
 import os
 import time

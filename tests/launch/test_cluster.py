@@ -9,7 +9,17 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables, wait_until, write_script
+from launching import (
+    AWKWARD,
+    DESCRIBE,
+    HERE,
+    LAUNCH,
+    cluster,
+    descriptions,
+    variables,
+    wait_until,
+    write_script,
+)
 from rates import BYTES, NO_RATES, SPELLINGS_OF_2500_MBIT
 
 
@@ -88,7 +98,9 @@ def test_rates_are_read_as_the_program_reads_them(start):
         (2, 1, "", ["", ""]),
     ],
 )
-def test_the_gpus_are_dealt_out(namespaces, start, tmp_path, monkeypatch, hosts, ranks_per_host, visible, dealt):
+def test_the_gpus_are_dealt_out(
+    namespaces, start, tmp_path, monkeypatch, hosts, ranks_per_host, visible, dealt
+):
     write_script(tmp_path / "nvidia-smi", "seq 0 3")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -27,7 +27,12 @@ def hand_over(start, tmp_path):
     assert list((tmp_path / "tmp").iterdir()) == []
 
 
-LIMITS = [form.format(word, dash) for form in ("max{1}{0}", "{0}{1}max") for word in ("slots", "cpu", "count") for dash in "-_"]
+LIMITS = [
+    form.format(word, dash)
+    for form in ("max{1}{0}", "{0}{1}max")
+    for word in ("slots", "cpu", "count")
+    for dash in "-_"
+]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +41,10 @@ LIMITS = [form.format(word, dash) for form in ("max{1}{0}", "{0}{1}max") for wor
         ("a slots=2\nb", "a a b b b"),
         ("a cpu=2\nb count=01\n", "a a b"),
         ("a slots=2 max_slots=4\nb max-slots=4 slots=1\n", "a a b"),
-        ("".join(f"h{i} {limit}=1\n" for i, limit in enumerate(LIMITS)), " ".join(f"h{i}" for i in range(12))),
+        (
+            "".join(f"h{i} {limit}=1\n" for i, limit in enumerate(LIMITS)),
+            " ".join(f"h{i}" for i in range(12)),
+        ),
         ("a\nb\na\nB\n", "a a b b"),
         ("a slots=3\na\n", "a a a a"),
         ("a slots=0\nb slots=1\nc\n^c\n", "b"),
@@ -102,7 +110,7 @@ def test_other_hosts_are_not_told_that_the_master_is_localhost(hand_over, tmp_pa
 
 @pytest.mark.parametrize("this_host", ["10.0.0.1", "localhost", "head.invalid"])
 def test_open_mpi_gets_the_names_users_and_ports(namespaces, start, tmp_path, this_host):
-    """The hosts' names are long and differ only after the first dot, and the launching host goes by another than its own."""
+    """The names are long and differ only after the first dot. The launching host goes by an alias."""
     gpu = "a-node-whose-name-is-as-long-as-kubernetes-makes-them-gpu"
     (tmp_path / "hosts").write_text(
         f"ann@{gpu}.2 max_slots=2\n{this_host}\n{gpu}.1 port=2222 username=bob\n{this_host}\n"
@@ -122,7 +130,9 @@ def test_open_mpi_gets_the_names_users_and_ports(namespaces, start, tmp_path, th
 
     ranks = descriptions(tmp_path)
     assert [rank["host"] for rank in ranks] == ["host2", "host2", "host0", "host0", "host1"]
-    assert variables(ranks, "GROUP_RANK", "LOCAL_RANK") == [tuple(pair) for pair in ("00", "01", "10", "11", "20")]
+    assert variables(ranks, "GROUP_RANK", "LOCAL_RANK") == [
+        tuple(pair) for pair in ("00", "01", "10", "11", "20")
+    ]
     assert {rank["master"] for rank in ranks} == {"10.0.0.3"}
     logins = set((tmp_path / "logins").read_text().splitlines())
     assert {f"ann@{gpu}.2", f"bob@{gpu}.1:2222"} <= logins

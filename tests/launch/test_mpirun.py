@@ -7,7 +7,20 @@ import shutil
 import subprocess
 
 import pytest
-from launching import AWKWARD, DESCRIBE, LAUNCH, LOG_IN, MPIRUN, cluster, cut_off, descriptions, on_host0, on_this_host, variables, write_script
+from launching import (
+    AWKWARD,
+    DESCRIBE,
+    LAUNCH,
+    LOG_IN,
+    MPIRUN,
+    cluster,
+    cut_off,
+    descriptions,
+    on_host0,
+    on_this_host,
+    variables,
+    write_script,
+)
 
 # The first host is not the one on which mpirun starts.
 HOSTFILE = "\ufeff# The racks\r\nhost2 slots=2  # two GPUs\r\n\r\n\thost0\r\nhost1 slots = 1"
@@ -89,7 +102,11 @@ def test_ranks_are_bound_only_on_request(mpi, start, tmp_path, options, env, bou
 
 @pytest.mark.parametrize(
     ("gpus", "seen"),
-    [("6,2,4", ["6,2,4"] * 3), ("1,1,0", ["1", "1", "0"]), ("MIG-a,MIG-b,MIG-c", ["MIG-a", "MIG-b", "MIG-c"])],
+    [
+        ("6,2,4", ["6,2,4"] * 3),
+        ("1,1,0", ["1", "1", "0"]),
+        ("MIG-a,MIG-b,MIG-c", ["MIG-a", "MIG-b", "MIG-c"]),
+    ],
 )
 def test_the_local_rank_picks_its_gpu_from_the_list(mpi, start, tmp_path, gpus, seen):
     options = ["--ranks-per-host", 3, "--gpus", gpus]
@@ -108,7 +125,7 @@ def test_the_longest_command_starts(mpi, start, tmp_path):
 
 def test_a_full_temporary_folder_is_named(namespaces, start):
     fill = 'mkdir full; mount -t tmpfs -o size=4k tmpfs full; TMPDIR=full exec "$0" --dry-run true'
-    job = start(cluster(1, "sh", "-ec", f"unset OMPI_MCA_orte_tmpdir_base PRTE_MCA_prte_tmpdir_base OMPI_MCA_prte_tmpdir_base; {fill}", MPIRUN))
+    job = start(cluster(1, "bash", "-ec", f"unset {{OMPI,PRTE}}_MCA_{{o,p}}rte_tmpdir_base; {fill}", MPIRUN))
     job.output()
     assert "'full' is nearly full" in job.stderr
 

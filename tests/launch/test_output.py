@@ -15,11 +15,19 @@ def launcher(request, mpi, tmp_path):
     return cluster(1)
 
 
-@pytest.mark.parametrize(("script", "status"), [("echo a report", 1), ("echo a report; exit 7", 7), ("true", 0)])
+@pytest.mark.parametrize(
+    ("script", "status"), [("echo a report", 1), ("echo a report; exit 7", 7), ("true", 0)]
+)
 def test_a_full_disk_is_a_failure(launcher, start, script, status):
     job = start(["sh", "-c", 'exec "$@" >/dev/full', "sh", *launcher, "sh", "-c", script])
     assert job.wait() == status, job.stderr
     assert ("No space left on device" in job.stderr) == (status != 0)
+
+
+def test_a_closed_stdout_is_a_failure(launcher, start):
+    job = start(["sh", "-c", 'exec "$@" >&-', "sh", *launcher, "echo", "a report"])
+    assert job.wait() != 0
+    assert "cannot write" in job.stderr
 
 
 @pytest.mark.parametrize("script", ["echo a report", "while echo more; do sleep 0.1; done"])

@@ -8,7 +8,17 @@ import subprocess
 import sys
 
 import pytest
-from launching import AWKWARD, DESCRIBE, HERE, LAUNCH, cluster, descriptions, variables, write_script
+from launching import (
+    AWKWARD,
+    DEADLINE,
+    DESCRIBE,
+    HERE,
+    LAUNCH,
+    cluster,
+    descriptions,
+    variables,
+    write_script,
+)
 from skipping import PROGRAM
 
 SCRIPT = LAUNCH / "slurm"
@@ -28,7 +38,13 @@ def slurm(namespaces, start):
     programs = ("slurmctld", "slurmd", "sbatch", "munged")
     if os.geteuid() != 0 or not all(shutil.which(name, path="/usr/bin:/usr/sbin") for name in programs):
         pytest.skip("this needs root and the packages slurmctld, slurmd, slurm-client and munge")
-    return lambda script: start(cluster(3, HERE / "slurm_node.sh", FUNCTIONS + script)).output()
+
+    def run(script):
+        job = start(cluster(3, HERE / "slurm_node.sh", FUNCTIONS + script))
+        job.process.wait(2 * DEADLINE)  # A requeued job starts twice.
+        return job.output()
+
+    return run
 
 
 def submit(*command, ranks_per_node=2, options=(), script=SCRIPT):
@@ -79,7 +95,9 @@ def test_real_slurm_fails_a_job_whose_output_is_lost(slurm):
 
 def test_real_slurm_tasks_that_mpi_cannot_join_are_refused(slurm, tmp_path):
     info = shlex.join([str(PROGRAM), "info", "--json"])
-    script = write_script(tmp_path / "batch", f"{info} >alone; srun --mpi=none {info} >tasks; echo $? >status")
+    script = write_script(
+        tmp_path / "batch", f"{info} >alone; srun --mpi=none {info} >tasks; echo $? >status"
+    )
     slurm(f'{submit(script=script)}; await "ended $job"')
     assert json.loads((tmp_path / "alone").read_text())["ranks"] == 1
     assert ((tmp_path / "tasks").read_text(), (tmp_path / "status").read_text()) == ("", "1\n")
