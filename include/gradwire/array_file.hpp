@@ -21,20 +21,30 @@ enum class ArrayFormat : std::uint8_t {
   nd4j,           ///< The stream of Nd4j.write. Every type but the complex ones.
   nd4j_buffer,    ///< The stream of DataBuffer.write. It has no shape, and is read as one dimension.
   nd4j32,         ///< As nd4j, with ND4J 0.9's 32-bit lengths: float16, float32, float64 or int32.
+                  ///< The arrays of ND4J 0.4 and before are read as this format too.
   nd4j32_buffer,  ///< Likewise for nd4j_buffer.
 };
 
 /// "npy", "nd4j", "nd4j-buffer", "nd4j32" or "nd4j32-buffer".
 [[nodiscard]] std::string_view name_of(ArrayFormat format);
 
-/// npy for a name that ends in ".npy", and nd4j for any other.
+/// npy for a name that ends in ".npy", and nd4j for one in ".bin" or ".nd4j", in capitals or not. Any other
+/// name is ErrorCode::invalid_argument.
 [[nodiscard]] ArrayFormat format_for(const std::filesystem::path& path);
+
+struct ArrayReadOptions {
+  /// The file's elements are the bits of bfloat16 numbers. NumPy has no such type, and saves them as raw
+  /// bytes
+  /// ("V2") or through a view of uint16 or int16. A file of any other type is refused.
+  bool as_bfloat16 = false;
+};
 
 /// Reads a file of any format, which it recognises by content. For one thread at a time.
 class ArrayReader {
  public:
   /// Reads the header, and checks that the file is exactly as long as the header says.
   explicit ArrayReader(const std::filesystem::path& path);
+  ArrayReader(const std::filesystem::path& path, const ArrayReadOptions& options);
   ArrayReader(ArrayReader&&) noexcept;
   ArrayReader& operator=(ArrayReader&&) noexcept;
   ~ArrayReader();

@@ -4,7 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.hpp"
+#include "cli/float_input.hpp"
 #include "cli/paths.hpp"
+#include "cli/watchdog.hpp"
 #include "gradwire/array_file.hpp"
 
 namespace gradwire::cli {
@@ -48,14 +50,16 @@ class Convert final : public Tool {
   void declare(Flags& flags) override {
     flags.required_text("IN", "FILE", input_, "A .npy array, or an ND4J array or buffer stream");
     flags.required_text("OUT", "FILE", output_, "The file to write");
-    flags.choice("--format", format_, formats_, "OUT's format [default: npy if it ends in .npy, else nd4j]");
-    flags.choice("--dtype", dtype_, dtypes_, "Round each element to this type [default: IN's]");
+    flags.choice("--format", format_, formats_,
+                 "OUT's format [default: npy for .npy, nd4j for .bin and .nd4j]");
+    flags.choice("--dtype", dtype_, dtypes_, "Round each element's value to this type [default: IN's]");
+    declare_read_options(flags, read_options_);
   }
 
   void run_alone(Report& report) override {
-    ArrayReader input(input_);
+    ArrayReader input(input_, read_options_);
     require_separate(output_, input_);
-    const ArrayFormat format = chosen(format_, formats_, format_for(output_));
+    const ArrayFormat format = output_format();
     const DType dtype = chosen(dtype_, dtypes_, input.dtype());
     if (format == ArrayFormat::npy && dtype == DType::bfloat16) {
       refuse(fmt::format("cannot write '{}': .npy has no bfloat16; give --dtype float32", output_));
@@ -63,6 +67,11 @@ class Convert final : public Tool {
     ArrayWriter output(output_, input.shape(), dtype, format);
     pass_elements(input, output, dtype);
     output.commit();
+    if (may_hide_bfloat16(input.dtype()) && is_real_float(dtype)) {
+      write_line(fmt::format(
+          "the {} elements were taken as whole numbers. If they are a view of bfloat16, give --as-bfloat16",
+          name_of(input.dtype())));
+    }
 
     report.json() = {{"input_format", name_of(input.format())},
                      {"input_dtype", name_of(input.dtype())},
@@ -77,12 +86,21 @@ class Convert final : public Tool {
   }
 
  private:
+  [[nodiscard]] ArrayFormat output_format() const {
+    try {
+      return format_.empty() ? format_for(output_) : chosen(format_, formats_, ArrayFormat{});
+    } catch (const Error& error) {
+      refuse(fmt::format("{}, or give --format", error.what()));
+    }
+  }
+
   std::vector<std::string> formats_ = names_up_to(ArrayFormat::nd4j32_buffer);
   std::vector<std::string> dtypes_ = names_up_to(DType::complex128);
   std::string input_;
   std::string output_;
   std::string format_;
   std::string dtype_;
+  ArrayReadOptions read_options_;
 };
 
 }  // namespace

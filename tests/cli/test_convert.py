@@ -47,8 +47,20 @@ def stream(array, mode=CURRENT, order="C", kind=None):
     )
 
 
+def old_stream(array, mode="HEAP", order="C", kind="real"):
+    """With the header of ND4J 0.4. Without a mode the elements are bare, as in the versions before it."""
+    strides = np.empty(array.shape, np.uint8, order).strides
+    header = np.array([array.ndim, *array.shape, *strides], ">i4").tobytes()
+    header += text("double" if array.dtype == "f8" else "float") + text(kind)
+    return header + (record(array, mode, order) if mode else array.byteswap().tobytes(order))
+
+
+def bfloat16_bits(array):
+    return (array.view(np.uint32) >> 16).astype(np.uint16)
+
+
 def as_bfloat16(array):
-    return stream((array.view(np.uint32) >> 16).astype(np.uint16), kind=BFLOAT16)
+    return stream(bfloat16_bits(array), kind=BFLOAT16)
 
 
 def random_bits(code, shape):
@@ -120,8 +132,101 @@ def test_the_other_allocation_modes_are_read(convert, mode):
     assert_same(convert(stream(MATRIX, mode, "F"), "out.npy"), MATRIX)
 
 
+@pytest.mark.parametrize("mode", [*OLD_MODES, None])
+@pytest.mark.parametrize(
+    ("code", "shape", "order"), [("f4", (1, 781), "C"), ("f8", (2, 3, 4), "F"), ("f4", (5,), "C")]
+)
+def test_the_header_of_nd4j_0_4_is_read(convert, mode, code, shape, order):
+    array = random_bits(code, shape)
+    assert_same(convert(old_stream(array, mode, order), "out.npy"), array)
+    assert convert.report["input_format"] == "nd4j32"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\3" + stream(MATRIX) * 2, "ND4J's DataSet.save"),
+        (b"\5" + stream(MATRIX, "JAVACPP"), "ND4J's DataSet.save"),
+        (stream(MATRIX, "HEAP") * 2, "ND4J's DataSet.save"),
+        (old_stream(MATRIX) * 2, "ND4J's DataSet.save"),
+        (struct.pack(">4i", 1, 1, 0, 0) + stream(MATRIX) * 2, "ND4J's MultiDataSet.save"),
+        (old_stream(MATRIX, None, kind="complex"), "complex array of Nd4j.writeComplex"),
+    ],
+    ids=range(6),
+)
+def test_nd4js_other_files_are_named(gradwire, tmp_path, content, cause):
+    (tmp_path / "in").write_bytes(content)
+    assert cause in gradwire.error("convert", "in", "out.npy")
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("OUT.NPY", "npy"), ("a.bin.npy", "npy"), ("out.Bin", "nd4j"), ("a.npy.nd4j", "nd4j")]
+)
+def test_the_ending_chooses_the_format(convert, tmp_path, name, form):
+    content = convert(MATRIX, name)
+    assert convert.report["format"] == form
+    if form == "npy":
+        assert_same(np.load(tmp_path / name), MATRIX)
+    else:
+        assert content == stream(MATRIX)
+
+
+@pytest.mark.parametrize(
+    "name", ["out", "npy", "out.npz", "out.npy.gz", "out.npy ", "out.csv", "/dev/stdout"]
+)
+def test_an_ending_that_tells_no_format_is_refused(gradwire, tmp_path, name):
+    np.save(tmp_path / "in.npy", MATRIX)
+    message = gradwire.error("convert", "in.npy", name)
+    assert f"'{name}': its name tells no format" in message and "--format" in message
+    assert [path.name for path in tmp_path.iterdir()] == ["in.npy"]
+
+
+BITS = bfloat16_bits(MATRIX)
+SAVED_BFLOAT16 = {
+    "raw": BITS.view("V2"),
+    "uint16": BITS,
+    "int16": BITS.view("i2"),
+    "big-endian": BITS.astype(">u2", order="F"),
+}
+# Each writes MATRIX, or for encode what a threshold above all its values leaves of it.
+READERS = [
+    ("convert", "in.npy", "out.npy", "--dtype", "float32"),
+    ("encode", "in.npy", "sent", "--format", "nd4j-threshold", "--threshold", 9, "--residual", "out.npy"),
+    ("replay", "in.npy", "--out", "out.npy", "--device", "cpu"),
+]
+
+
+@pytest.mark.parametrize("form", SAVED_BFLOAT16)
+@pytest.mark.parametrize("command", READERS, ids=lambda command: command[0])
+def test_the_hint_for_bfloat16_leads_to_the_right_values(gradwire, tmp_path, command, form):
+    np.save(tmp_path / "in.npy", SAVED_BFLOAT16[form])
+    plain = gradwire.run(*command)
+    assert "give --as-bfloat16" in plain.stderr and "--dtype" not in plain.stderr
+    if command[0] == "convert" and form != "raw":
+        assert_same(np.load(tmp_path / "out.npy"), SAVED_BFLOAT16[form].astype("f4"))
+    else:
+        assert plain.returncode == 1
+    gradwire.json(*command, "--as-bfloat16")
+    assert_same(np.load(tmp_path / "out.npy"), MATRIX)
+
+
+def test_as_bfloat16_keeps_every_bit(convert):
+    bits = np.arange(2**16, dtype="u2")
+    for source in (bits.view("V2"), stream(bits), stream(bits, kind=BFLOAT16)):
+        assert convert(source, "out.bin", "--as-bfloat16") == stream(bits, kind=BFLOAT16)
+
+
+@pytest.mark.parametrize("code", ["f2", "f4", "u1", "u4", "V1", "V4"])
+def test_no_other_type_is_taken_for_bfloat16_or_gets_a_hint(gradwire, tmp_path, code):
+    np.save(tmp_path / "in.npy", np.zeros(4, code))
+    assert "it holds" in gradwire.error("encode", "in.npy", "out", "--as-bfloat16")
+    assert "--" not in gradwire.run("encode", "in.npy", "out").stderr
+
+
 def test_dtype_rounds_to_nearest(convert):
-    assert convert(MATRIX.astype("f8") * (1 - 2**-10), "out", "--dtype", "bfloat16") == as_bfloat16(MATRIX)
+    assert convert(MATRIX.astype("f8") * (1 - 2**-10), "out.bin", "--dtype", "bfloat16") == as_bfloat16(
+        MATRIX
+    )
     assert convert.report == {
         "input_format": "npy",
         "input_dtype": "float64",
@@ -137,16 +242,19 @@ def test_dtype_rounds_to_nearest(convert):
     ("args", "cause"),
     [
         (("brain", "old.npy"), "'old.npy': .npy has no bfloat16; give --dtype float32"),
-        (("complex.npy", "old"), "'old': ND4J has no complex64"),
-        (("complex.npy", "old", "--dtype", "float32"), "value 1+1i at index (0, 0) does not fit float32"),
-        (("brain", "old", "--dtype", "uint8"), "'brain': the value -2 at index (0, 1) does not fit uint8"),
+        (("complex.npy", "old.bin"), "'old.bin': ND4J has no complex64"),
+        (("complex.npy", "old.bin", "--dtype", "float32"), "value 1+1i at index (0, 0) does not fit float32"),
+        (
+            ("brain", "old.bin", "--dtype", "uint8"),
+            "'brain': the value -2 at index (0, 1) does not fit uint8",
+        ),
         (("brain", "./brain"), "would overwrite the input"),
     ],
     ids=range(5),
 )
 def test_a_refusal_changes_no_file(gradwire, tmp_path, args, cause):
     np.save(tmp_path / "complex.npy", MATRIX + np.complex64(1j))
-    for name, content in {"brain": as_bfloat16(MATRIX), "old": b"old", "old.npy": b"old"}.items():
+    for name, content in {"brain": as_bfloat16(MATRIX), "old.bin": b"old", "old.npy": b"old"}.items():
         (tmp_path / name).write_bytes(content)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert cause in gradwire.error("convert", *args)

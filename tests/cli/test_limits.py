@@ -14,7 +14,7 @@ WRITERS = [
     ("encode", "in.npy", "a disk/old"),
     ("encode", "in.npy", "new", "--residual", "a disk/old"),
     ("decode", "message", "a disk/old"),
-    ("convert", "in.npy", "a disk/old"),
+    ("convert", "in.npy", "a disk/old", "--format", "nd4j"),
     ("replay", "in.npy", "--out", "a disk/old", *CPU),
     ("replay", "in.npy", "--out", "new", "--save", "a disk/run", *CPU),
     (*TRAIN, "--checkpoint", "a disk/run", *CPU),

@@ -107,6 +107,7 @@ class Encode final : public Tool {
                  "Smaller elements send nothing. In place of --bits; the ND4J formats need it");
     flags.integer("--limit", limit_, 0, nd4j::max_elements, "nd4j-threshold only: the most entries to send");
     flags.text("--residual", "FILE", residual_, "Write what was not sent to this .npy file");
+    declare_read_options(flags, read_options_);
   }
 
   void check_flags() const override {
@@ -121,7 +122,7 @@ class Encode final : public Tool {
   }
 
   void run_alone(Report& report) override {
-    ArrayReader input = open_floats(input_);
+    ArrayReader input = open_floats(input_, read_options_);
     require_separate(output_, input_);
     std::optional<ArrayWriter> residual;
     if (!residual_.empty()) {
@@ -160,6 +161,7 @@ class Encode final : public Tool {
   std::string input_;
   std::string output_;
   std::string residual_;
+  ArrayReadOptions read_options_;
   std::string format_ = native_name;
   std::optional<double> bits_;
   std::optional<double> threshold_;

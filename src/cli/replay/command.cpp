@@ -28,8 +28,8 @@ constexpr std::int64_t max_steps = 1'000'000;
 constexpr double host_bytes_an_element = 32;
 constexpr const char* tensor_name = "gradient";
 
-ArrayReader open_gradients(const std::filesystem::path& path) {
-  ArrayReader reader = open_floats(path);
+ArrayReader open_gradients(const std::filesystem::path& path, const ArrayReadOptions& options) {
+  ArrayReader reader = open_floats(path, options);
   const std::vector<std::int64_t>& shape = reader.shape();
   const auto refuse_shape = [&](std::string_view why) {
     refuse(fmt::format("'{}' has shape ({}{}), and {}", path.string(), fmt::join(shape, ", "),
@@ -159,6 +159,7 @@ class Replay final : public Command {
   void declare(Flags& flags) override {
     flags.required_text("INPUT", "FILE", input_.pattern,
                         "A .npy or ND4J array of shape (steps, n); {rank} is the rank");
+    declare_read_options(flags, read_options_);
     flags.required_text(out_.flag, "FILE", out_.pattern, "Each step's result: float32, (steps, n)");
     flags.text(residual_.flag, "FILE", residual_.pattern,
                "What the rank still owes at the end: float32, (n,)");
@@ -175,7 +176,7 @@ class Replay final : public Command {
     const bool keep_residual = !residual_.pattern.empty();
     const std::array outputs{out_, residual_};
     require_separate_outputs(job, input_, std::span(outputs).first(keep_residual ? 2 : 1));
-    ArrayReader input = open_gradients(input_.of(job.rank()));
+    ArrayReader input = open_gradients(input_.of(job.rank()), read_options_);
     const std::int64_t steps = input.shape()[0];
     const std::int64_t elements = input.shape()[1];
     job.require_same("the input's shape (steps, n)", fmt::format("({}, {})", steps, elements));
@@ -219,6 +220,7 @@ class Replay final : public Command {
   RankPath input_{"INPUT"};
   RankPath out_{"--out"};
   RankPath residual_{"--residual"};
+  ArrayReadOptions read_options_;
   std::string load_;
   std::string save_;
   SharerOptions options_;

@@ -12,10 +12,14 @@ namespace {
 
 std::span<std::byte> bytes_of(View view) { return {static_cast<std::byte*>(view.data), view.bytes()}; }
 
-Layout parse_header(std::string_view start, std::int64_t file_bytes) {
-  if (is_npy(start)) return parse_npy_header(start);
+Layout parse_header(std::string_view start, std::int64_t file_bytes, const ArrayReadOptions& options) {
+  if (is_npy(start)) return parse_npy_header(start, options);
   if (is_nd4j(start)) return parse_nd4j_header(start, file_bytes);
   if (start.empty()) reject("the file is empty");
+  if (const std::string_view writer = nd4j_data_set_writer(start); !writer.empty()) {
+    reject("it was written by ND4J's ", writer,
+           ", which puts features and labels in one file; save the one array with Nd4j.saveBinary");
+  }
   if (start.starts_with("PK")) {
     reject(
         "it is a zip archive, as .npz, .pt and DL4J's model files are; use numpy.save, or unzip the array");
@@ -23,17 +27,40 @@ Layout parse_header(std::string_view start, std::int64_t file_bytes) {
   reject("it is neither a .npy file nor an ND4J stream: it starts with ", quote(start));
 }
 
-Layout read_layout(const InputFile& file) {
-  std::string start(static_cast<std::size_t>(std::min(file.bytes(), max_header_bytes)), '\0');
-  file.read(0, std::as_writable_bytes(std::span(start)));
+/// Blames a file whose data is not as long as its header says. `rest` starts where the data should end.
+[[noreturn]] void reject_length(const Layout& layout, std::int64_t wanted, std::int64_t found,
+                                std::string_view rest) {
+  if (layout.format == ArrayFormat::nd4j32 && is_nd4j(rest)) {
+    reject(
+        "it holds more than one array, as when an old ND4J's DataSet.save puts features and labels in one ",
+        "file; save the one array with Nd4j.saveBinary");
+  }
+  reject(found < wanted ? "it is truncated" : "it holds more than one array, or is damaged", ": shape ",
+         format_tuple(layout.shape), " of ", name_of(layout.dtype), " needs ", wanted,
+         " bytes of data, and it has ", found);
+}
+
+/// The bytes from `offset` on that a header can take. There are none past the file's end.
+std::string header_at(const InputFile& file, std::int64_t offset) {
+  std::string bytes(
+      static_cast<std::size_t>(std::clamp<std::int64_t>(file.bytes() - offset, 0, max_header_bytes)), '\0');
+  file.read(offset, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+Layout read_layout(const InputFile& file, const ArrayReadOptions& options) {
+  const std::string start = header_at(file, 0);
   try {
-    Layout layout = parse_header(start, file.bytes());
+    Layout layout = parse_header(start, file.bytes(), options);
     const std::int64_t wanted = layout.elements * static_cast<std::int64_t>(size_of(layout.dtype));
     const std::int64_t found = file.bytes() - layout.data_offset;
-    if (found != wanted) {
-      reject(found < wanted ? "it is truncated" : "it holds more than one array, or is damaged", ": shape ",
-             format_tuple(layout.shape), " of ", name_of(layout.dtype), " needs ", wanted,
-             " bytes of data, and it has ", found);
+    if (found != wanted) reject_length(layout, wanted, found, header_at(file, layout.data_offset + wanted));
+    if (options.as_bfloat16) {
+      if (layout.dtype != DType::uint16 && layout.dtype != DType::int16 && layout.dtype != DType::bfloat16) {
+        reject("it holds ", name_of(layout.dtype),
+               ", and only uint16, int16 or 'V2' can be read as bfloat16");
+      }
+      layout.dtype = DType::bfloat16;
     }
     // A dimension of 1 is never stepped along, so its stride must not decide the order, nor overflow.
     const Shape in_c_order = c_strides(layout.shape);
@@ -86,9 +113,9 @@ View scratch(Buffer& buffer, DType dtype, std::int64_t size) {
 }  // namespace array_file
 
 struct ArrayReader::Impl {
-  explicit Impl(const std::filesystem::path& path)
+  Impl(const std::filesystem::path& path, const ArrayReadOptions& options)
       : file(path),
-        layout(array_file::read_layout(file)),
+        layout(array_file::read_layout(file, options)),
         in_c_order(layout.strides == array_file::c_strides(layout.shape)) {}
 
   /// `target` is on the CPU, and has the file's type.
@@ -146,7 +173,9 @@ struct ArrayReader::Impl {
   Buffer outgoing;  ///< Elements on their way to a GPU.
 };
 
-ArrayReader::ArrayReader(const std::filesystem::path& path) : impl_(std::make_unique<Impl>(path)) {}
+ArrayReader::ArrayReader(const std::filesystem::path& path) : ArrayReader(path, {}) {}
+ArrayReader::ArrayReader(const std::filesystem::path& path, const ArrayReadOptions& options)
+    : impl_(std::make_unique<Impl>(path, options)) {}
 ArrayReader::ArrayReader(ArrayReader&&) noexcept = default;
 ArrayReader& ArrayReader::operator=(ArrayReader&&) noexcept = default;
 ArrayReader::~ArrayReader() = default;

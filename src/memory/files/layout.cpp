@@ -14,7 +14,13 @@ std::string_view name_of(ArrayFormat format) {
 }
 
 ArrayFormat format_for(const std::filesystem::path& path) {
-  return path.native().ends_with(".npy") ? ArrayFormat::npy : ArrayFormat::nd4j;
+  std::string name = path.filename().string();
+  for (char& letter : name)
+    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  if (name.ends_with(".npy")) return ArrayFormat::npy;
+  if (name.ends_with(".bin") || name.ends_with(".nd4j")) return ArrayFormat::nd4j;
+  fail(ErrorCode::invalid_argument, "cannot write '", path.string(),
+       "': its name tells no format. End it in .npy for NumPy, or in .bin or .nd4j for an ND4J stream");
 }
 
 namespace array_file {

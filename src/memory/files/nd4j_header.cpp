@@ -137,7 +137,18 @@ bool is_dense(const Shape& shape, const Shape& strides) {
   return true;
 }
 
-/// Like ND4J, this goes by the strides and not by the order: an array permuted in place is saved as it lies.
+/// Like ND4J, the reader goes by the strides and not by the order: an array permuted in place is saved as it
+/// lies.
+void check_shape_covers_data(const Layout& layout) {
+  if (count_elements(layout.shape) != layout.elements) {
+    reject("the shape ", format_tuple(layout.shape), " does not fit the data's length of ", layout.elements);
+  }
+  if (!is_dense(layout.shape, layout.strides)) {
+    reject("the strides ", format_tuple(layout.strides), " are not those of a contiguous array of shape ",
+           format_tuple(layout.shape));
+  }
+}
+
 void apply_shape(const Shape& values, const Record& data, Layout& layout) {
   const auto sizes = values.begin() + 1;
   const std::int64_t rank = values.front();
@@ -150,13 +161,46 @@ void apply_shape(const Shape& values, const Record& data, Layout& layout) {
   if ((flags & type_flags) != 0 && (flags & type_flags) != data.type.flags) {
     reject("the shape record's flags, ", flags, ", name another type than the data's ", data.type.name);
   }
-  if (count_elements(layout.shape) != data.count) {
-    reject("the shape ", format_tuple(layout.shape), " does not fit the data's length of ", data.count);
+  check_shape_covers_data(layout);
+}
+
+bool starts_with_record(std::string_view start) {
+  return std::ranges::any_of(modes,
+                             [&](const Mode& mode) { return start.starts_with(text_field(mode.name)); });
+}
+
+/// The plain header has no magic, so the type's name after the sizes and strides identifies it.
+bool starts_with_plain_header(std::string_view start) {
+  if (start.size() < 4) return false;
+  const auto rank = static_cast<std::size_t>(Fields(start).integer(4));
+  if (rank > max_dimensions) return false;
+  const std::string_view rest = start.substr(std::min(start.size(), 4 + (8 * rank)));
+  return rest.starts_with(text_field("float")) || rest.starts_with(text_field("double"));
+}
+
+Layout parse_plain_header(std::string_view start) {
+  Fields fields(start);
+  Layout layout{.format = ArrayFormat::nd4j32, .swap_bytes = std::endian::native != std::endian::big};
+  layout.shape = layout.strides = Shape(static_cast<std::size_t>(fields.integer(4)));
+  for (std::int64_t& size : layout.shape) size = fields.integer(4);
+  for (std::int64_t& stride : layout.strides) stride = fields.integer(4);
+  layout.dtype = fields.text() == "float" ? DType::float32 : DType::float64;
+  const std::string_view kind = fields.text();
+  if (kind == "complex")
+    reject("it holds a complex array of Nd4j.writeComplex; save its real and imaginary parts");
+  if (kind != "real") reject("the header is damaged: expected 'real', found ", quote(kind));
+  layout.elements = count_elements(layout.shape);
+  if (layout.elements < 0) reject("the shape ", format_tuple(layout.shape), " is impossible");
+
+  if (starts_with_record(start.substr(static_cast<std::size_t>(fields.offset())))) {
+    // The header names the writing program's default type, and the record that of this array.
+    const Record data = read_record_head(fields);
+    layout.dtype = data.type.dtype;
+    layout.elements = data.count;
   }
-  if (!is_dense(layout.shape, layout.strides)) {
-    reject("the strides ", format_tuple(layout.strides), " are not those of a contiguous array of shape ",
-           format_tuple(layout.shape));
-  }
+  layout.data_offset = fields.offset();
+  check_shape_covers_data(layout);
+  return layout;
 }
 
 template <class... Parts>
@@ -189,12 +233,17 @@ std::string shape_record(const Shape& shape, std::int64_t flags, const Mode& mod
 
 }  // namespace
 
-bool is_nd4j(std::string_view start) {
-  return std::ranges::any_of(modes,
-                             [&](const Mode& mode) { return start.starts_with(text_field(mode.name)); });
+bool is_nd4j(std::string_view start) { return starts_with_record(start) || starts_with_plain_header(start); }
+
+std::string_view nd4j_data_set_writer(std::string_view start) {
+  // Before their arrays, the first writes a byte of flags, and the second four counts as int32.
+  if (start.size() > 1 && starts_with_record(start.substr(1))) return "DataSet.save";
+  if (start.size() > 16 && starts_with_record(start.substr(16))) return "MultiDataSet.save";
+  return {};
 }
 
 Layout parse_nd4j_header(std::string_view start, std::int64_t file_bytes) {
+  if (!starts_with_record(start)) return parse_plain_header(start);
   Fields fields(start);
   Record data = read_record_head(fields);
   const Shape shape_values = read_shape_values(data, fields, file_bytes);

@@ -122,15 +122,20 @@ std::string_view kind_of(std::string_view type) {
     case 'U':
       return "strings";
     case 'V':
-      return "raw bytes (as bfloat16 is saved)";
+      return "raw bytes";
     default:
       return "elements";
   }
 }
 
-DType element_type(std::string_view descr) {
+DType element_type(std::string_view descr, const ArrayReadOptions& options) {
   const bool has_order = descr.find_first_of("<>=|") == 0;
   const std::string_view code = descr.substr(has_order ? 1 : 0);
+  if (code == "V2") {
+    if (options.as_bfloat16) return DType::bfloat16;
+    reject("it holds raw bytes of dtype ", quote(descr),
+           ". If they are bfloat16, which NumPy saves so, give --as-bfloat16, or as_bfloat16 in C++");
+  }
   const auto* found = std::ranges::find(type_codes, code, &TypeCode::code);
   if (found == type_codes.end()) {
     reject("it holds ", kind_of(code), " of dtype ", quote(descr), ", for which gradwire has no type");
@@ -138,7 +143,7 @@ DType element_type(std::string_view descr) {
   return found->dtype;
 }
 
-Layout parse_dictionary(std::string_view text) {
+Layout parse_dictionary(std::string_view text, const ArrayReadOptions& options) {
   std::optional<std::string_view> descr;
   std::optional<bool> fortran_order;
   std::optional<Shape> shape;
@@ -165,7 +170,7 @@ Layout parse_dictionary(std::string_view text) {
 
   const std::int64_t elements = count_elements(*shape);
   if (elements < 0) reject("the shape ", format_tuple(*shape), " is too large");
-  return {.dtype = element_type(*descr),
+  return {.dtype = element_type(*descr, options),
           .swap_bytes = descr->starts_with(foreign_order),
           .shape = *shape,
           .strides = *fortran_order ? fortran_strides(*shape) : c_strides(*shape),
@@ -176,7 +181,7 @@ Layout parse_dictionary(std::string_view text) {
 
 bool is_npy(std::string_view start) { return start.starts_with(magic); }
 
-Layout parse_npy_header(std::string_view start) {
+Layout parse_npy_header(std::string_view start, const ArrayReadOptions& options) {
   const auto byte_at = [&](std::size_t index) -> std::size_t {
     if (index >= start.size()) reject("the file ends inside its header");
     return static_cast<unsigned char>(start[index]);
@@ -197,7 +202,7 @@ Layout parse_npy_header(std::string_view start) {
   }
   if (end > start.size()) reject("the file ends inside its header");
 
-  Layout layout = parse_dictionary(start.substr(text_offset, length));
+  Layout layout = parse_dictionary(start.substr(text_offset, length), options);
   layout.data_offset = static_cast<std::int64_t>(end);
   return layout;
 }

@@ -62,6 +62,11 @@ std::string nd4j_array(const Shape& shape_record, std::int64_t count) {
          record("SHORT", count, big_endian(data, 2));
 }
 
+/// The header of ND4J 0.4. `numbers` are the rank, the sizes and the strides.
+std::string plain_header(const Shape& numbers, const std::string& kind = "real") {
+  return big_endian(numbers, 4) + "\0\5float"s + big_endian({std::ssize(kind)}, 2) + kind;
+}
+
 template <class T>
 std::vector<T> read(ArrayReader& reader, std::int64_t offset, std::int64_t count) {
   std::vector<T> values(static_cast<std::size_t>(count));
@@ -166,6 +171,13 @@ TEST_F(ArrayFile, DamageIsNamedBeforeAnythingIsAllocated) {
       {nd4j_array({1, 3, 1, 2, 1, 'c'}, 3), "sparse"},
       {nd4j_array({9, 3, 1, 0, 1, 'c'}, 3), "damaged"},
       {nd4j_array({1, 3, 1, 0, 1, 'x'}, 3), "damaged"},
+      {plain_header({1, 1, 1}, "unreal"), "expected 'real', found 'unreal'"},
+      {plain_header({2, -1, -3, 3, 1}), "shape (-1, -3) is impossible"},
+      {plain_header({2, 1 << 30, 1 << 20, 1 << 20, 1}), "needs 4503599627370496 bytes"},
+      {plain_header({2, 2, 2, 4, 1}) + std::string(16, '1'), "strides (4, 1) are not"},
+      // A view was saved with the whole buffer that it lies in, and without its offset.
+      {plain_header({1, 1, 1}) + record("FLOAT", 2, "12345678", "HEAP"),
+       "does not fit the data's length of 2"},
   };
   const std::int64_t before = buffer_allocations();
   for (const auto& one : cases) {
@@ -179,7 +191,8 @@ TEST_F(ArrayFile, EveryTruncationIsRefusedAndNoMutationCrashes) {
   const std::string likely = "0123456789,()'{}: fL\0\1\2\3"s;
   for (const std::string& good :
        {npy_bytes(dictionary(">f8", "True", "(2, 3)"), std::string(48, '\1')),
-        nd4j_array({2, 2, 3, 3, 1, 0, 1, 'c'}, 6), record("INT", 2, "12345678", "HEAP")}) {
+        nd4j_array({2, 2, 3, 3, 1, 0, 1, 'c'}, 6), record("INT", 2, "12345678", "HEAP"),
+        plain_header({2, 3, 4, 1, 3}) + record("FLOAT", 12, std::string(48, '\1'), "HEAP")}) {
     for (std::size_t length = 0; length < good.size(); ++length) {
       EXPECT_THAT([&] { return open(good.substr(0, length)); },
                   fails_with(ErrorCode::bad_message, "array.npy"));
@@ -243,6 +256,33 @@ TEST_F(ArrayFile, Nd4jArraysFollowTheirStrides) {
     EXPECT_EQ(read<std::int64_t>(reader, size / 2, size - (size / 2)),
               Shape(one.values.begin() + (size / 2), one.values.end()));
   }
+}
+
+TEST_F(ArrayFile, AfterAPlainHeaderTheRecordDecidesTheType) {
+  ArrayReader reader =
+      open(plain_header({2, 1, 1, 1, 1}) + record("DOUBLE", 1, "\xC0\4\0\0\0\0\0\0"s, "HEAP"));
+  EXPECT_EQ(reader.dtype(), DType::float64);
+  EXPECT_THAT(read<double>(reader, 0, 1), ElementsAre(-2.5));
+}
+
+TEST_F(ArrayFile, RawPairsOfBytesAreBfloat16OnlyOnRequest) {
+  // This is the dtype that ml_dtypes gives NumPy.
+  const std::string bytes = npy_bytes(dictionary("<V2", "False", "(2,)"), "\0\x3E\x20\xC0"s);
+  EXPECT_THAT([&] { return open(bytes); }, fails_with(ErrorCode::bad_message, "as_bfloat16"));
+  ArrayReader reader(path_, {.as_bfloat16 = true});
+  EXPECT_EQ(reader.dtype(), DType::bfloat16);
+  EXPECT_THAT(read<float>(reader, 0, 2), ElementsAre(0.125F, -2.5F));
+}
+
+TEST_F(ArrayFile, SaveRefusesANameThatTellsNoFormat) {
+  const std::vector<float> one{1};
+  for (const char* name : {"weights", "weights.npz", "weights.pt", "weights.npy.tmp"}) {
+    EXPECT_THAT([&] { save(folder_ / name, view_of(one), {1}, nullptr); },
+                fails_with(ErrorCode::invalid_argument, name + "': its name tells no format"s));
+  }
+  EXPECT_EQ(files(), 0);
+  save(folder_ / "WEIGHTS.NPY", view_of(one), {1}, nullptr);
+  EXPECT_EQ(ArrayReader(folder_ / "WEIGHTS.NPY").format(), ArrayFormat::npy);
 }
 
 TEST_F(ArrayFile, AnyTrueByteBecomesOne) {
