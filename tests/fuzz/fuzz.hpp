@@ -25,11 +25,15 @@ inline void require(bool holds, const char* what) {
   std::abort();
 }
 
+/// How often `accepts` has returned true.
+inline std::int64_t accepted_reads = 0;
+
 /// Whether `read` succeeds. It may fail only by blaming its input.
 template <class Read>
 bool accepts(Read read) {
   try {
     read();
+    ++accepted_reads;
     return true;
   } catch (const Error& error) {
     if (error.code() != ErrorCode::bad_message && error.code() != ErrorCode::mismatch) throw;

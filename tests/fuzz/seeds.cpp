@@ -57,6 +57,14 @@ void add_arrays(Seeds& seeds) {
   }
 }
 
+/// Arrays of shape (2, 3) with the header of ND4J 0.4, which gradwire does not write.
+void add_old_nd4j_arrays(Seeds& seeds) {
+  using namespace std::string_literals;
+  const std::string shape = "\0\0\0\2\0\0\0\2\0\0\0\3\0\0\0\1\0\0\0\2"s;
+  seeds.add("array_file", shape + "\0\5float\0\4real\0\4HEAP\0\0\0\6\0\5FLOAT"s + std::string(24, '?'));
+  seeds.add("array_file", shape + "\0\6double\0\4real"s + std::string(48, '?'));
+}
+
 void add_written_arrays(Seeds& seeds) {
   const auto add = [&](ArrayFormat format, DType dtype, const cli::Shape& shape) {
     ArrayWriter writer(seeds.next("array_file"), shape, dtype, format);
@@ -104,11 +112,20 @@ void add_native_messages(Seeds& seeds, test::Pattern pattern, const NativePrefix
   seeds.add("native_message", bytes);
 }
 
+void add_checkpoints(Seeds& seeds) {
+  for (const auto& sample : fs::recursive_directory_iterator(GRADWIRE_CHECKPOINT_SAMPLES)) {
+    if (sample.path().extension() != ".gwc") continue;
+    fs::copy_file(sample, seeds.next("checkpoint"), fs::copy_options::overwrite_existing);
+  }
+}
+
 void write_seeds(const fs::path& folder) {
   fs::create_directories(folder);
   Seeds seeds(folder);
   add_arrays(seeds);
+  add_old_nd4j_arrays(seeds);
   add_written_arrays(seeds);
+  add_checkpoints(seeds);
   for (const test::Pattern pattern :
        {test::Pattern::gaussian, test::Pattern::heavy_tailed, test::Pattern::mostly_zero}) {
     for (const cli::Shape& shape : {cli::Shape{}, {0, 3}, {4, 8}, {1100}, {3, 3000}})
