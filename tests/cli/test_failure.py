@@ -34,7 +34,7 @@ def strike(gradwire, moment, number, *flags):
     job = gradwire.start("train", *flags, *MOMENTS[moment][0], ranks=RANKS, env_of={VICTIM: fault})
     if moment in IN_TRAINING:
         job.wait_for_text("epoch")
-        time.sleep(random.uniform(0, 0.05))
+        time.sleep(random.Random(f"{moment} {number}").uniform(0, 0.05))
         job.signal_rank(VICTIM, number)
     job.wait_until(lambda: job.rank_state(VICTIM) in ("T", "gone"))
     return job

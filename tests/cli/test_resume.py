@@ -49,14 +49,15 @@ def test_a_job_killed_at_random_moments_ends_with_the_same_weights(gradwire, pla
     kills = KILLS if place == CPU else 1
     train = training(gradwire, *place, "--epochs", 3 * kills + 2, "--exchange", "sharded")
     undisturbed = gradwire.json(*train, ranks=RANKS)
+    chance = random.Random(1)
     statuses = []
     for _ in range(kills):
         job = gradwire.start(*train, *SAVED, ranks=RANKS, env={"OMPI_MCA_odls_base_sigkill_timeout": "0"})
         job.wait_for_text("training with")
         start = time.monotonic()
         job.wait_for_text("  loss ", or_end=True)
-        time.sleep(random.uniform(0, time.monotonic() - start))
-        for rank in random.sample(range(RANKS), random.randint(1, RANKS)):
+        time.sleep(chance.uniform(0, time.monotonic() - start))
+        for rank in chance.sample(range(RANKS), chance.randint(1, RANKS)):
             job.signal_rank(rank, signal.SIGKILL)
         statuses.append(job.finish().returncode)
     assert set(statuses) - {0} == {128 + signal.SIGKILL}
