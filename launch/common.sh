@@ -23,6 +23,14 @@ python_with() {
   return 1
 }
 
+# has_modules PYTHON MODULE...: finds them without the seconds that importing PyTorch takes.
+has_modules() {
+  "$1" -c 'import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))' "${@:2}" 2>/dev/null
+}
+
+# shellcheck disable=SC2034 # The scripts read it.
+torch_test_modules=(accelerate lightning pytest torch transformers)
+
 has_compilers() { has_command "${CXX:-c++}" && has_command "${CC:-cc}"; }
 
 # has_header HEADER [COMPILER]

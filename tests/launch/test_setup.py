@@ -1,4 +1,4 @@
-"""What launch/setup tells a user who may not install, on a machine that has almost nothing."""
+"""What launch/setup and tests/run do on a machine that has almost nothing."""
 
 import shutil
 
@@ -44,3 +44,60 @@ def test_an_unknown_group_is_refused(advice):
     assert advice("python", "pyhton", failing=["apt-get"]) == [
         "setup: unknown group 'pyhton'; see launch/setup --help"
     ]
+
+
+@pytest.fixture
+def run_tests(start, tmp_path):
+    """Runs tests/run in a checkout whose other scripts only note their arguments, and returns the job."""
+    (tmp_path / "tests").mkdir()
+    shutil.copy(LAUNCH.parent / "tests/run", tmp_path / "tests")
+    shutil.copytree(LAUNCH, tmp_path / "launch")
+
+    def script(name, text):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def run(*options, has_torch=False, online=True, cached=""):
+        (tmp_path / "build").mkdir()
+        (tmp_path / "build/CMakeCache.txt").write_text(f"GRADWIRE_TORCH_PYTHON:FILEPATH={cached}\n")
+        script("launch/setup", "true")
+        script("launch/build", 'echo "build $*"')
+        script(".ci/environment", f"echo download; exit {int(not online)}")
+        script("bin/ctest", 'shift 4; echo "ctest $*"')
+        script("bin/python3", f'case $2 in *find_spec*) exit {int(not has_torch)} ;; *) echo "$0" ;; esac')
+        variables = {"PATH": f"{tmp_path}/bin:/usr/bin:/bin", "GRADWIRE_BUILD_DIR": ""}
+        job = start([tmp_path / "tests/run", *options], env=variables)
+        assert job.wait() == 0, job.stderr
+        return job
+
+    return run
+
+
+@pytest.mark.parametrize("cached", ["", "/moved/build/torch-env/bin/python"])
+def test_tests_run_installs_pytorch_on_a_fresh_machine(run_tests, tmp_path, cached):
+    assert run_tests("-R", "python", cached=cached).stdout.splitlines() == [
+        "download",
+        f"build all -DGRADWIRE_TORCH_PYTHON={tmp_path}/build/torch-env/bin/python",
+        "ctest -R python",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "machine", "python"),
+    [
+        ((), {"has_torch": True}, ""),
+        (("-DGRADWIRE_TORCH_PYTHON=/bin/sh",), {}, "/bin/sh"),
+        ((), {"cached": "/bin/sh"}, "/bin/sh"),
+    ],
+    ids=["python3 has it", "named", "named earlier"],
+)
+def test_tests_run_downloads_nothing_where_pytorch_is_at_hand(run_tests, options, machine, python):
+    job = run_tests(*options, **machine)
+    assert job.stdout.splitlines() == [f"build all -DGRADWIRE_TORCH_PYTHON={python}", "ctest "]
+
+
+def test_offline_tests_run_runs_the_rest_and_says_what_was_skipped(run_tests):
+    job = run_tests(online=False)
+    assert job.stdout.splitlines() == ["download", "build all -DGRADWIRE_TORCH_PYTHON=", "ctest "]
+    assert "could not be installed" in job.stderr and "-DGRADWIRE_TORCH_PYTHON=PATH" in job.stderr
