@@ -1,4 +1,5 @@
-// One case for each outcome. test_checks.py runs them under filters, and judges the exit status and the report.
+// One case for each outcome. test_checks.py runs them under filters, and judges the exit status and the
+// report.
 
 #include <gtest/gtest.h>
 
