@@ -167,7 +167,7 @@ class Sharer:
         self._call("sharer_synchronize", self._reader.streams.without_arrays(stream))
 
     def applied(self, factors: object, *, stream: int | None = None) -> None:
-        """On all ranks alike. Says by which factor the last results were multiplied before use, as by clipping.
+        """On all ranks alike. Says by which factor the last results were scaled before use, as by clipping.
 
         `factors` is a number, or a float32 array on the device with one element or one for each tensor. 0
         undoes the step, a negative factor carries it into the next, and NaN stands for the usual factor.

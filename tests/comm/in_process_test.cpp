@@ -1,6 +1,7 @@
-#include <malloc.h>
+#include <unistd.h>
 
 #include <cmath>
+#include <fstream>
 #include <limits>
 
 #include "comm/meeting.hpp"
@@ -107,13 +108,19 @@ TEST(InProcessStart, BadOptionsNameTheCause) {
               fails_with(ErrorCode::unavailable, "cuda:99"));
 }
 
+std::int64_t resident_bytes() {
+  std::int64_t mapped_pages = 0;
+  std::int64_t resident_pages = 0;
+  EXPECT_TRUE(std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages);
+  return resident_pages * getpagesize();
+}
+
 TEST(InProcessStart, MemoryIsLinearInTheRanks) {
-  const auto bytes_in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
-  for (const int ranks : {1024, 65'536}) {
-    const std::size_t before = bytes_in_use();
+  constexpr std::int64_t bytes_a_rank = 16 << 10;  // With room for a sanitizer's.
+  for (const int ranks : {4096, 65'536}) {
+    const std::int64_t before = resident_bytes();
     const std::vector transports = in_process_transports(ranks);
-    if (bytes_in_use() == before) GTEST_SKIP() << "a sanitizer has replaced malloc";
-    ASSERT_LT(bytes_in_use() - before, 1024U * ranks);
+    ASSERT_LT(resident_bytes() - before, bytes_a_rank * ranks);
     EXPECT_EQ(transports.back()->rank(), ranks - 1);
   }
 }

@@ -67,8 +67,10 @@ cudaError_t destroy(const char* call, void* handle) {
 Resource resource_at(const void* address) {
   const std::scoped_lock lock(mutex);
   const auto* const place = static_cast<const char*>(address);
-  auto found = alive.upper_bound(place);
-  if (found != alive.begin() && place < (--found)->first + found->second.bytes) return found->second;
+  if (const auto next = alive.upper_bound(place); next != alive.begin()) {
+    const auto& [start, resource] = *std::prev(next);
+    if (place < start + resource.bytes) return resource;
+  }
   return {node::none, cudaMemoryTypeUnregistered, 0};
 }
 
