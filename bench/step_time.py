@@ -5,7 +5,7 @@
     bench/step_time.py --out trial.jsonl --small --device cpu --gbit 1
 
 Each measurement is added to the file, and those that are there already are skipped. The exit status is 1 if
-one failed or left replicas unequal. bench/training_report.py makes tables and plots from the file.
+one failed or left replicas unequal. bench/training_report.py makes tables and charts from the file.
 """
 
 import argparse
@@ -16,7 +16,8 @@ import sys
 import time
 from pathlib import Path
 
-from quality import results
+import jsonl
+from commands import CLUSTER
 
 BENCH = Path(__file__).resolve().parent
 METHODS = ("none", "gradwire", "bfloat16", "float32", "powersgd")
@@ -40,9 +41,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], seconds: float) -> None:
-    command = [str(BENCH.parent / "launch/cluster"), f"--hosts={HOSTS}", f"--rate={gbit:g}gbit", "--"]
-    command += [sys.executable, "-m", "steps.rank", *methods, f"--out={arguments.out}", f"--gbit={gbit}"]
-    command += [f"--device={arguments.device}", *["--small"] * arguments.small]
+    command = [str(CLUSTER), f"--hosts={HOSTS}", f"--rate={gbit:g}gbit", "--"]
+    command += [sys.executable, "-m", "step_timing.rank", *methods, f"--out={arguments.out}"]
+    command += [f"--gbit={gbit}", f"--device={arguments.device}", *["--small"] * arguments.small]
     path = os.pathsep.join(filter(None, [str(BENCH), os.environ.get("PYTHONPATH")]))
     try:
         environment = os.environ | {"PYTHONPATH": path}
@@ -52,7 +53,7 @@ def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], secon
 
 
 def missing(path: Path, gbit: float, methods: list[str]) -> list[str]:
-    done = {row["method"] for row in results.read(path) if row["gbit"] == gbit}
+    done = {row["method"] for row in jsonl.read(path) if row["gbit"] == gbit}
     return [method for method in methods if method not in done]
 
 
@@ -73,7 +74,7 @@ def measure(arguments: argparse.Namespace) -> list[str]:
                 if unfinished[0] == "none":
                     return problems  # The launch itself does not work.
                 methods.remove(unfinished[0])
-    for row in results.read(arguments.out):
+    for row in jsonl.read(arguments.out):
         if not row["finite"] or (row["method"] != "none" and not row["replicas_equal"]):
             problems.append(f"{row['method']} left unequal or non-finite replicas at {row['gbit']:g} Gbit/s")
     return problems

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Trains a GPT or a CNN with 8 workers on one device: dense, through gradwire's Sharer, or with a peer.
+"""Trains a GPT or a CNN with 8 workers on one device: dense, through gradwire, or with a baseline.
 
     bench/quality/corpus.py                  once, for the GPT
     bench/train_quality.py --out quality.jsonl --seconds 500
@@ -12,7 +12,7 @@ A run is MODEL:OPTIMIZER:METHOD:RATE:SEED, and commas give every combination. Th
     RATE       the peak learning rate, or tuned: the middle of the good rates among dense's runs with seed 0
 
 Each finished run is added to the file, and runs that are there already are skipped. The exit status is 1 if a
-run failed. bench/training_report.py makes tables and plots from the file.
+run failed. bench/training_report.py makes tables and charts from the file.
 """
 
 import argparse
@@ -24,12 +24,14 @@ from pathlib import Path
 
 import torch
 
-from quality import corpus, results, study
+import jsonl
+from jsonl import Row
+from quality import corpus, study
 from quality.cnn import Cnn, load_images
 from quality.gpt import Gpt, load_text
 from quality.model import Examples
 from quality.scheduler import Scheduler, say
-from quality.study import Row, Run
+from quality.study import Run
 from quality.training import WORKERS, Recipe, Trainer
 
 RECIPES = {"gpt": Recipe(Gpt(), steps=3000, batch=8), "cnn": Recipe(Cnn(), steps=1200, batch=64)}
@@ -46,13 +48,8 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("runs", nargs="*", default=study.STUDY, metavar="RUN")
     add("--out", type=Path, required=True, help="a file of JSON lines")
-    add(
-        "--seconds",
-        type=float,
-        default=math.inf,
-        help="start only runs that should end by then, and stop then",
-    )
-    add("--at-once", type=int, choices=range(1, 5), default=2, help="runs that take turns (2)")
+    add("--seconds", type=float, default=math.inf, help="when to stop; only runs that should fit are started")
+    add("--at-once", type=int, choices=range(1, 5), default=2, help="runs whose steps alternate (2)")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="(cuda)")
     add("--small", action="store_true", help="tiny models and 20 steps, for a trial")
     add("--no-graph", action="store_true", help="launch each kernel from Python, for debugging")
@@ -69,14 +66,14 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
 class Bench:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.recipes = SMALL_RECIPES if arguments.small else RECIPES
-        self.rows = results.read(arguments.out)
+        self.rows = jsonl.read(arguments.out)
         self._arguments = arguments
         self._examples: dict[str, Examples] = {}
         self._began = time.monotonic()
         arguments.out.touch()
 
     def examples(self, name: str) -> Examples:
-        """Loaded on first use, and refused if the file's runs had other data or sizes."""
+        """Loads a model's data on first use. Fails if the file's runs had other data or sizes."""
         if name not in self._examples:
             model, device = self.recipes[name].model, torch.device(self._arguments.device)
             if isinstance(model, Gpt):
@@ -118,7 +115,7 @@ class Bench:
         }
         figures = f"loss {row['loss']:.4f}  accuracy {row['accuracy']:.4f}  bits {row['bits']:.3g}"
         print(f"{time.monotonic() - self._began:4.0f} s  {row['run']:<42} {figures}", flush=True)
-        return results.append(self._arguments.out, row)
+        return jsonl.append(self._arguments.out, row)
 
 
 def main(words: list[str] | None = None) -> int:

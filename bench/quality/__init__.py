@@ -1,1 +1,1 @@
-"""The parts of train_quality.py."""
+"""This package holds the models, the methods and the training loop of train_quality.py."""

@@ -1,4 +1,4 @@
-"""A CNN for Fashion-MNIST: two 3x3 convolutions, each with ReLU and pooling, and two linear layers."""
+"""The CNN for Fashion-MNIST has two 3x3 convolutions, each with ReLU and pooling, and two linear layers."""
 
 import gzip
 import hashlib

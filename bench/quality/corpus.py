@@ -54,7 +54,7 @@ def unpack_wheels(requirements: Path, folder: Path) -> Path:
 
 
 def choose_files(folders: list[Path], budget_bytes: int) -> list[Path]:
-    """Files from all over the folders, shuffled by a hash of their relative paths."""
+    """Picks files from all over the folders, shuffled by a hash of their relative paths."""
     names = {path: path.relative_to(folder) for folder in folders for path in folder.rglob("*.py")}
     chosen = []
     for path in sorted(names, key=lambda path: (hashlib.sha256(bytes(names[path])).digest(), path)):
@@ -67,7 +67,7 @@ def choose_files(folders: list[Path], budget_bytes: int) -> list[Path]:
 
 
 def read_texts(files: list[Path]) -> list[str]:
-    """Each distinct text once, so that no held-out file has a copy among the others."""
+    """Returns each distinct text once, so that no held-out file has a copy among the others."""
     with ThreadPoolExecutor() as pool:
         contents = dict.fromkeys(pool.map(Path.read_bytes, files))
     return [content.decode(errors="replace") for content in contents]

@@ -1,4 +1,4 @@
-"""A GPT with learned positions, a tied embedding, no biases, and RMS norms without gains."""
+"""The GPT has learned positions, a tied embedding, no biases, and RMS norms without gains."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def normalize(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Gpt(Model):
-    """It computes in bfloat16 on a GPU. An example is `context` + 1 tokens."""
+    """The model computes in bfloat16 on a GPU. An example is `context` + 1 tokens."""
 
     layers: int = 4
     width: int = 384

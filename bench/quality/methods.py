@@ -1,4 +1,4 @@
-"""The ways to average the workers' vectors: exactly, and through gradwire."""
+"""Averages the workers' vectors, exactly or through gradwire."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +18,7 @@ TIMEOUT_SECONDS = 30
 
 
 def ring_bytes(elements: int, workers: int) -> float:
-    """What a worker sends in a float32 ring all-reduce."""
+    """Returns the bytes that a worker sends in a float32 ring all-reduce."""
     return 2 * 4 * elements * (workers - 1) / workers
 
 
@@ -32,13 +32,13 @@ class Method:
         self._rows = rows
 
     def prepare(self) -> None:
-        """Queues work on the current stream. A CUDA graph captures it."""
+        """Queues work on the current stream, for a CUDA graph to capture."""
 
     def exchange(self) -> None:
-        """Is called once the rows are complete, and may wait."""
+        """The trainer calls this once the rows are complete, and it may wait."""
 
     def stats(self) -> dict[str, float]:
-        """At least `bits`, an element, of a worker's message, and the `bytes_per_step` that it sends."""
+        """Returns at least a message's `bits` for each element, and a worker's `bytes_per_step`."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -55,7 +55,7 @@ class Dense(Method):
 
 
 class Shared(Method):
-    """A Sharer for each worker, on in-process ranks. Each has a thread and a stream."""
+    """Each worker is an in-process rank, with its own Sharer, thread and stream."""
 
     def __init__(self, rows: Tensor, model: Model, bits: float, **options: Any) -> None:
         super().__init__(rows)
@@ -86,17 +86,15 @@ class Shared(Method):
         self._on_all_ranks(self._average)
 
     def stats(self) -> dict[str, float]:
-        """Shares are means over the workers, and counts are sums."""
         stats = self._on_all_ranks(lambda rank: self._sharers[rank].stats(stream=self._streams[rank]))
         return {
             "bits": self._bits,
             "bytes_per_step": max(each.bytes_sent / each.steps for each in stats),
             "density": fmean(each.codec.density for each in stats),
-            "guard_clips": sum(each.codec.guard_clips for each in stats),
         }
 
     def close(self) -> None:
-        """Not left to a finalizer, which could free GPU memory in the middle of a capture, and break it."""
+        """Closes the Sharers now. A finalizer could free their GPU memory during a capture, and break it."""
         self._threads.shutdown()
         for sharer in self._sharers:
             sharer.close()

@@ -1,4 +1,4 @@
-"""Models in which workers are a batch dimension, so that one backward pass gives each its own gradient."""
+"""In these models the workers are a batch dimension, so one backward pass gives each its own gradient."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,24 +21,24 @@ class Examples:
 
 
 class Model(ABC):
-    """An architecture. Its parameters lie end to end in one vector, which the caller owns."""
+    """A model is only an architecture. Its parameters lie end to end in one vector, which the caller owns."""
 
     @abstractmethod
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Outputs come first, as in torch.nn."""
+        """A weight's first dimension is its outputs, as in torch.nn."""
 
     @abstractmethod
     def initial_std(self, name: str) -> float: ...
 
     @abstractmethod
     def predict(self, weights: dict[str, Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits and targets. Those, the weights and the batch all have workers as their first dimension."""
+        """Returns logits and targets. The first dimension of every argument and result is the workers."""
 
     def size(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
-        """Named views of the last dimension."""
+        """Returns named views of the last dimension."""
         shapes = self.shapes()
         parts = flat.split([math.prod(shape) for shape in shapes.values()], dim=-1)
         return {name: part.unflatten(-1, shapes[name]) for name, part in zip(shapes, parts, strict=True)}
@@ -61,7 +61,7 @@ class Model(ABC):
             target.copy_(gradient)
 
     def score(self, parameters: Tensor, examples: Tensor) -> Tensor:
-        """The mean loss, in nats, and the accuracy."""
+        """Returns the mean loss, in nats, and the accuracy."""
         weights = self.split(parameters.unsqueeze(0))
         sums = []
         for part in examples.split(EXAMPLES_AT_ONCE):

@@ -1,4 +1,4 @@
-"""Optimizers over one vector of parameters. They read nothing on the host, so a CUDA graph can hold them."""
+"""These optimizers update one vector. They read nothing on the host, so a CUDA graph can hold them."""
 
 import torch
 from torch import Tensor
@@ -24,10 +24,10 @@ class Optimizer:
         self._parameters, self._rows, self._rate = parameters, rows, rate
 
     def prepare(self) -> None:
-        """May turn the gradients into something else to average."""
+        """An optimizer may turn the gradients into something else to average."""
 
     def apply(self) -> None:
-        """Is called once the first row holds the mean."""
+        """The trainer calls this once the first row holds the mean."""
         raise NotImplementedError
 
 
@@ -55,7 +55,7 @@ class MomentumSgd(Optimizer):
 
 
 class SharedUpdates(Optimizer):
-    """The rule of UpdateSharingAdam, for all workers at once. Each clips its own gradient."""
+    """Applies the rule of UpdateSharingAdam for all workers at once. Each clips its own gradient."""
 
     def __init__(self, parameters: Tensor, rows: Tensor, rate: Tensor) -> None:
         super().__init__(parameters, rows, rate)

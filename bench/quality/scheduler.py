@@ -1,4 +1,4 @@
-"""Works through a list of runs. A few take turns on one stream, so that each hides the others' exchanges."""
+"""Works through a list of runs. A few alternate on one stream, so that each hides the others' exchanges."""
 
 import sys
 import time
@@ -7,12 +7,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from .study import Row, Run, parse, tuned_rate
+from jsonl import Row
+
+from .study import Run, parse, tuned_rate
 from .training import Recipe, Trainer
 
-# Guesses for an H100, which only decide whether a run can end in time. Measurements correct them.
+# These guesses for an H100 only decide whether a run can end in time. Measurements correct them.
 STEP_SECONDS = {"gpt": 8.5e-3, "cnn": 2.5e-3}
-PRIOR_SECONDS = 5  # How much measured time the estimates are worth.
+PRIOR_SECONDS = 5  # The guesses weigh as much as this much measured time.
 
 
 def say(text: str) -> None:

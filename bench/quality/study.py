@@ -1,15 +1,14 @@
-"""The names of runs, the study that the docs report, and the choice of a learning rate."""
+"""Names the runs, lists those that the docs report, and chooses the tuned learning rate."""
 
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
-Row = dict[str, Any]
+from jsonl import Row
 
-# With each one's default amount: bits an element, or PowerSGD's rank.
+# Each method has a default amount: bits an element, or PowerSGD's rank.
 METHODS = {
     "dense": None,
     "gather": 1,
@@ -30,7 +29,7 @@ class Run:
     optimizer: str
     method: str
     amount: float | None
-    rate: float | None  # None until dense's sweep has chosen it.
+    rate: float | None  # The rate is None until dense's sweep has chosen it.
     seed: int
 
     def __str__(self) -> str:
@@ -44,7 +43,7 @@ class Run:
 
     @property
     def is_in_sweep(self) -> bool:
-        """Whether it has a say in the tuned rate."""
+        """Only the runs of the sweep decide the tuned rate."""
         return self.method == "dense" and self.seed == 0 and self.rate is not None
 
 
@@ -74,14 +73,14 @@ def parse(name: str) -> Run:
 
 
 def expand(pattern: str) -> list[Run]:
-    """Every combination of a name's comma-separated values. The last field varies slowest."""
+    """Returns every combination of a name's comma-separated values. The last field varies slowest."""
     names: list[list[str]] = [[]]
     for field in pattern.split(":"):
         names = [[*name, value] for value in field.split(",") for name in names]
     return [parse(":".join(name)) for name in names]
 
 
-# In order of importance.
+# The most important runs come first, in case time runs out.
 STUDY = (
     "gpt:adamw:dense:2e-3,1e-3,4e-3:0",
     "gpt:adamw:gather,sharded,dense:tuned:0,1,2",
@@ -101,12 +100,12 @@ STUDY = (
 
 
 def mean_of(rows: Iterable[Row], key: str) -> float:
-    """NaN if a run diverged, which the file records as null."""
+    """The mean is NaN if a run diverged, which the file records as null."""
     return fmean(math.nan if row[key] is None else row[key] for row in rows)
 
 
 def good_rates(rows: Iterable[Row], task: tuple[str, str]) -> dict[float, float]:
-    """The rates at which dense is near its best, rising, each with a figure that is better when lower."""
+    """Maps the rates at which dense is near its best, in rising order, to its loss or error rate."""
     sweep = {
         run.rate or 0: row for row in rows if (run := parse(row["run"])).task == task and run.is_in_sweep
     }
@@ -123,7 +122,7 @@ def good_rates(rows: Iterable[Row], task: tuple[str, str]) -> dict[float, float]
 
 
 def tuned_rate(rows: Iterable[Row], task: tuple[str, str]) -> float | None:
-    """The middle of the good rates; of two in the middle, the one that is better for dense."""
+    """Returns the middle of the good rates, or of two in the middle the one that is better for dense."""
     good = good_rates(rows, task)
     middle = list(good)[(len(good) - 1) // 2 : len(good) // 2 + 1]
     return min(middle, key=good.__getitem__, default=None)

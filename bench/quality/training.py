@@ -1,4 +1,4 @@
-"""One training run. All that changes from step to step lives on the device, so CUDA graphs can replay it.
+"""Trains one run. All that changes from step to step lives on the device, so CUDA graphs can replay it.
 
 In-process ranks wait for each other on the host. So a step is two graphs, with the exchange between them.
 """
@@ -11,14 +11,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from jsonl import Row
+
+from .baselines import PowerSgd, TopK
 from .methods import Dense, Method, Shared
 from .model import Examples, Model
 from .optimizers import AdamW, MomentumSgd, Optimizer, SharedUpdates
-from .peers import PowerSgd, TopK
-from .study import Row, Run
+from .study import Run
 
 WORKERS = 8
-WARM_UP_SHARE = 1 / 30  # 100 steps of 3,000.
+WARM_UP_SHARE = 1 / 30  # That is 100 steps of 3,000.
 DECAY_SHARE = 0.4
 UPDATE_DECAY = 0.99
 STEPS_BEFORE_CAPTURE = 3
@@ -30,11 +32,11 @@ CURVE_EXAMPLES = 256
 class Recipe:
     model: Model
     steps: int
-    batch: int  # Examples for each worker, in each step.
+    batch: int  # Each worker takes this many examples in a step.
 
 
 def schedule_of(steps: int) -> Tensor:
-    """The share of the peak learning rate: a linear rise, a plateau and a linear fall."""
+    """Returns each step's share of the peak learning rate: a linear rise, a plateau and a linear fall."""
     step = torch.arange(steps, dtype=torch.float32)
     rise = (step + 1) / (WARM_UP_SHARE * steps)
     fall = (steps - step) / (DECAY_SHARE * steps)

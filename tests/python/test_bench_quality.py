@@ -14,8 +14,9 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("tokenizers.trainers")
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
 
+import jsonl  # noqa: E402
 import train_quality  # noqa: E402
-from quality import corpus, results, training  # noqa: E402
+from quality import corpus, training  # noqa: E402
 from quality.cnn import Cnn  # noqa: E402
 from quality.gpt import Gpt  # noqa: E402
 from quality.study import parse  # noqa: E402
@@ -148,7 +149,7 @@ def train(tmp_path):
     def run(*words, device="cpu", out="rows.jsonl"):
         paths = [f"--out={tmp_path / out}", f"--corpus={tmp_path / 'corpus.npz'}", f"--data={tmp_path}"]
         status = train_quality.main([*words, *paths, "--small", f"--device={device}"])
-        rows = results.read(tmp_path / out)
+        rows = jsonl.read(tmp_path / out)
         assert len({row["run"] for row in rows}) == len(rows)
         return status, {row["run"]: row for row in rows}
 
@@ -170,7 +171,7 @@ def test_small_runs_learn_and_count_their_bytes(train, device):
 
 
 @needs_gpu
-def test_cuda_graphs_that_take_turns_train_as_plain_launches_do(train):
+def test_cuda_graphs_that_alternate_train_as_plain_launches_do(train):
     runs = "gpt:adamw:dense,gather,sharded,updates@1,powersgd@2,topk:0.01:0", "gpt:sgd:dense:0.3:0"
     _, plain = train(*runs, "--no-graph", "--at-once=1", device="cuda", out="plain.jsonl")
     _, graphed = train(*runs, "--at-once=3", device="cuda")

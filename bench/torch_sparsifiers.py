@@ -1,4 +1,4 @@
-"""Sparsifiers as people write them in PyTorch, on Gaussian data. An entry is an int64 and a float32."""
+"""Times sparsifiers as people write them in PyTorch, on Gaussian data, as baselines for the codec."""
 
 import statistics
 import time
@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
-from .rows import Document, Row
+from jsonl import Row
+from report.codec import Document
 
 DENSITIES = (0.01, 0.1)
 RANKS = 8
-ENTRY_BITS = 96
+ENTRY_BITS = 64 + 32  # An entry is an int64 index and a float32 value.
 
 Message = tuple[torch.Tensor, torch.Tensor]
 
 
-class Peers:
+class Sparsifiers:
     def __init__(self, device: str, elements: int) -> None:
         self.device = device
         self.elements = elements
@@ -26,7 +27,7 @@ class Peers:
         self.ballast = torch.empty(400 * 2**20 if device == "cuda" else 0, dtype=torch.uint8, device=device)
 
     def median_ms(self, work: Callable[[], Any], prepare: Callable[[], Any] = lambda: None) -> float:
-        """Timed as the program times: on a GPU by events, behind a fill that empties L2."""
+        """Times `work` as the program does: on a GPU by events, behind a fill that empties L2."""
         warm_up, timed = (3, 21) if self.device == "cuda" else (1, 3)
         times = []
         for _ in range(warm_up + timed):
@@ -46,7 +47,7 @@ class Peers:
         return float(statistics.median(times[warm_up:]))
 
     def renew(self) -> None:
-        """Independent values whose sum is standard normal."""
+        """Gives the residual and the gradient independent values, whose sum is standard normal."""
         self.draws += 1
         for target, start, size in ((self.residual, 0, 0.6), (self.gradient, 2048, 0.8)):
             torch.mul(self.noise[start + self.draws % 512 * 4 :][: self.elements], size, out=target)
@@ -130,11 +131,11 @@ def add_torch_rows(document: Document, elements: int) -> None:
     elif not torch.cuda.is_available() or torch.cuda.get_device_name() != document["device_name"]:
         raise ValueError(f"the rows are from {document['device_name']}, which PyTorch does not have here")
     torch.manual_seed(1)
-    peers = Peers(document["device"], elements)
+    sparsifiers = Sparsifiers(document["device"], elements)
     rows = []
     for density in DENSITIES:
-        rows.append(peers.encode_row("torch.topk", peers.top_k, density))
-        rows.append(peers.encode_row("torch.nonzero", peers.mask, density))
-        rows.append(peers.decode_row(density))
+        rows.append(sparsifiers.encode_row("torch.topk", sparsifiers.top_k, density))
+        rows.append(sparsifiers.encode_row("torch.nonzero", sparsifiers.mask, density))
+        rows.append(sparsifiers.decode_row(density))
     document["rows"] += rows
     document["torch"] = str(torch.__version__)

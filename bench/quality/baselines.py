@@ -1,4 +1,4 @@
-"""PowerSGD and top-k in plain PyTorch, both with error feedback. Their bytes are counted, not sent."""
+"""The baselines are PowerSGD and top-k in plain PyTorch, with error feedback. They only count their bytes."""
 
 import math
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from .methods import Method, ring_bytes
 from .model import Model
 
-TOP_K_ENTRY_BITS = 32 + 16  # An index and a bfloat16.
+TOP_K_ENTRY_BITS = 32 + 16  # An entry is an index and a bfloat16.
 
 
 def orthonormalize(rows: Tensor) -> None:
-    """Gram-Schmidt in place, which unlike a QR factorization is sure not to wait for the GPU."""
+    """Runs Gram-Schmidt in place, which unlike a QR factorization is sure not to wait for the GPU."""
     for index, row in enumerate(rows):
         row.div_(row.norm() + 1e-20)
         if len(later := rows[index + 1 :]):
@@ -20,7 +20,7 @@ def orthonormalize(rows: Tensor) -> None:
 
 
 class PowerSgd(Method):
-    """One power iteration a step, started from the last step's factor (Vogels et al., 2019).
+    """Each step makes one power iteration, started from the last step's factor (Vogels et al., 2019).
 
     As in PyTorch's hook, a tensor that it would not halve is sent whole. A worker's share of the result is
     taken to be the result, so only the mean of the workers' errors matters, and only that is kept.

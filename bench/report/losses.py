@@ -1,12 +1,13 @@
-"""Tables and targets from train_quality.py's rows."""
+"""Makes tables from train_quality.py's rows."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from quality.study import METHODS, Row, good_rates, mean_of, parse, tuned_rate
+from jsonl import Row
+from quality.study import METHODS, good_rates, mean_of, parse, tuned_rate
 
-from .markdown import Target, figure, table
+from .markdown import figure, table
 
 TASKS = {
     ("gpt", "adamw"): "GPT, AdamW",
@@ -31,7 +32,7 @@ MARGINS = (0.015, 0.06)
 
 @dataclass(frozen=True)
 class Series:
-    """The runs that differ only in their seed, beside dense's runs at the tuned rate."""
+    """A series holds runs that differ only in their seed, and dense's runs at the tuned rate."""
 
     method: str
     amount: float | None
@@ -41,7 +42,7 @@ class Series:
 
     @property
     def seeds(self) -> list[int]:
-        """Those that both have."""
+        """Only the seeds that dense also ran can be compared."""
         return sorted(self.by_seed.keys() & self.dense.keys())
 
     @property
@@ -52,12 +53,12 @@ class Series:
         return mean_of((self.by_seed[seed] for seed in self.seeds), key)
 
     def gap(self, key: str) -> float:
-        """From dense: a difference in accuracy, or a relative one in loss."""
+        """Returns the difference from dense, which is relative for the loss and absolute for accuracy."""
         dense = mean_of((self.dense[seed] for seed in self.seeds), key)
         return self.mean(key) / dense - 1 if key == "loss" else self.mean(key) - dense
 
     def sent_bits(self) -> float:
-        """For each element, by one worker in one step."""
+        """Returns the bits that one worker sends for each element in one step."""
         return float(8 * self.mean("bytes_per_step") / self.by_seed[self.seeds[0]]["setup"]["parameters"])
 
 
@@ -66,7 +67,7 @@ def key_of(task: tuple[str, str]) -> str:
 
 
 def series_of(rows: list[Row], task: tuple[str, str]) -> list[Series]:
-    """Those at dense's tuned rate, and all of update sharing, which has a rate of its own."""
+    """Returns the series at dense's tuned rate, and those of update sharing, which has rates of its own."""
     tuned = tuned_rate(rows, task)
     groups: dict[tuple[str, float | None, float | None], dict[int, Row]] = defaultdict(dict)
     for row in rows:
@@ -80,13 +81,13 @@ def series_of(rows: list[Row], task: tuple[str, str]) -> list[Series]:
 
 
 def at_best_rates(rows: list[Row], task: tuple[str, str]) -> list[Series]:
-    """One series for each method and amount: the one with the most seeds, and of those the best."""
+    """Picks a series for each method and amount, by the most seeds and then by the lowest loss."""
     groups = groupby(series_of(rows, task), key=lambda each: (each.method, each.amount))
     return [max(group, key=lambda each: (len(each.seeds), -each.gap("loss"))) for _, group in groups]
 
 
 def sweep_of(rows: list[Row], task: tuple[str, str]) -> dict[str, dict[float, float]]:
-    """Seed 0 of dense and of the default budget, by learning rate."""
+    """Returns the results of seed 0 by learning rate, for dense and for the default budget."""
     sweep: dict[str, dict[float, float]] = {method: {} for method, _ in DEFAULTS}
     for row in rows:
         run = parse(row["run"])
@@ -97,27 +98,16 @@ def sweep_of(rows: list[Row], task: tuple[str, str]) -> dict[str, dict[float, fl
 
 def budget_table(rows: list[Row], model: str) -> str:
     key = key_of((model, ""))
+    gap_form = "{:+.1%}" if key == "loss" else "{:+.4f}"
     lines = []
     for task in (task for task in TASKS if task[0] == model):
         for each in series_of(rows, task):
             by_seed = ", ".join(figure(mean_of([each.by_seed[seed]], key), "{:.4f}") for seed in each.seeds)
-            gap = (
-                ""
-                if each.method == "dense"
-                else figure(each.gap(key), "{:+.1%}" if key == "loss" else "{:+.4f}")
-            )
+            gap = None if each.method == "dense" else each.gap(key)
             bits = [f"{each.mean('bits'):.3g}", f"{each.sent_bits():.3g}"]
-            lines.append([TASKS[task], each.label, *bits, f"{each.rate:g}", by_seed, gap])
-    heading = [
-        "",
-        "Method",
-        "Bits in a message",
-        "Bits sent",
-        "Learning rate",
-        f"{key.title()} by seed",
-        "From dense",
-    ]
-    return table(heading, lines)
+            lines.append([TASKS[task], each.label, *bits, f"{each.rate:g}", by_seed, figure(gap, gap_form)])
+    heading = ["", "Method", "Bits in a message", "Bits sent", "Learning rate"]
+    return table([*heading, f"{key.title()} by seed", "From dense"], lines)
 
 
 def sweep_table(rows: list[Row]) -> str:
@@ -139,7 +129,7 @@ def mean_curve(runs: list[Row]) -> list[tuple[int, float]]:
 
 
 def steps_to(curve: list[tuple[int, float]], goal: float) -> float | None:
-    """When the loss first falls to the goal, between the two points around that."""
+    """Interpolates the step at which the loss first falls to the goal."""
     if curve[0][1] <= goal:
         return curve[0][0]
     for (step, loss), (next_step, next_loss) in pairwise(curve):
@@ -161,26 +151,3 @@ def time_table(rows: list[Row], compute_seconds: float) -> str:
                 cells = [f"{steps:,.0f}", *(f"{value:,.1f} s" for value in seconds)]
             lines.append([f"{margin:.1%}", each.label, f"{each.mean('bits'):.3g}", *cells])
     return table(["Within", "Method", "Bits", "Steps", *(f"{gbit} Gbit/s" for gbit in LINKS_GBIT)], lines)
-
-
-def target(rows: list[Row], task: tuple[str, str], method: str, limit: float, seeds: int) -> Target:
-    """At the method's default budget. Update sharing gets its best rate. Too few seeds count as none."""
-    key = key_of(task)
-    by_method = {(each.method, each.amount): each for each in at_best_rates(rows, task)}
-    best = by_method.get((method, METHODS[method]))
-    count = len(best.seeds) if best else 0
-    value = best.gap(key) if best and count >= seeds else None
-    counted = f"{count} of {seeds}" if count < seeds else str(count)
-    text = f"{TASKS[task]}, {LABELS[method]}: {key} from dense (seeds: {counted})"
-    if key == "loss":
-        return Target(text, value, limit, "{:+.2%}")
-    return Target(text, value, -limit, "{:+.4f}", is_minimum=True)
-
-
-def targets(rows: list[Row]) -> list[Target]:
-    found = []
-    for task in TASKS:
-        for method, limit in (("gather", 0.01), ("sharded", 0.015)):
-            seeds = 2 if task == MAIN_TASK else 3
-            found.append(target(rows, task, method, 0.005 if task[0] == "cnn" else limit, seeds))
-    return found + [target(rows, MAIN_TASK, method, 0.06, 1) for method in ("updates", "updates-sharded")]

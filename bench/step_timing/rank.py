@@ -1,4 +1,4 @@
-"""One rank of step_time.py. All ranks use the first GPU."""
+"""Runs one rank of step_time.py. All ranks use the first GPU."""
 
 import argparse
 import gc
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from quality import results
+import jsonl
 
 from .gpt2 import Gpt2
 from .hooks import INSTALLERS
@@ -35,7 +35,7 @@ class Rank:
         self._on_gpu = device.type == "cuda"
 
     def gather(self, values: list[int]) -> torch.Tensor:
-        """A row for each rank. It returns only once all ranks have finished their work."""
+        """Returns a row of values for each rank, once all ranks have finished their work."""
         self._synchronize()
         own = torch.tensor(values, device=self._device)
         rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
@@ -47,7 +47,7 @@ class Rank:
             torch.cuda.synchronize()
 
     def memory(self) -> tuple[float, float]:
-        """A rank's bytes of GPU memory, now and at the peak since the last call.
+        """Returns a rank's bytes of GPU memory, now and at the peak since the last call.
 
         What is outside PyTorch's allocator, as gradwire's is, shows only in the use of the whole GPU.
         """
@@ -62,7 +62,7 @@ class Rank:
         return outside + now, outside + peak
 
     def time_steps(self, step: Callable[[], None], count: int) -> tuple[float, float]:
-        """The seconds of a step on the slowest rank, and the bytes that a host's interface sent in one."""
+        """Returns a step's seconds on the slowest rank, and the bytes that this host sent in a step."""
         self.gather([0])
         sent, began = int(SENT_BYTES.read_text()), time.perf_counter_ns()
         for _ in range(count):
@@ -76,7 +76,7 @@ class Rank:
         return bool((sums == sums[0]).all())
 
     def prepare(self, method: str) -> tuple[Gpt2, Callable[[], None]]:
-        """A new model, and its training step."""
+        """Returns a new model, and its training step."""
         torch.manual_seed(0)
         with self._device:
             model = wrapped = Gpt2(**self._sizes)
@@ -147,7 +147,7 @@ def main() -> None:
     for method in arguments.methods:
         row = {"gbit": arguments.gbit, "method": method, **rank.measure(method)}
         if dist.get_rank() == 0:
-            results.append(arguments.out, row)
+            jsonl.append(arguments.out, row)
             figures = f"{row['milliseconds']:7.1f} ms {row['bytes_per_step'] / 1e6:7.1f} MB"
             print(
                 f"{arguments.gbit:4g} Gbit/s  {method:<9} {figures}  equal: {row['replicas_equal']}",

@@ -1,4 +1,4 @@
-"""The ways to average DDP's gradients."""
+"""Installs each way to average DDP's gradients."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire.torch
 
 POWER_SGD_RANK = 4
-POWER_SGD_START = 2  # The earliest that PyTorch allows: DDP's buckets have settled by then.
+POWER_SGD_START = 2  # PyTorch allows no earlier step, since DDP's buckets must have settled.
 
 
 def install_bfloat16(model: DistributedDataParallel) -> None:
@@ -22,7 +22,7 @@ def install_bfloat16(model: DistributedDataParallel) -> None:
 
 
 def install_power_sgd(model: DistributedDataParallel) -> None:
-    """Its uncompressed first steps are not timed, and take seconds on a slow link. Zeros stand in."""
+    """Zeros stand in for PowerSGD's uncompressed first steps, which are slow and are not timed."""
 
     def hook(
         state: powerSGD_hook.PowerSGDState, bucket: dist.GradBucket

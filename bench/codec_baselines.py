@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Puts PyTorch's operations beside `gradwire bench codec`, checks the targets, and draws the README's chart.
+"""Runs `gradwire bench codec`, adds PyTorch's operations as baselines, and prints tables or draws a chart.
 
-    bench/codec_peers.py --out rows.json                      measure everything (needs PyTorch)
-    bench/codec_peers.py --rows bench.json --out rows.json    add PyTorch to the program's saved output
-    bench/codec_peers.py --rows rows.json --chart speed.svg   draw (needs matplotlib)
+    bench/codec_baselines.py --out rows.json                      measure everything (needs PyTorch)
+    bench/codec_baselines.py --rows bench.json --out rows.json    add PyTorch to the program's saved output
+    bench/codec_baselines.py --rows rows.json --chart speed.svg   draw (needs matplotlib)
 
-The exit status is 1 if a row is not verified. A missed target is only reported.
+The exit status is 1 if a row has a wrong result.
 """
 
 import argparse
@@ -14,10 +14,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from codec_report.rows import Document, headline_elements
-from codec_report.targets import targets_table
-
-PROGRAM = Path(__file__).resolve().parents[1] / "build/bin/gradwire"
+from commands import PROGRAM
+from report.codec import Document, headline_elements, tables
+from report.markdown import sections
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load(arguments: argparse.Namespace) -> Document:
+    """The program prints all rows even if one is wrong, so only a lack of output is an error here."""
     if arguments.rows:
         text = arguments.rows.read_text()
     else:
@@ -48,27 +48,28 @@ def load(arguments: argparse.Namespace) -> Document:
     return document
 
 
-def run(arguments: argparse.Namespace) -> None:
+def main() -> None:
+    arguments = parse_arguments()
     document = load(arguments)
     try:
         if not arguments.no_torch and "torch" not in document:
-            from codec_report.torch_peers import add_torch_rows
+            from torch_sparsifiers import add_torch_rows
 
             add_torch_rows(document, headline_elements(document))
     finally:
         if arguments.out:
             arguments.out.write_text(json.dumps(document, indent=1) + "\n")
-    print(targets_table(document))
+    print(sections(tables(document)))
     if wrong := sum(not row["verified"] for row in document["rows"]):
         raise ValueError(f"{wrong} of {len(document['rows'])} rows gave a wrong result")
     if arguments.chart:
-        from codec_report.chart import draw
+        from report.charts import draw_codecs
 
-        draw(document, arguments.chart)
+        draw_codecs(document, arguments.chart)
 
 
 if __name__ == "__main__":
     try:
-        run(parse_arguments())
+        main()
     except (ImportError, OSError, ValueError, subprocess.TimeoutExpired) as error:
-        sys.exit(f"codec_peers: {error}")
+        sys.exit(f"codec_baselines.py: {error}")

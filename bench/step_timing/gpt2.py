@@ -1,4 +1,4 @@
-"""GPT-2, without dropout. Its defaults give the 124M model."""
+"""Defines GPT-2, without dropout. The defaults give the 124M model."""
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ class Gpt2(nn.Module):  # type: ignore[misc]
         self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)), nn.LayerNorm(width))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """The loss of sequences of `context` + 1 tokens."""
+        """Returns the loss of sequences of `context` + 1 tokens."""
         x = self.blocks(functional.embedding(tokens[:, :-1], self.embedding) + self.positions)
         logits = functional.linear(x, self.embedding)
         return functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())

@@ -1,8 +1,8 @@
-"""Tables and targets from step_time.py's rows."""
+"""Makes tables from step_time.py's rows."""
 
-from quality.study import Row
+from jsonl import Row
 
-from .markdown import Target, figure, table
+from .markdown import figure, table
 
 LABELS = {
     "none": "No communication",
@@ -38,18 +38,6 @@ def times_table(rows: list[Row]) -> str:
     return table(["", *(f"{gbit:g} Gbit/s" for gbit in rates), "MB sent in a step", "Replicas equal"], lines)
 
 
-def defeats(rows: list[Row]) -> str:
-    """A sentence that names every way to communicate that beat gradwire."""
-    pairs = [(row, milliseconds(rows, "gradwire", row["gbit"])) for row in rows]
-    rivals = [(row, ours) for row, ours in pairs if ours and row["method"] not in ("none", "gradwire")]
-    faster = [
-        f"{LABELS[row['method']]} at {row['gbit']:g} Gbit/s"
-        for row, ours in rivals
-        if row["milliseconds"] < ours
-    ]
-    return f"Faster than gradwire here: {'; '.join(faster) or 'no other method'}." if rivals else ""
-
-
 def memory_table(rows: list[Row]) -> str:
     first = first_of_each([row for row in rows if row["steady_memory"] is not None])
 
@@ -65,16 +53,3 @@ def memory_table(rows: list[Row]) -> str:
         peak = "" if method == "powersgd" else cell(method, "first_step_peak_memory")
         lines.append([LABELS[method], cell(method, "steady_memory"), peak])
     return table(["Bytes a parameter", "Between steps", "Peak of step 0"], lines)
-
-
-def targets(rows: list[Row]) -> list[Target]:
-    def ratio(over: str, under: str, gbit: float) -> float | None:
-        top, bottom = milliseconds(rows, over, gbit), milliseconds(rows, under, gbit)
-        return top / bottom if top and bottom else None
-
-    return [
-        Target("Step time over no communication, 10 Gbit/s", ratio("gradwire", "none", 10), 1.25, "{:.2f}x"),
-        Target("Speed-up over bf16, 10 Gbit/s", ratio("bfloat16", "gradwire", 10), 1.9, "{:.2f}x", True),
-        Target("Speed-up over PowerSGD, 10 Gbit/s", ratio("powersgd", "gradwire", 10), 1.9, "{:.2f}x", True),
-        Target("Speed-up over bf16, 1 Gbit/s", ratio("bfloat16", "gradwire", 1), 7, "{:.2f}x", True),
-    ]

@@ -1,1 +1,0 @@
-"""The parts of bench/codec_peers.py."""

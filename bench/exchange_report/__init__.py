@@ -1,1 +1,0 @@
-"""The parts of bench/exchange_targets.py."""

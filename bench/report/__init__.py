@@ -1,0 +1,1 @@
+"""This package turns the benchmarks' measurements into tables and charts."""

@@ -1,0 +1,1 @@
+"""This package holds what the ranks of step_time.py run."""
