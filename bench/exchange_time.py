@@ -66,7 +66,7 @@ class Bench:
         )
         tx_bytes = [int(sent) for sent in re.findall(r"tx_bytes (\d+)", stderr)]
         added = {"job": job, "device": device, "hosts": hosts, "rate": rate, "tx_bytes": tx_bytes}
-        run: Run = json.loads(stdout) | added
+        run: Run = {**json.loads(stdout), **added}
         self.runs.append(run)
         return run
 
