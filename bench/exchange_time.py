@@ -72,7 +72,8 @@ class Bench:
 
 
 def gather_of(run: Run) -> Row:
-    return next(row for row in run["rows"] if row["exchange"] == "gather")
+    rows: list[Row] = run["rows"]
+    return next(row for row in rows if row["exchange"] == "gather")
 
 
 def ratio(run: Run, name: str, over: float, under: float, unit: str = "ms") -> list[str]:
