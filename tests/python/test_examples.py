@@ -17,7 +17,7 @@ pytest.importorskip("torch")
 from frameworks import launched, require, require_fsdp_hook
 from ranks import TORCHRUN, run_job
 
-from gradwire.torch.launch import _torchrun_variables
+from gradwire.torch.launch import _torchrun_variables, init_process_group
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 FRAMEWORKS = ("accelerate", "lightning", "transformers")
@@ -88,6 +88,20 @@ def test_open_mpi_on_several_hosts_needs_the_first_hosts_name():
         "MASTER_ADDR": "first",
         "MASTER_PORT": "29500",
     }
+
+
+@pytest.mark.parametrize(
+    ("backends", "device"),
+    [("cuda:nccl", "cuda:1"), ("cpu:gloo,cuda:nccl2", "cuda:1"), ("cpu:gloo,cuda:gloo", "cpu")],
+    ids=["nccl", "nccl2", "gloo"],
+)
+def test_a_running_group_without_a_named_backend_gives_its_device(backends, device):
+    group = {"is_initialized": True, "get_backend": "undefined", "get_backend_config": backends}
+    with (
+        mock.patch.multiple("torch.distributed", **{k: mock.Mock(return_value=v) for k, v in group.items()}),
+        mock.patch.multiple("torch.cuda", is_available=lambda: True, current_device=lambda: 1),
+    ):
+        assert str(init_process_group()) == device
 
 
 def test_without_a_launcher_it_does_not_train_alone():

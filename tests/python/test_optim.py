@@ -141,8 +141,8 @@ def resume(rank):
     resumed.load_state_dict(weights)
     with pytest.raises(Error, match="rank"):
         second.load_state_dict({**state, "gradwire": from_all_ranks(state["gradwire"])[0]})
-    with pytest.raises(Error, match="format version 2" if rank.index == 1 else "rank 1"):
-        second.load_state_dict({**state, "gradwire_version": 2} if rank.index == 1 else state)
+    with pytest.raises(Error, match="format version 3" if rank.index == 1 else "rank 1"):
+        second.load_state_dict({**state, "gradwire_version": 3} if rank.index == 1 else state)
     turned = [torch.nn.Parameter(parameter.detach().t().clone()) for parameter in model.parameters()]
     with pytest.raises(Error, match=r"parameter 0\[(255x64|64x255)\]"):
         UpdateSharingAdam(turned).load_state_dict(state)

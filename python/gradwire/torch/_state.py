@@ -10,6 +10,8 @@ torch.distributed.checkpoint keeps one value for each key, so no two ranks of a 
 
 import contextlib
 import re
+import struct
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -68,6 +70,16 @@ def failing_together(sharer: gradwire.Sharer) -> Iterator[None]:
         with contextlib.suppress(gradwire.Error):
             sharer.restore([b""], stream=_stream_of(sharer))
         raise
+
+
+def owing_nothing(state: torch.Tensor) -> torch.Tensor:
+    """Zeroes the residuals in a value of state_of, in place. docs/formats.md has the offsets."""
+    data = state.numpy()
+    index_bytes, attachment_bytes = struct.unpack_from("<QQ", data, 40)
+    body = data[72 + index_bytes : -4]
+    body[attachment_bytes:] = 0
+    struct.pack_into("<I", data, len(data) - 4, zlib.crc32(body, zlib.crc32(data[:68])))
+    return state
 
 
 def require_version(what: str, found: object, newest: int) -> None:

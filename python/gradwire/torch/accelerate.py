@@ -1,34 +1,108 @@
 """The adapter for Hugging Face Accelerate."""
 
+import dataclasses
+import functools
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 
 import gradwire.torch
-from gradwire.torch import _frameworks
+from gradwire.torch import _folder, _frameworks
 
 __all__ = ["attach"]
 
-_models_attached: weakref.WeakKeyDictionary[Accelerator, int] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _Attached:
+    handle: gradwire.torch.Handle
+    group: dist.ProcessGroup
+    was_prepared: bool  # The caller may also have wrapped the model in DDP.
+
+
+class _Checkpoints:
+    """Adds the residuals of an Accelerator's models to its checkpoints. It keeps no model alive."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = weakref.proxy(accelerator)
+        # By the module inside DDP, in the order of attaching.
+        self._attached: weakref.WeakKeyDictionary[torch.nn.Module, _Attached] = weakref.WeakKeyDictionary()
+        # The checkpoint that load_state last read, and the modules that got their weights from it.
+        self._loaded = Path()
+        self._loaded_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        accelerator.register_save_state_pre_hook(self._save)
+        accelerator.register_load_state_pre_hook(self._load)
+
+    def attach(self, ddp: torch.nn.parallel.DistributedDataParallel, **options: Any) -> gradwire.torch.Handle:
+        module = ddp.module
+        handle = gradwire.torch.attach(ddp, **options)
+        earlier = self._attached.get(module)
+        self._attached[module] = _Attached(handle, ddp.process_group, module in self._prepared())
+        if earlier is not None:
+            _frameworks.carry(_frameworks.state_to_carry(earlier.handle), handle)
+        elif module in self._loaded_modules:
+            name = next(name for name, attached in self._in_use() if attached.handle is handle)
+            _frameworks.load_folder(handle, ddp.process_group, self._loaded / name)
+        return handle
+
+    def _prepared(self) -> set[torch.nn.Module]:
+        """The hooks are given the list too, but those of other libraries empty it."""
+        return {module for model in self._accelerator._models for module in model.modules()}
+
+    def _in_use(self) -> Iterator[tuple[str, _Attached]]:
+        """With their folders. Like Accelerate, it does not count the models that free_memory has dropped."""
+        prepared = self._prepared()
+        in_use = [
+            each for module, each in self._attached.items() if module in prepared or not each.was_prepared
+        ]
+        for index, attached in enumerate(in_use):
+            yield f"gradwire_{index}" if index else "gradwire", attached
+
+    def _save(self, models: object, weights: object, checkpoint: str) -> None:
+        for name, attached in self._in_use():
+            _folder.save(attached.handle, Path(checkpoint, name))
+
+    def _load(self, models: object, checkpoint: str) -> None:
+        self._loaded, self._loaded_modules = Path(checkpoint).absolute(), weakref.WeakSet(self._prepared())
+        for name, attached in self._in_use():
+            _frameworks.load_folder(attached.handle, attached.group, Path(checkpoint, name))
+
+
+_checkpoints: weakref.WeakKeyDictionary[Accelerator, _Checkpoints] = weakref.WeakKeyDictionary()
+
+
+def _checkpoints_of(accelerator: Accelerator) -> _Checkpoints:
+    if accelerator not in _checkpoints:
+        _checkpoints[accelerator] = _Checkpoints(accelerator)
+    return _checkpoints[accelerator]
+
+
+def _watch_loads() -> None:
+    """An Accelerator keeps no trace of a load_state that came before attach, so its class must tell."""
+    load_state = Accelerator.load_state
+
+    @functools.wraps(load_state)
+    def watched(accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+        _checkpoints_of(accelerator)
+        return load_state(accelerator, *args, **kwargs)
+
+    Accelerator.load_state = watched
+
+
+_watch_loads()
 
 
 def attach(accelerator: Accelerator, model: torch.nn.Module, **options: Any) -> gradwire.torch.Handle:
     """Collective. Compresses the gradients of a model that `accelerator.prepare` has returned.
 
-    `options` are those of `gradwire.torch.attach`. From now on `save_state` and `load_state` are collective,
-    and keep each rank's state in the checkpoint's folder `gradwire`: `gradwire_1` for a second model.
+    `options` are those of `gradwire.torch.attach`. Each rank that calls `save_state` puts its state in the
+    checkpoint's folder `gradwire`: `gradwire_1` for a second model. `load_state` becomes collective, and may
+    also come before this call.
     """
     _frameworks.refuse_scaler(options)
     ddp = _frameworks.find_ddp(model, "pass what accelerator.prepare returns, and launch several processes")
-    handle = gradwire.torch.attach(ddp, scaler=accelerator.scaler, **options)
-    index = _models_attached.get(accelerator, 0)
-    _models_attached[accelerator] = index + 1
-    name = f"gradwire_{index}" if index else "gradwire"
-    accelerator.register_save_state_pre_hook(lambda models, weights, folder: handle.save(Path(folder, name)))
-    accelerator.register_load_state_pre_hook(
-        lambda models, folder: _frameworks.load_folder(handle, Path(folder, name))
-    )
-    return handle
+    return _checkpoints_of(accelerator).attach(ddp, scaler=accelerator.scaler, **options)

@@ -13,7 +13,7 @@ from gradwire.torch._process_group import current_stream, transport_of
 
 __all__ = ["UpdateSharingAdam"]
 
-_STATE_VERSION = 1  # Of the second moments, the groups, and what the residuals stand for.
+_STATE_VERSION = 2  # Of the second moments, the groups, and what the residuals stand for.
 
 
 def _local_update(
@@ -29,6 +29,19 @@ def _local_update(
     """
     second_moment.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
     return gradient / (second_moment / (1 - beta2**step)).sqrt_().add_(eps)
+
+
+def _residuals_in(state_dict: dict[str, Any]) -> object:
+    inner = [state["gradwire"] for state in state_dict.get("state", {}).values() if "gradwire" in state]
+    if "gradwire" in state_dict:
+        version, residuals = state_dict.get("gradwire_version"), state_dict["gradwire"]
+    elif inner:
+        residuals = dict(inner[0])
+        version = int(residuals.pop("version", 0))
+    else:
+        raise ValueError("this is not the state of an UpdateSharingAdam: it has no entry 'gradwire'")
+    _state.require_version("the state of the UpdateSharingAdam", version, _STATE_VERSION)
+    return residuals
 
 
 class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
@@ -89,6 +102,8 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
         )
         _replicas.copy_from_first_rank(everything.values(), self._group, self._device)
         self._has_compared_gradients = False
+        # torch.distributed.checkpoint loads only what a state_dict has, and fills an empty one by a step.
+        self._start_state()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("an UpdateSharingAdam cannot be copied or pickled: use its state_dict")
@@ -125,31 +140,63 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
         return self._sharer.stats(stream=current_stream(self._device))
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's second moments and residuals. They differ on every rank, so each saves its own."""
-        residuals = _state.state_of(self._sharer)
-        return {**super().state_dict(), "gradwire": residuals, "gradwire_version": _STATE_VERSION}
+        """This rank's second moments and residuals. They differ on every rank, so each is under a rank's key.
+
+        The residuals are also in the first parameter's state, since get_optimizer_state_dict keeps no entry
+        beside "state" and "param_groups".
+        """
+        key, residuals = _state.rank_key(self._sharer), _state.state_of(self._sharer)
+        usual = super().state_dict()
+        states = {
+            index: {name: {key: state[name]} for name in ("step", "exp_avg_sq")}
+            for index, state in usual["state"].items()
+            if state
+        }
+        # torch.distributed.checkpoint loads only tensors in place under a key that is a number.
+        states[min(states)]["gradwire"] = {"version": torch.tensor(_STATE_VERSION), **residuals}
+        return {**usual, "state": states, "gradwire": residuals, "gradwire_version": _STATE_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """For another number of ranks, merge the "gradwire" entries of all old ranks into any one's state."""
         with _state.failing_together(self._sharer):
-            if "gradwire" not in state_dict:
-                raise ValueError("this is not the state of an UpdateSharingAdam: it has no entry 'gradwire'")
-            version = state_dict.get("gradwire_version")
-            _state.require_version("the state of the UpdateSharingAdam", version, _STATE_VERSION)
+            residuals = _residuals_in(state_dict)
             sizes = [len(group["params"]) for group in self.param_groups]
             saved_sizes = [len(group["params"]) for group in state_dict.get("param_groups", [])]
             if saved_sizes != sizes:
                 raise ValueError(f"the saved groups have {saved_sizes} parameters, not {sizes}")
-        _state.restore(self._sharer, state_dict["gradwire"])
-        super().load_state_dict(state_dict)
-        # The base class has rounded the state to each parameter's type.
-        saved = (key for group in state_dict["param_groups"] for key in group["params"])
-        for key, parameter in zip(saved, self._parameters(), strict=True):
-            for name, value in state_dict["state"].get(key, {}).items():
-                self.state[parameter][name] = value.to(self._device, torch.float32, copy=True)
+            moments = self._moments_in(state_dict)
+        _state.restore(self._sharer, residuals)
+        super().load_state_dict({**state_dict, "state": {}})  # It would round the moments to bfloat16.
+        self._start_state()
+        for parameter, saved in moments.items():
+            for name, value in saved.items():
+                self.state[parameter][name].copy_(value)
+
+    def _moments_in(self, state_dict: dict[str, Any]) -> dict[torch.Tensor, dict[str, torch.Tensor]]:
+        # torch.distributed.checkpoint turns the numbers of parameters into texts.
+        states = {str(key): state for key, state in state_dict.get("state", {}).items()}
+        keys = (str(key) for group in state_dict["param_groups"] for key in group["params"])
+        return {
+            parameter: {name: self._own(states[key][name]) for name in ("step", "exp_avg_sq")}
+            for key, parameter in zip(keys, self._parameters(), strict=True)
+            if states.get(key) and parameter in self._updates
+        }
+
+    def _own(self, saved: torch.Tensor | dict[str, torch.Tensor]) -> torch.Tensor:
+        """This rank's value. A rank that is new takes another's. Version 1 has no keys."""
+        if isinstance(saved, torch.Tensor):
+            return saved
+        keys = sorted(_state.keys_for(self._sharer, saved))
+        return saved.get(_state.rank_key(self._sharer), saved[keys[self._sharer.rank % len(keys)]])
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _start_state(self) -> None:
+        for parameter in self._updates:
+            self.state[parameter] = {"step": self._zeros(()), "exp_avg_sq": self._zeros(parameter.shape)}
+        # Of a flattened state, set_optimizer_state_dict passes on only the names that it finds here.
+        self.state[next(iter(self._updates))]["gradwire"] = self._zeros((0,))
 
     def _zeros(self, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self._device)
@@ -188,8 +235,6 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
             rates[1].fill_(group["weight_decay"])
             for parameter in filter(self._updates.__contains__, group["params"]):
                 state = self.state[parameter]
-                if not state:
-                    state.update(step=self._zeros(()), exp_avg_sq=self._zeros(parameter.shape))
                 moment = moments[parameter] = state["exp_avg_sq"].clone()
                 gradient = self._gradient(parameter)
                 update = _local_update(gradient, moment, state["step"] + 1, group["beta2"], group["eps"])
