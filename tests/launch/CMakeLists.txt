@@ -5,7 +5,7 @@ add_test(NAME launch.cuda COMMAND ${pytest} -k cuda)
 add_test(NAME launch.slurm COMMAND ${pytest} -k real_slurm)
 add_test(NAME launch.ssh COMMAND ${pytest} -k real_ssh)
 set_tests_properties(launch launch.cuda launch.slurm launch.ssh PROPERTIES
-  ENVIRONMENT "GRADWIRE_PROGRAM=$<TARGET_FILE:gradwire_program>;GRADWIRE_TORCH_PYTHON=${GRADWIRE_TORCH_PYTHON}"
+  ENVIRONMENT "GRADWIRE_PROGRAM=$<TARGET_FILE:gradwire_program>;GRADWIRE_TORCH_PYTHON=${GRADWIRE_TORCH_PYTHON};${python_package}"
   SKIP_RETURN_CODE 77
   TIMEOUT 600)
 set_tests_properties(launch.cuda PROPERTIES LABELS gpu)

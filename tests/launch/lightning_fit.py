@@ -1,4 +1,4 @@
-"""An ordinary Lightning script. It idles after the third step. Resumed, it notes its step and ends."""
+"""A Lightning script that trains until it is stopped. Resumed, it notes what it has loaded and ends."""
 
 import os
 import time
@@ -7,26 +7,27 @@ from pathlib import Path
 import lightning
 import torch
 
+from gradwire.torch.lightning import SharingCallback
+
 
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layer = torch.nn.Linear(4, 1)
+        self.layer = torch.nn.Linear(64, 64)
 
     def training_step(self, batch):
+        time.sleep(0.1)  # The signal all but surely comes in mid-step.
         return self.layer(batch).square().mean()
 
     def on_train_batch_end(self, *_):
         if "SLURM_RESTART_COUNT" in os.environ:
             self.trainer.should_stop = True
         elif self.global_step == 3:
-            Path(f"waiting{self.global_rank}").touch()
-            while not self.trainer.received_sigterm:
-                time.sleep(0.1)
+            Path(f"training{self.global_rank}").touch()
 
-    def on_train_start(self):
-        if "SLURM_RESTART_COUNT" in os.environ:
-            Path(f"resumed{self.global_rank}").write_text(str(self.global_step))
+    def on_load_checkpoint(self, checkpoint):
+        states = checkpoint["callbacks"]["SharingCallback"]["ranks"]
+        Path(f"resumed{self.global_rank}").write_text(f"{checkpoint['global_step']} {len(states)}")
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
@@ -34,6 +35,7 @@ class Model(lightning.LightningModule):
 
 lightning.seed_everything(1)
 trainer = lightning.Trainer(
+    callbacks=[SharingCallback()],
     accelerator="cpu",
     strategy="ddp",
     devices=1,
@@ -43,4 +45,4 @@ trainer = lightning.Trainer(
     enable_checkpointing=False,
     enable_progress_bar=False,
 )
-trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(100, 4), num_workers=1))
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(10_000, 64), num_workers=1))

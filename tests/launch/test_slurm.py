@@ -107,14 +107,17 @@ def test_real_slurm_lets_lightning_save_and_resume(slurm, tmp_path):
     python = os.environ.get("GRADWIRE_TORCH_PYTHON", sys.executable)
     if subprocess.run([python, "-c", "import lightning"], capture_output=True).returncode != 0:
         pytest.skip("could not import 'lightning'")
+    package = [f"{name}={os.environ[name]}" for name in ("PYTHONPATH", "GRADWIRE_LIBRARY")]
     report = slurm(f"""
-        {submit(python, HERE / "lightning_fit.py", ranks_per_node=1)}
-        await "[[ -e waiting0 && -e waiting1 ]] || ended $job"; scancel --batch --signal=USR1 $job
+        {submit("env", *package, python, HERE / "lightning_fit.py", ranks_per_node=1)}
+        await "[[ -e training0 && -e training1 ]] || ended $job"; scancel --batch --signal=USR1 $job
         await "ended $job"; scontrol show job $job""")
     assert "JobState=COMPLETED" in report and "Restarts=1" in report, (tmp_path / "out1").read_text()
     assert (tmp_path / "out1").read_text().count("Handling auto-requeue signal") == 1
     assert [path.name for path in tmp_path.glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
-    assert int((tmp_path / "resumed0").read_text()) == int((tmp_path / "resumed1").read_text()) >= 3
+    for rank in range(2):
+        step, states = map(int, (tmp_path / f"resumed{rank}").read_text().split())
+        assert step >= 3 and states == 2
 
 
 def test_real_slurm_warns_ahead_of_the_limit_and_requeues(slurm, tmp_path):
