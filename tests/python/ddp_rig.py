@@ -90,6 +90,15 @@ def noise(shape, *seed):
     return (torch.randn(shape, generator=generator) * 32).round() / 32
 
 
+def clip_in_any_format(model, most):
+    """As clip_grad_norm_, whose last bit depends on the memory format. Gives the norm."""
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
+    for gradient in gradients:
+        gradient.mul_((most / norm).clamp(max=1))
+    return norm
+
+
 def rms(tensor):
     return float(tensor.double().square().mean().sqrt()) if tensor.numel() else 0.0
 

@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
-from ddp_rig import SMALL_BUCKETS, Rig, assert_equal, rms
+from ddp_rig import SMALL_BUCKETS, Rig, assert_equal, mean_over_ranks, rms
 
 
 def scaled_step(rig, scaler, optimizer, inputs):
@@ -51,6 +51,38 @@ def test_a_changing_scale_and_a_skipped_step_leave_no_trace(ranks, unused, culpr
     ranks.run(overflows, {**SMALL_BUCKETS, "find_unused_parameters": unused}, culprit, name, value)
 
 
+def backs_off(rank, given, fused):
+    """Gives each finite step's error, and that of the weights, which are the sum of what was applied."""
+    scaler = torch.amp.GradScaler(rank.device.split(":")[0], growth_interval=3)
+    rig = Rig(rank, ddp=SMALL_BUCKETS, scaler=scaler if given else None)
+    optimizer = torch.optim.SGD(rig.model.parameters(), lr=1, fused=fused)
+    errors, expected = [], 0
+    for step in range(20):
+        inputs = rig.inputs(step)
+        mean = mean_over_ranks({"a": inputs["a"].cpu()})["a"]
+        overflows = step == 0 or 8 <= step < 14
+        if overflows and rank.index == 1:
+            inputs["bias"][0] = float("inf")
+        optimizer.zero_grad()
+        scaler.scale(rig.ddp(inputs)).backward()
+        if not overflows:
+            errors.append(rms(rig.gradients()["a"] / scaler.get_scale() - mean))
+            expected += mean
+        if step % 2:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    return errors, rms(rig.model.a.detach().cpu() + expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_that_attach_was_not_given_does_no_harm(ranks, fused):
+    (errors, in_all), *_ = ranks.run(backs_off, False, fused)
+    (usual_errors, usual_in_all), *_ = ranks.run(backs_off, True, fused)
+    assert max(errors) < 1.5 * max(usual_errors) < 2, (errors, usual_errors)
+    assert in_all < 1.5 * usual_in_all < 1.5, (in_all, usual_in_all)
+
+
 def by_default(rank):
     rig, twin = Rig(rank, ddp=SMALL_BUCKETS), Rig(rank, ddp=SMALL_BUCKETS)
     for step in range(4):
@@ -94,6 +126,7 @@ def steps_to_recover(rank, most_steps, **options):
     return sum(size > 2 for size in sizes), sizes
 
 
-def test_the_residual_recovers_from_a_spike(ranks_of):
-    for steps, sizes in ranks_of(3).run(steps_to_recover, 40):
-        assert 0 < steps <= 10, sizes  # As docs/budget.md says.
+@pytest.mark.parametrize(("options", "most_steps"), [({}, 40), ({"guard": True}, 10)])
+def test_the_residual_recovers_from_a_spike_that_no_optimizer_saw(ranks_of, options, most_steps):
+    for steps, sizes in ranks_of(3).run(steps_to_recover, most_steps + 5, **options):
+        assert 0 < steps <= most_steps, sizes  # As docs/budget.md says.

@@ -3,7 +3,7 @@
 A new version of PyTorch is checked against this file.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -27,7 +27,7 @@ def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return int(torch._C._current_graph_task_id()) != -1
 
 
 def in_gradient_accumulation() -> bool:
@@ -74,6 +74,21 @@ def users_of_parameters(ddp: DistributedDataParallel) -> torch.Tensor:
     return users
 
 
+def may_have_joined_ranks(ddp: DistributedDataParallel) -> bool:
+    """Whether the model has been given to Join. DDP goes on with Join's collectives from then on."""
+    return bool(ddp._join_config.enable)
+
+
 def divides_by_active_ranks(ddp: DistributedDataParallel) -> bool:
     """Whether join was given divide_by_initial_world_size=False."""
-    return bool(ddp._join_config.enable and not ddp._divide_by_initial_world_size)
+    return may_have_joined_ranks(ddp) and not ddp._divide_by_initial_world_size
+
+
+def holders_of_parameters(model: torch.nn.Module) -> list[tuple[Mapping[str, torch.Tensor | None], str]]:
+    """For each parameter, the dictionary of its module and its key there. They show it if it is replaced."""
+    return [(module._parameters, name) for module in model.modules() for name in module._parameters]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that grows when PyTorch writes to the tensor or to a view of it."""
+    return int(tensor._version)

@@ -10,6 +10,7 @@ import torch
 from gradwire import Resumed, Route, Sharer, SharerStats
 from gradwire.torch import _replicas, _state
 from gradwire.torch._ddp.hook import Hook, LossScale
+from gradwire.torch._ddp.outcome import Outcome
 from gradwire.torch._ddp.parameters import Parameter, find_ddp, parameters_of
 from gradwire.torch._process_group import current_stream, transport_of
 
@@ -17,18 +18,29 @@ from gradwire.torch._process_group import current_stream, transport_of
 class Handle:
     """What a rank still owes, and its statistics. For use between steps. The model keeps the hook alive."""
 
-    def __init__(self, sharer: Sharer, hook: Hook, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, sharer: Sharer, hook: Hook, outcome: Outcome, parameters: Sequence[Parameter]) -> None:
         self._sharer = sharer
         self._hook = hook
+        self._outcome = outcome
         self._parameters = {parameter.name: parameter for parameter in parameters}
         self._device = parameters[0].tensor.device
+
+    def applied(self, factor: float | torch.Tensor) -> None:
+        """On all ranks alike. Says by which factor the last backward pass's gradients were multiplied before
+        use, apart from the scale of attach's `scaler`. It overrides what gradwire observed for that pass.
+
+        0 says that they were discarded, and a negative factor that the next pass adds to them. A tensor on
+        the model's device is read there, with no wait for the GPU.
+        """
+        self._hook.settle()
+        self._outcome.override(factor)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Local. This rank's state, which differs from that of every other rank: save all of them.
 
         The one key names the rank, so that dicts can be merged, and torch.distributed.checkpoint keeps each.
         """
-        self._hook.settle()
+        self._update(for_checkpoint=True)
         return _state.state_of(self._sharer)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> Resumed:
@@ -37,15 +49,21 @@ class Handle:
         If one is missing, damaged or of another model, all ranks raise and nothing has changed.
         """
         self._hook.settle()
-        return _state.restore(self._sharer, state_dict)
+        resumed = _state.restore(self._sharer, state_dict)
+        self._outcome.resumed()
+        return resumed
 
     def save(self, directory: str | os.PathLike[str], attachment: bytes = b"") -> None:
         """Collective. Writes a file for each rank, and then removes older checkpoints in `directory`."""
-        self._sharer.save(directory, attachment, stream=self._settled_stream())
+        self._update(for_checkpoint=True)
+        self._sharer.save(directory, attachment, stream=current_stream(self._device))
 
     def load(self, directory: str | os.PathLike[str]) -> Resumed | None:
         """Collective. Resumes from the newest checkpoint in `directory`, or gives None if there is none."""
-        return self._sharer.load(directory, stream=self._settled_stream())
+        resumed = self._sharer.load(directory, stream=self._settled_stream())
+        if resumed is not None:
+            self._outcome.resumed()
+        return resumed
 
     def stats(self) -> SharerStats:
         """Local. This rank's totals since attach, without sparse gradients. It waits for the GPU."""
@@ -67,11 +85,16 @@ class Handle:
         self._hook.settle()
         return current_stream(self._device)
 
+    def _update(self, *, for_checkpoint: bool) -> None:
+        self._hook.settle()
+        self._outcome.update(for_checkpoint=for_checkpoint)
+
     def _read(self, reader: Callable[..., Any], name: str) -> torch.Tensor:
         if name not in self._parameters:
             raise KeyError(f"gradwire compresses no parameter named {name!r}")
         parameter = self._parameters[name]
-        values = reader(parameter.key, stream=self._settled_stream())
+        self._update(for_checkpoint=False)
+        values = reader(parameter.key, stream=current_stream(self._device))
         return torch.from_numpy(values).reshape(parameter.tensor.shape)
 
 
@@ -81,7 +104,7 @@ def attach(
     scaler: torch.amp.GradScaler | None = None,
     *,
     exchange: str = "auto",
-    guard: bool = True,
+    guard: bool = False,
     rollback: bool = True,
     node: int | None = None,
     track_dropped: bool = False,
@@ -111,9 +134,10 @@ def attach(
     if sharer.rank == 0 and exchange != "dense":
         for notice in _notices(sharer.route(), compressed, sharer.ranks):
             warnings.warn(f"gradwire: {notice}", stacklevel=2)
-    hook = Hook(ddp, parameters, sharer, loss_scale)
-    ddp.register_comm_hook(hook, Hook.gradwire)
-    return Handle(sharer, hook, compressed)
+    outcome = Outcome(sharer, compressed, loss_scale.copy if loss_scale else None, rollback=rollback)
+    hook = Hook(ddp, parameters, sharer, loss_scale, outcome)
+    hook.install(ddp)
+    return Handle(sharer, hook, outcome, compressed)
 
 
 def _notices(route: Route, parameters: Sequence[Parameter], ranks: int) -> list[str]:

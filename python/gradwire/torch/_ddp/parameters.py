@@ -1,8 +1,10 @@
 """Which parameters of a DistributedDataParallel model gradwire averages, and the models that it refuses."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import TensorSpec
@@ -17,6 +19,7 @@ class Parameter:
     tensor: torch.Tensor
     place: int  # Among all of the reducer's parameters.
     sparse: bool
+    strides: tuple[int, ...]  # At attach.
 
     @property
     def key(self) -> str:
@@ -56,7 +59,10 @@ def parameters_of(ddp: DistributedDataParallel) -> list[Parameter]:
             f"{len(tensors)} parameters require a gradient, but {expected} did when DDP wrapped the model"
         )
     names = {tensor: _torch_private.uncompiled_name(name) for name, tensor in ddp.module.named_parameters()}
-    parameters = [Parameter(names[each], each, place, sparse[place]) for place, each in enumerate(tensors)]
+    parameters = [
+        Parameter(names[each], each, place, sparse[place], each.stride())
+        for place, each in enumerate(tensors)
+    ]
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1:
         raise ValueError(f"the parameters must lie on one device, not on {' and '.join(devices)}")
@@ -68,3 +74,43 @@ def parameters_of(ddp: DistributedDataParallel) -> list[Parameter]:
                 f"{parameter.name} is {parameter.tensor.dtype}, not float32, float16 or bfloat16"
             )
     return parameters
+
+
+class Wiring:
+    """DDP listens to the node that accumulates each parameter's gradient. If the parameter or that node is
+    replaced, it silently stops averaging, and the replicas drift apart.
+    """
+
+    def __init__(self, module: torch.nn.Module, parameters: Sequence[Parameter]) -> None:
+        self._parameters = parameters
+        with torch.enable_grad():
+            self.nodes = [get_gradient_edge(parameter.tensor).node for parameter in parameters]
+        self._addresses = [parameter.tensor.data_ptr() for parameter in parameters]
+        ours = {id(parameter.tensor): parameter for parameter in parameters}
+        self._holders = [
+            (holder, key, ours[id(holder[key])])
+            for holder, key in _torch_private.holders_of_parameters(module)
+            if id(holder[key]) in ours
+        ]
+
+    def check(self, module: torch.nn.Module) -> None:
+        for holder, key, parameter in self._holders:
+            now = holder.get(key)
+            # Pruning only renames a parameter, and functional_call puts plain tensors in its place.
+            is_other = now is not parameter.tensor and isinstance(now, torch.nn.Parameter)
+            if is_other and not any(each is parameter.tensor for each in module.parameters()):
+                _refuse(parameter, "been replaced, as by load_state_dict(assign=True),")
+        for place, parameter in enumerate(self._parameters):
+            tensor = parameter.tensor
+            # A model that went to another device and back may have its old addresses.
+            if tensor.requires_grad and (place == 0 or tensor.data_ptr() != self._addresses[place]):
+                if get_gradient_edge(tensor).node is not self.nodes[place]:
+                    _refuse(parameter, "had another type or device")
+                self._addresses[place] = tensor.data_ptr()
+
+
+def _refuse(parameter: Parameter, change: str) -> None:
+    raise RuntimeError(
+        f"{parameter.name} has {change} since DDP wrapped the model, so DDP no longer averages its gradient; "
+        "wrap the model and attach again"
+    )

@@ -23,9 +23,13 @@ class UnusedParameters:
         self._unused: set[int] | None = None
         self._count = len(parameters)
         self._used_here: set[torch.Tensor] = set()
-        if not self._is_static:
-            for parameter in parameters:
-                parameter.tensor.register_post_accumulate_grad_hook(self._used_here.add)
+        self.hooks = [
+            parameter.tensor.register_post_accumulate_grad_hook(self._used_here.add)
+            for parameter in ([] if self._is_static else parameters)
+        ]
+
+    def forget_pass(self) -> None:
+        self._used_here.clear()
 
     def give_back(self, sharer: Sharer, step: Sequence[tuple[Layout, torch.Tensor]], *, joined: bool) -> None:
         """For use once DDP has finished the step. A rank that has joined put only zeros into it."""
