@@ -1,16 +1,16 @@
 """FSDP2 inside each node, and a compressed average across nodes."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 
 import gradwire
 from gradwire.torch import _replicas, _state, _torch_private_state
+from gradwire.torch._fsdp_outcome import Outcome, local_part
 from gradwire.torch._process_group import current_stream, transport_of
 
 __all__ = ["Handle", "attach"]
@@ -39,6 +39,10 @@ class _Unit:
     def _trained_now(self) -> list[Any]:
         return [member for member in self._fsdp_group.fsdp_params if member.sharded_param.requires_grad]
 
+    def parameters(self) -> list[torch.Tensor]:
+        """The sharded parameter of each of `tensors`."""
+        return [member.sharded_param for member in self._trained]
+
     def _split(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """The part of each of `tensors`."""
         order = _torch_private_state.fsdp_packing_order(self._fsdp_group)
@@ -47,7 +51,7 @@ class _Unit:
         parts = dict(zip(map(id, packed), flat.split(sizes), strict=True))
         return [parts[id(member)] for member in self._trained]
 
-    def average(self, sharer: gradwire.Sharer | None, flat: torch.Tensor) -> None:
+    def average(self, sharer: gradwire.Sharer | None, outcome: Outcome | None, flat: torch.Tensor) -> None:
         elements = sum(tensor.elements for tensor in self.tensors)
         is_as_attached = list(map(id, self._trained_now())) == list(map(id, self._trained))
         if sharer is None or not is_as_attached or flat.numel() != elements:
@@ -58,6 +62,8 @@ class _Unit:
             )
         if flat.is_cuda:  # FSDP allocated it on another stream, and may free it as soon as this returns.
             flat.record_stream(torch.cuda.current_stream(self.device))
+        if outcome:
+            outcome.before_step(self.name)
         values = flat.float()
         if _torch_private_state.fsdp_sums_replicas(self._fsdp_group):
             values.mul_(sharer.ranks)  # Beforehand, so that residuals have the unit of the result.
@@ -69,8 +75,16 @@ class _Unit:
 class Handle:
     """What `attach` returns. Its dictionaries have an entry for each module that `fully_shard` was given."""
 
-    def __init__(self, sharers: Mapping[str, gradwire.Sharer], device: torch.device) -> None:
-        self._sharers, self._device = sharers, device
+    def __init__(
+        self, sharers: Mapping[str, gradwire.Sharer], outcome: Outcome | None, device: torch.device
+    ) -> None:
+        self._sharers, self._outcome, self._device = sharers, outcome, device
+
+    def applied(self, factor: float | torch.Tensor) -> None:
+        """On all ranks alike. As `gradwire.torch.Handle.applied`, for all modules."""
+        if not self._outcome:
+            raise ValueError("applied needs the option rollback")
+        self._outcome.override(factor)
 
     def stats(self) -> dict[str, gradwire.SharerStats]:
         stream = current_stream(self._device)
@@ -78,6 +92,8 @@ class Handle:
 
     def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
         """What this rank still owes. It differs on every rank, and so do its keys."""
+        if self._outcome:
+            self._outcome.update_for_checkpoint()
         return {name: _state.state_of(sharer) for name, sharer in self._sharers.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
@@ -90,6 +106,8 @@ class Handle:
                 raise ValueError(f"the state and the model differ in these sharded modules: {different}")
         for name, sharer in self._sharers.items():
             _state.restore(sharer, state_dict[name])
+        if self._outcome:
+            self._outcome.resumed()
 
 
 def _find_units(model: torch.nn.Module) -> dict[Any, _Unit]:
@@ -134,6 +152,10 @@ def _find_units(model: torch.nn.Module) -> dict[Any, _Unit]:
     return units
 
 
+def _parameters_of(units: Iterable[_Unit]) -> list[torch.Tensor]:
+    return [parameter for unit in units for parameter in unit.parameters()]
+
+
 def attach(
     model: torch.nn.Module, group: dist.ProcessGroup, *, bits: float = 1.0, **sharer_options: Any
 ) -> Handle:
@@ -167,8 +189,10 @@ def attach(
         if unit.tensors
     }
     with torch.no_grad():
-        shards = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
-        _replicas.copy_from_first_rank(shards, group, device)
+        _replicas.copy_from_first_rank(map(local_part, tensors), group, device)
+    outcome = None
+    if sharer_options.get("rollback", True):
+        outcome = Outcome(sharers, functools.partial(_parameters_of, list(units.values())), device)
     for module, unit in units.items():
-        module.set_all_reduce_hook(functools.partial(unit.average, sharers.get(unit.name)))
-    return Handle(sharers, device)
+        module.set_all_reduce_hook(functools.partial(unit.average, sharers.get(unit.name), outcome))
+    return Handle(sharers, outcome, device)

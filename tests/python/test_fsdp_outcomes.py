@@ -1,0 +1,140 @@
+"""Under FSDP2 too, the residuals follow what the training loop does with a result."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from ddp_rig import Probe, assert_equal, noise, rms
+from frameworks import require_fsdp_hook
+from test_fsdp import across, mesh_of
+from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import clip_grad_norm_
+
+from gradwire.torch.fsdp import attach
+
+SHAPE = (129, 192)  # The shards are unequal.
+USUAL_NORM = 110  # Of a mean gradient on four ranks.
+SPIKE = 1024
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def ranks(request, ranks_of):
+    require_fsdp_hook()
+    return ranks_of(4, request.param)
+
+
+class Units(torch.nn.ModuleDict):
+    """The gradient of each unit is the input of its name. One without an input is not run."""
+
+    def forward(self, inputs):
+        return sum(self[name]({"weight": value}) for name, value in inputs.items())
+
+
+class Loop:
+    def __init__(self, rank):
+        self.rank = rank
+        self.model = Units({name: Probe({"weight": SHAPE}) for name in "ab"}).to(rank.device)
+        for module in (*self.model.values(), self.model):
+            fully_shard(module, mesh=mesh_of(rank)["inside"])
+        self.handle = attach(self.model, across(rank))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1)
+
+    def backward(self, seed, size=1, names="ab"):
+        """`size` may also give one for each unit."""
+        sizes = size if isinstance(size, dict) else dict.fromkeys(names, size)
+        inputs = {name: sizes[name] * noise(SHAPE, name, seed, self.rank.index) for name in names}
+        self.model({name: value.to(self.rank.device) for name, value in inputs.items()}).backward()
+
+    def step(self, seed, size=1, names="ab"):
+        self.optimizer.zero_grad()
+        self.backward(seed, size, names)
+        return {name: self.model[name].weight.grad.to_local().cpu().clone() for name in names}
+
+    def mean(self, name, seed):
+        """This rank's shard of it."""
+        whole = sum(noise(SHAPE, name, seed, index) for index in range(self.rank.size)) / self.rank.size
+        return whole.chunk(2)[self.rank.index % 2]
+
+
+def clips_a_spike(rank, by_hand):
+    loop, errors = Loop(rank), []
+    for step in range(8):
+        size = SPIKE if step == 5 else 1
+        errors.append(rms(loop.step(step, size)["a"] - size * loop.mean("a", step)))
+        norm = clip_grad_norm_(loop.model.parameters(), USUAL_NORM)
+        loop.handle.applied(USUAL_NORM / norm) if by_hand else loop.optimizer.step()
+    assert errors[5] > 100 * errors[4] and errors[7] < 2 * errors[4], errors
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_clipped_spike_is_gone_within_2_steps(ranks, by_hand):
+    ranks.run(clips_a_spike, by_hand)
+
+
+def skips(rank):
+    """The twin never runs the passes that the loop throws away. The last of those leaves out unit b."""
+    loop, twin = Loop(rank), Loop(rank)
+    not_finite = {"a": float("nan") if rank.index == 1 else 1, "b": 1}
+    for step, size in enumerate([not_finite, SPIKE, not_finite, None, 1]):
+        if size is not None:
+            loop.step((step, "skipped"), size, "a" if size == 1 else "ab")
+        if step == 1:
+            loop.backward((step, "added"))
+        assert_equal(loop.step(step), twin.step(step))
+        loop.optimizer.step()
+        twin.optimizer.step()
+
+
+def test_a_skipped_step_leaves_no_trace_in_any_unit(ranks):
+    ranks.run(skips)
+
+
+def scales_at_will(rank):
+    loop, expected = Loop(rank), {"a": 0, "b": 0}
+    for step, factor in enumerate([1, 0.25, 0, 0.01, 1, 0.5, 1, 1]):
+        loop.optimizer.zero_grad()
+        for number, names in enumerate(["ab", "a"] if step % 2 else ["ab"]):
+            loop.backward((step, number), names=names)
+            for name in names:
+                expected[name] += factor * loop.mean(name, (step, number))
+        if factor:
+            for parameter in loop.model.parameters():
+                parameter.grad.mul_(factor)
+            loop.optimizer.step()
+    for step in range(40):  # The residuals drain.
+        loop.step(step, size=0)
+        loop.optimizer.step()
+    for name, total in expected.items():
+        assert rms(loop.model[name].weight.detach().to_local().cpu() + total) < 1e-3
+
+
+def test_factor_times_result_adds_up_to_factor_times_mean(ranks):
+    ranks.run(scales_at_will)
+
+
+def resumes(rank):
+    sizes = [1, 4, SPIKE, SPIKE, 1, 1]
+
+    def train(loop, steps, states=None):
+        results = []
+        for step in steps:
+            results.append(loop.step(step, sizes[step]))
+            if clip_grad_norm_(loop.model.parameters(), USUAL_NORM).full_tensor() < 100 * USUAL_NORM:
+                loop.optimizer.step()
+            if states is not None:
+                states.append(loop.handle.state_dict())
+        return results
+
+    expected, states = train(Loop(rank), range(6)), []
+    assert_equal(train(Loop(rank), range(6), states), expected)
+    for step in (1, 2):
+        resumed = Loop(rank)
+        resumed.handle.load_state_dict(states[step])
+        resumed.model.load_state_dict(resumed.model.state_dict(), assign=True)
+        resumed.optimizer = torch.optim.SGD(resumed.model.parameters(), lr=1)
+        assert_equal(train(resumed, range(step + 1, 6)), expected[step + 1 :])
+
+
+def test_a_resume_is_exact_around_clipped_and_skipped_steps(ranks):
+    ranks.run(resumes)
