@@ -124,9 +124,8 @@ def resume_optimizers(rank, folder, way):
     run, resumed = Run(rank, group, seed=0, lr=1e-2), Run(rank, group, seed=1, lr=1.0)
     run.train(range(3))
     resumed.model.load_state_dict(run.model.state_dict())
-    saving = dcp.async_save(run.entries(options), checkpoint_id=folder, process_group=gloo_world())
+    dcp.async_save(run.entries(options), checkpoint_id=folder, process_group=gloo_world()).result()
     expected = run.train(range(3, 5))
-    saving.result()
 
     entries = resumed.entries(options)
     assert resumed.optimizer.stats().steps == 0

@@ -141,7 +141,7 @@ def open_other_folders(rank, folder):
     assert Accelerated(rank).handle.load(folder / "gradwire").exact
 
     own = folder / f"disk{rank.index}"
-    shutil.copytree(folder, own, ignore=shutil.ignore_patterns("disk*", f"*-rank[!{rank.index}]of*"))
+    shutil.copytree(folder, own, ignore=shutil.ignore_patterns("disk*", ".lock", f"*-rank[!{rank.index}]of*"))
     run.train([9])
     run.accelerator.load_state(own)
     if rank.index == 1:
