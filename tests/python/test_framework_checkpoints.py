@@ -210,7 +210,7 @@ def test_the_trainer_saves_all_ranks_at_one_step_when_one_gets_sigterm(transform
     transformers(stop_on_sigterm)
 
 
-def run_out_of_memory(rank, folder):
+def run_out_of_memory(rank, folder, in_backward):
     trainer, _ = attached_trainer(rank, folder, auto_find_batch_size=True)
 
     def fail_once(*_):
@@ -218,13 +218,15 @@ def run_out_of_memory(rank, folder):
             hook.remove()
             raise RuntimeError("CUDA out of memory.")
 
-    hook = trainer.model.register_forward_pre_hook(fail_once)
+    first = trainer.model.network[0]
+    hook = (first.weight.register_hook if in_backward else first.register_forward_pre_hook)(fail_once)
     trainer.train()
     assert_unbroken(rank, trainer.model, [0, *range(STEPS)])
 
 
-def test_the_trainer_keeps_the_residuals_when_it_retries_with_a_smaller_batch(transformers):
-    transformers(run_out_of_memory)
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_the_trainer_keeps_the_residuals_when_it_retries_with_a_smaller_batch(transformers, in_backward):
+    transformers(run_out_of_memory, in_backward)
 
 
 def go_back_to_the_best(rank, folder):
