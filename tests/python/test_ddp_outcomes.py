@@ -500,8 +500,8 @@ def never_waits(rank):
     fused = torch.optim.Adam([rig.model.a, rig.model.c, rig.model.bias], fused=True)
     inputs = rig.inputs(0)
     try:
-        for step in range(9):
-            torch.cuda.set_sync_debug_mode("error" if step >= 3 else "default")  # New buckets shake hands.
+        for step in range(-11, 9):  # New buckets shake hands, and DDP times its first 10 steps.
+            torch.cuda.set_sync_debug_mode("error" if step >= 0 else "default")
             if step != 7:
                 rig.model.zero_grad(set_to_none=step % 2 == 0)
             scaler.scale(rig.ddp(inputs)).backward()
@@ -514,7 +514,7 @@ def never_waits(rank):
                 scaler.update()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert rig.handle.stats().steps == 9
+    assert rig.handle.stats().steps == 20
 
 
 def test_no_step_waits_for_cuda(ranks_of):

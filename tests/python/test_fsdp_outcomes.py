@@ -8,7 +8,7 @@ import torch
 from ddp_rig import Probe, assert_equal, noise, rms
 from frameworks import require_fsdp_hook
 from test_fsdp import across, mesh_of
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.utils import clip_grad_norm_
 
 from gradwire.torch.fsdp import attach
@@ -88,6 +88,29 @@ def skips(rank):
 
 def test_a_skipped_step_leaves_no_trace_in_any_unit(ranks):
     ranks.run(skips)
+
+
+def goes_on_after_an_error(rank):
+    def fail(_):
+        raise torch.OutOfMemoryError("a test's")
+
+    loop, twin = Loop(rank), Loop(rank)
+    for step in range(3):
+        if step == 1:
+            loop.optimizer.zero_grad()
+            inputs = {name: noise(SHAPE, name, rank.index).to(rank.device).requires_grad_() for name in "ab"}
+            inputs["a"].register_hook(fail)  # Unit b has been averaged by then.
+            with pytest.raises(torch.OutOfMemoryError):
+                loop.model(inputs).backward()
+            assert loop.handle.stats()["b"].steps == 2
+            loop.model.reset_iter_state()
+        assert_equal(loop.step(step), twin.step(step))
+
+
+def test_a_pass_that_raises_leaves_no_trace(ranks):
+    if not hasattr(FSDPModule, "reset_iter_state"):
+        pytest.skip("this PyTorch has no reset_iter_state")
+    ranks.run(goes_on_after_an_error)
 
 
 def scales_at_will(rank):

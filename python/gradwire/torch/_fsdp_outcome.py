@@ -1,7 +1,9 @@
 """Tells the Sharers of an FSDP model's units what became of their last steps."""
 
+import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -33,7 +35,7 @@ class Outcome:
         self._optimized: set[int] = set()  # According to the checkpoint that was loaded.
         self._observer = Observer(parameters(), local=local_part)
         self._stepped: set[str] = set()  # The units of the latest pass.
-        self._in_pass = False
+        self._pass_end: weakref.ref[Callable[[], None]] | None = None  # It is queued while a pass runs.
 
     def before_step(self, name: str) -> None:
         """For the unit's hook, which runs before FSDP adds the result to `.grad`."""
@@ -41,16 +43,19 @@ class Outcome:
             self._stepped.discard(name)
             self._reported[self._rows[name]] = math.nan
             return
-        if not self._in_pass:
+        self._notice_failed_pass()
+        if self._pass_end is None:
             self._begin_pass()
         elif name in self._stepped:
             self._sharers[name].applied(CARRIED, stream=current_stream(self._device))
         self._stepped.add(name)
 
     def override(self, factor: float | torch.Tensor) -> None:
+        self._notice_failed_pass()
         self._observer.override(factor)
 
     def update_for_checkpoint(self) -> None:
+        self._notice_failed_pass()
         self._report(self._observer.factors_so_far(as_if_cleared=True))
 
     def resumed(self) -> None:
@@ -61,16 +66,24 @@ class Outcome:
         }
         self._observer.resumed(self._optimized)
 
+    def _notice_failed_pass(self) -> None:
+        """A pass that raises drops its queue, and its gradients are of no use."""
+        if self._pass_end is not None and self._pass_end() is None:
+            self._pass_end = None
+            self._observer.override(0.0)
+
     def _begin_pass(self) -> None:
         self._observer.before_pass()
         self._reported.copy_(self._report(self._observer.factors))
         self._observer.forget()
-        self._stepped, self._in_pass = set(), True
+        self._stepped = set()
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-        _torch_private.after_backward(lambda: self._end_pass(stream))
+        end = functools.partial(self._end_pass, stream)
+        self._pass_end = weakref.ref(end)
+        _torch_private.after_backward(end)
 
     def _end_pass(self, hook_stream: torch.cuda.Stream | None) -> None:
-        self._in_pass = False
+        self._pass_end = None
         if hook_stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(hook_stream)
         if not self._observer.watches(parameters := self._parameters()):
