@@ -26,7 +26,7 @@ struct ResultUse {
   enum class Stage : std::uint8_t { no_step, kept, undone };
 
   /// The usual factor falls by at most this share in a step, so a spike hardly moves it.
-  static constexpr float slowest_fall = 0.8F;
+  static constexpr float slowest_fall = 0.9F;
   /// A usual factor this small is taken for the inverse of a loss scale that the Sharer was not given.
   static constexpr float loss_scale_factor = 0.125F;
 

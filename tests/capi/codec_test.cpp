@@ -62,7 +62,7 @@ class CCodec : public DeviceTest {
 
 TEST_P(CCodec, GivesWhatTheCppCodecGives) {
   for (const bool guard : {true, false}) {
-    const gradwire_codec_options options{.size = sizeof options, .bits = 0.7, .no_guard = guard ? 0 : 1};
+    const gradwire_codec_options options{.size = sizeof options, .bits = 0.7, .guard = guard ? 1 : 0};
     const Handle codec = create(device(), &options);
     Codec twin(device(), {{"weight", elements}, {"embedding", elements, DType::bfloat16}},
                {.bits = 0.7, .guard = guard});

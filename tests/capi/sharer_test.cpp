@@ -1,7 +1,9 @@
 // What only a C caller can get wrong. tests/python covers what the Sharer computes through this interface.
 
 #include <array>
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -75,6 +77,29 @@ TEST(CSharer, BadArgumentsAreRefusedAndChangeNothing) {
   expect_ok(gradwire_sharer_get_stats(sharer, &stats, nullptr, nullptr));
   EXPECT_EQ(stats.steps, 0);
   EXPECT_THAT(gradients.values, testing::Each(1));
+}
+
+TEST(CSharer, ByDefaultAFactorOfZeroUndoesAStep) {
+  const SharerHandle sharer = lone_sharer();
+  std::vector<float> owed(elements);
+  const auto step_and_read = [&](const std::function<gradwire_status()>& tell) {
+    Gradients gradients;
+    std::iota(gradients.values.begin(), gradients.values.end(), 0.0F);
+    expect_ok(gradwire_sharer_average(sharer.get(), gradients.views.data(), 2, nullptr));
+    expect_ok(tell());
+    expect_ok(gradwire_sharer_read(sharer.get(), GRADWIRE_RESIDUAL, 1, owed.data(), elements, nullptr));
+    return owed;
+  };
+  const std::array factors{1.0F, 0.0F};
+  const auto nothing = testing::Each(0);
+  EXPECT_THAT(step_and_read([&] { return gradwire_sharer_applied_value(sharer.get(), 0, nullptr); }),
+              nothing);
+  EXPECT_THAT(
+      step_and_read([&] { return gradwire_sharer_applied(sharer.get(), factors.data(), 2, nullptr); }),
+      nothing);
+  EXPECT_THAT(
+      step_and_read([&] { return gradwire_sharer_applied(sharer.get(), factors.data(), 1, nullptr); }),
+      testing::Not(nothing));
 }
 
 TEST(CSharer, AWarmStepAllocatesNothing) {

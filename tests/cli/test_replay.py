@@ -160,7 +160,7 @@ def test_checkpoints_that_cannot_be_used(gradwire):
 def test_rollback_leaves_no_trace_of_a_step(gradwire, place):
     gradients = gaussian(3, 4, 50_000)
     gradients[2, 3, 11] = np.inf
-    flags = (*place, "--exchange", "sharded", "--rollback")
+    flags = (*place, "--exchange", "sharded")
     report, results, residuals = replay(gradwire, gradients, *flags)
     assert (report["rollback"], report["skipped_steps"]) == (True, 1)
     assert np.isnan(results[3]).all()
@@ -190,8 +190,8 @@ def test_more_bits_give_less_error(gradwire):
 def test_what_the_guard_drops_is_reported(gradwire):
     gradients = gaussian(2, 21, 50_000)
     gradients[1, 10] *= 1000
-    guarded, _, _ = replay(gradwire, gradients, *CPU)
-    unguarded, results, residuals = replay(gradwire, gradients, "--no-guard", *CPU)
+    guarded, _, _ = replay(gradwire, gradients, "--guard", *CPU)
+    unguarded, results, residuals = replay(gradwire, gradients, *CPU)
     assert guarded["guard_clips"] > 0
     assert 0 < guarded["dropped_norm"] < np.linalg.norm(gradients[1, 10])
     assert step_errors(guarded)[20] < 1.5 * step_errors(guarded)[9] < step_errors(unguarded)[20]

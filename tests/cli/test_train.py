@@ -204,7 +204,7 @@ def test_nd4j_learns_fashion_mnist(gradwire, fashion_mnist, device):
         ("--codec nd4j --bits 1", "--bits does not go with --codec nd4j"),
         ("--codec nd4j --exchange dense", "--exchange dense does not go with --codec nd4j"),
         ("--codec nd4j --exchange sharded", "--exchange sharded does not go with --codec nd4j"),
-        ("--codec nd4j --no-guard", "--no-guard does not go with --codec nd4j"),
+        ("--codec nd4j --guard", "--guard does not go with --codec nd4j"),
         (
             "--codec nd4j --policy fixed --target-sparsity 0.01",
             "--target-sparsity does not go with --policy fixed",

@@ -13,8 +13,9 @@ class Backends : public DeviceTest {
   template <class Gradient>
   void compare(const std::vector<TensorSpec>& tensors, double bits, int skew, int steps, Gradient gradient) {
     CodecRig plain(Device::cpu(), nullptr, tensors,
-                   {.bits = bits, .track_dropped = true, .threads = 1, .simd = Simd::none});
-    CodecRig fast(device(), stream(), tensors, {.bits = bits, .track_dropped = true, .threads = 3}, skew);
+                   {.bits = bits, .guard = true, .track_dropped = true, .threads = 1, .simd = Simd::none});
+    CodecRig fast(device(), stream(), tensors,
+                  {.bits = bits, .guard = true, .track_dropped = true, .threads = 3}, skew);
     for (int step = 0; step < steps; ++step) {
       SCOPED_TRACE(std::to_string(bits) + " bits, step " + std::to_string(step));
       const Floats values = gradient(step);

@@ -8,8 +8,8 @@ using Graphs = DeviceTest;
 
 TEST_P(Graphs, ReplayAnEncodeAndADecodeAsTheCpuComputesThem) {
   constexpr int elements = 500'000;
-  CodecRig on_cpu(Device::cpu(), nullptr, elements, {.bits = 0.25});
-  Codec codec(device(), {{"weight", elements}}, {.bits = 0.25});
+  CodecRig on_cpu(Device::cpu(), nullptr, elements, {.bits = 0.25, .guard = true});
+  Codec codec(device(), {{"weight", elements}}, {.bits = 0.25, .guard = true});
   const Buffer values(device(), DType::float32, elements);
   const Buffer message(device(), DType::uint8, codec.message_bytes());
 

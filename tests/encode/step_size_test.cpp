@@ -28,7 +28,7 @@ class StepSize : public DeviceTest {
   void expect_recovery(Scale scale) {
     for (const Pattern pattern : noisy_patterns) {
       for (const double bits : {0.125, 0.5, 1.0, 4.0}) {
-        CodecRig rig(device(), stream(), elements, {.bits = bits});
+        CodecRig rig(device(), stream(), elements, {.bits = bits, .guard = true});
         const std::vector<double> all = errors(rig, pattern, 50, scale);
         const double before = *std::max_element(all.begin() + 10, all.begin() + 30);
         EXPECT_LT(*std::max_element(all.begin() + 39, all.end()), 1.5 * before)
@@ -50,8 +50,8 @@ TEST_P(StepSize, FollowsALastingRise) {
   expect_recovery([](int step) { return step < 30 ? 1.0F : 1000.0F; });
 }
 
-TEST_P(StepSize, WithoutTheGuardASpikeIsDeliveredWhole) {
-  CodecRig rig(device(), stream(), elements, {.guard = false});
+TEST_P(StepSize, ByDefaultASpikeIsDeliveredWhole) {
+  CodecRig rig(device(), stream(), elements);
   const std::vector<double> all =
       errors(rig, Pattern::gaussian, 90, [](int step) { return step == 30 ? 1000.0F : 1.0F; });
   EXPECT_GT(all[40], 10 * all[29]);
@@ -73,7 +73,7 @@ TEST_P(StepSize, TheGuardLeavesOrdinaryGradientsAlone) {
   for (const auto& [name, scale] : schedules) {
     for (const Pattern pattern : noisy_patterns) {
       for (const double bits : {0.125, 1.0}) {
-        CodecRig rig(device(), stream(), elements, {.bits = bits});
+        CodecRig rig(device(), stream(), elements, {.bits = bits, .guard = true});
         GradientSource source(pattern, elements, 10);
         for (int step = 0; step < 120; ++step) rig.encode(source.next(elements, scale(step)));
         EXPECT_EQ(rig.stats().guard_clips, 0) << name << " " << name_of(pattern) << " at " << bits;
@@ -83,7 +83,7 @@ TEST_P(StepSize, TheGuardLeavesOrdinaryGradientsAlone) {
 }
 
 TEST_P(StepSize, TheGuardLeavesRareDenseStepsAmongSparseOnesAlone) {
-  CodecRig rig(device(), stream(), elements);
+  CodecRig rig(device(), stream(), elements, {.guard = true});
   GradientSource dense(Pattern::gaussian, elements, 11);
   GradientSource sparse(Pattern::mostly_zero, elements, 12);
   for (int step = 0; step < 100; ++step) rig.encode((step % 20 == 0 ? dense : sparse).next(elements));
@@ -91,7 +91,7 @@ TEST_P(StepSize, TheGuardLeavesRareDenseStepsAmongSparseOnesAlone) {
 }
 
 TEST_P(StepSize, RecoversFromASpikeInPartOfATensor) {
-  CodecRig rig(device(), stream(), elements, {.bits = 0.125});
+  CodecRig rig(device(), stream(), elements, {.bits = 0.125, .guard = true});
   GradientSource source(Pattern::gaussian, elements, 15);
   std::vector<double> all;
   for (int step = 0; step < 40; ++step) {
@@ -103,7 +103,7 @@ TEST_P(StepSize, RecoversFromASpikeInPartOfATensor) {
 }
 
 TEST_P(StepSize, TheGuardStandsDownWhenLargeGradientsKeepComing) {
-  CodecRig rig(device(), stream(), elements);
+  CodecRig rig(device(), stream(), elements, {.guard = true});
   errors(rig, Pattern::gaussian, 200, [](int step) { return step % 20 == 0 ? 1.0F : 1e-6F; });
   EXPECT_EQ(rig.stats().guard_clips, 2);
 }

@@ -1,6 +1,6 @@
 gradwire_ranks_test(share
-  SOURCES bucket_test.cpp conservation_test.cpp nd4j_policy_test.cpp nd4j_test.cpp sharer_test.cpp
-          traffic_test.cpp transaction_test.cpp
+  SOURCES applied_test.cpp bucket_test.cpp conservation_test.cpp nd4j_policy_test.cpp nd4j_test.cpp
+          sharer_test.cpp traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES stream_test.cpp
   USES gradwire_share)
 set_tests_properties(share.cuda PROPERTIES COST 100)
@@ -8,7 +8,7 @@ set_tests_properties(share.cuda PROPERTIES COST 100)
 if(GRADWIRE_HAS_MPI)
   # Four ranks stand for two nodes, and run two_level.
   foreach(setup mpi_cpu_4 nccl_cuda_4)
-    set(suites Buckets Conservation SharerStreams Traffic Transactions)
+    set(suites Applied Buckets Conservation SharerStreams Traffic Transactions)
     list(TRANSFORM suites REPLACE ".+" "On/\\0.*/${setup}")
     list(JOIN suites : filter)
     gradwire_mpi_test(share.${setup} 4 share_test --mpi-serialized --gtest_filter=${filter})

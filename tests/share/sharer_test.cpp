@@ -167,8 +167,8 @@ TEST_P(Disagreements, AreNamedOnEveryRank) {
     };
     expect(small_model(), {.bits = 1.0000001}, "bits: 1", "1.0000001");
     expect(small_model(), {.exchange = Exchange::dense}, "exchange: auto", "dense");
-    expect(small_model(), {.rollback = true}, "rollback: off", "on");
-    expect(small_model(), {.guard = false}, "guard: on", "off");
+    expect(small_model(), {.rollback = false}, "rollback: on", "off");
+    expect(small_model(), {.guard = true}, "guard: off", "on");
     expect(small_model(), {.rounding = Rounding::toward_zero}, "rounding: nearest", "toward-zero");
     expect(small_model(), {.decay = 0.99}, "decay: 1", "0.99");
     expect(small_model(), {.step_size = 0.5}, "step size: automatic", "0.5");

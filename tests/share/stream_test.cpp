@@ -99,6 +99,7 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
   if (GetParam().transport != "nccl") GTEST_SKIP() << "only NCCL can be captured";
   on_ranks([](Peer transport, Stream stream) {
     const Buffer scale = upload(Floats{1}, device());
+    const Buffer clip = upload(Floats{1}, device());
     for (SharerOptions options : each_exchange(*transport)) {
       for (const bool in_buckets : {false, true}) {
         SCOPED_TRACE(testing::Message() << way_of(options) << (in_buckets ? " in buckets" : ""));
@@ -107,12 +108,17 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
         SharerRig replayed(transport, stream, model(ranks()), options);
         for (SharerRig* rig : {&eager, &replayed})
           rig->group(in_buckets ? Grouping{{2, 3}, {0, 1, 4}} : Grouping{});
-        const Graph graph(stream, cudaStreamCaptureModeThreadLocal, [&] { replayed.step(); });
+        const Graph graph(stream, cudaStreamCaptureModeThreadLocal, [&] {
+          replayed.step();
+          replayed.sharer.applied(clip.view(), stream);
+        });
 
         Gradients source(Pattern::heavy_tailed, *transport);
         for (int step = 0; step < 4; ++step) {
           const float factor = std::pow(3.0F, static_cast<float>(step));
           copy(view_of(&factor, 1, Device::cpu()), scale.view(), stream);
+          const float clipped = 1 / factor;
+          copy(view_of(&clipped, 1, Device::cpu()), clip.view(), stream);
           Floats values = source.next(eager.size(), factor);
           if (step == 1 && transport->rank() == 1) values[0] = NAN;
           Floats result;
@@ -120,6 +126,7 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
           graph.replay();
           replayed.get(result);
           EXPECT_TRUE(same_bits(result, eager.result_of(values))) << "step " << step;
+          eager.sharer.applied(clipped, stream);
         }
         const SharerStats stats = replayed.sharer.stats(stream);
         EXPECT_EQ(stats.steps, 4);

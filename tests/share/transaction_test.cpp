@@ -50,6 +50,7 @@ TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
   on_ranks([](Peer transport, Stream stream) {
     for (SharerOptions options : each_exchange_and_codec(*transport)) {
       SCOPED_TRACE(way_of(options));
+      options.rollback = false;
       options.track_dropped = true;
       SharerRig rig(transport, stream, model(ranks()), options);
       Ledger ledger(*transport, rig);
@@ -83,7 +84,7 @@ TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
 
 TEST_P(Transactions, WithoutRollbackTheOtherBucketsAreUnharmed) {
   on_ranks([](Peer transport, Stream stream) {
-    for (const SharerOptions& options : each_exchange(*transport)) {
+    for (const SharerOptions& options : each_exchange(*transport, {.rollback = false})) {
       SCOPED_TRACE(way_of(options));
       SharerRig spoiled(transport, stream, model(ranks()), options);
       SharerRig sound(transport, stream, model(ranks()), options);
@@ -107,9 +108,9 @@ TEST_P(Transactions, RollbackLeavesNoTraceOfAStepThatIsNotFinite) {
     // Decay drops something in every step, and that must be taken back too.
     for (SharerOptions options : each_exchange(*transport, {.decay = 0.875, .track_dropped = true})) {
       SCOPED_TRACE(way_of(options));
-      SharerRig calm(transport, stream, model(ranks()), options);
-      options.rollback = true;
       SharerRig troubled(transport, stream, model(ranks()), options);
+      options.rollback = false;
+      SharerRig calm(transport, stream, model(ranks()), options);
       Gradients source(Pattern::gaussian, *transport);
       calm.group(three_buckets());
       troubled.group(three_buckets());
@@ -184,7 +185,7 @@ TEST_P(Transactions, ResultsThatAreGivenBackArriveLater) {
 
 TEST_P(Transactions, RollbackSparesTensorsThatAStepLeavesOut) {
   on_ranks([](Peer transport, Stream stream) {
-    for (SharerOptions options : each_exchange(*transport, {.track_dropped = true})) {
+    for (SharerOptions options : each_exchange(*transport, {.rollback = false, .track_dropped = true})) {
       SCOPED_TRACE(way_of(options));
       SharerRig calm(transport, stream, model(ranks()), options);
       options.rollback = true;
@@ -307,8 +308,9 @@ std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
     tensors[2].dtype = scaled ? DType::float16 : DType::bfloat16;
     // More than one kernel's arguments can describe.
     for (int index = 0; index < 200; ++index) tensors.push_back({"bias " + std::to_string(index), index % 7});
-    for (SharerOptions options :
-         each_exchange(*transport, {.decay = scaled ? 1 : 0.9, .track_dropped = true})) {
+    for (SharerOptions options : each_exchange(
+             *transport,
+             {.guard = true, .decay = scaled ? 1 : 0.9, .rollback = scaled, .track_dropped = true})) {
       if (scaled) options.loss_scale = scale.view();
       SharerRig rig(transport, stream, tensors, options);
       Gradients source(Pattern::uneven_rows, *transport);
@@ -318,7 +320,9 @@ std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
         Floats values = source.next(rig.size(), step < 2 ? 1 : 1e-4F);
         if (step == 3 && transport->rank() == 1) values[40'000] = INFINITY;
         record(rig.result_of(values));
+        if (scaled) rig.sharer.applied(std::array{1.0F, 0.3F, -1.0F, 1.0F, 0.0F, 1.7F}[step], stream);
       }
+      rig.sharer.synchronize(stream);
       record(rig.residuals());
       record(rig.dropped());
     }
