@@ -27,7 +27,7 @@ inline void declare_read_options(Flags& flags, ArrayReadOptions& options) {
 /// Opens a file of gradients. Integers are refused: a float32 residual could not hold what they lose. The
 /// error does not advise converting them, since they may be a view of floating-point bits.
 [[nodiscard]] inline ArrayReader open_floats(const std::filesystem::path& path,
-                                             const ArrayReadOptions& options = {}) {
+                                             const ArrayReadOptions& options) {
   ArrayReader reader(path, options);
   const DType dtype = reader.dtype();
   if (!is_real_float(dtype)) {

@@ -70,6 +70,7 @@ void require_writable(const fs::path& path, std::int64_t bytes) {
 }
 
 void require_writable_directory(const fs::path& directory, std::int64_t bytes) {
+  refuse_url(directory);
   std::error_code error;
   fs::create_directories(directory, error);
   if (error) {

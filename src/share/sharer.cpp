@@ -146,6 +146,7 @@ struct Sharer::Impl {
   Steps steps;
   Overlaps overlaps;
   checkpoint::FolderLock folder_lock;
+  std::int64_t earlier_steps = 0;  ///< With it, a state counts its steps on from the one that was restored.
 };
 
 Sharer::Sharer(std::shared_ptr<Transport> transport, std::vector<TensorSpec> tensors,
@@ -228,16 +229,18 @@ std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stre
 std::vector<std::byte> Sharer::state(Stream stream) {
   impl_->require_between_steps("state");
   synchronize(stream);
-  return checkpoint::state(*impl_->transport, impl_->scheme->steps(stream), impl_->scheme->snapshot(stream));
+  const std::int64_t steps = impl_->earlier_steps + impl_->scheme->steps(stream);
+  return checkpoint::state(*impl_->transport, steps, impl_->scheme->snapshot(stream));
 }
 
 Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stream stream) {
   impl_->require_between_steps("restore");
   Snapshot snapshot = impl_->snapshot(stream);
-  Resumed resumed =
+  checkpoint::Restored restored =
       checkpoint::restore(*impl_->transport, states, snapshot, impl_->preparations(snapshot, stream));
   impl_->scheme->resume(snapshot, stream);
-  return resumed;
+  impl_->earlier_steps = restored.steps - impl_->scheme->steps(stream);
+  return std::move(restored.resumed);
 }
 
 void Sharer::applied(ConstView factors, Stream stream) {

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from skipping import ON_THIS_HOST, PROGRAM, info, pytest_runtest_setup, pytest_sessionfinish  # noqa: F401
+from skipping import ON_THIS_HOST, PROGRAM, info, pytest_runtest_setup  # noqa: F401
 
 MPIRUN = os.environ.get("GRADWIRE_MPIRUN", "mpirun")
 
@@ -26,7 +26,6 @@ ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
     **ON_THIS_HOST,
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_RAS_ENABLE": "0",

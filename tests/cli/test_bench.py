@@ -1,4 +1,4 @@
-"""`gradwire bench codec`, and the script that judges its output. Nothing here depends on speed."""
+"""`gradwire bench codec`, and the script that makes tables of its output. Nothing here depends on speed."""
 
 import json
 import math
@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 BENCH = ("bench", "codec")
-SCRIPT = Path(__file__).parents[2] / "bench/codec_peers.py"
-PEERS = {"cpu": {"plain-loop"}, "cuda": {"cub::DeviceSelect", "thrust::copy_if"}}
+SCRIPT = Path(__file__).parents[2] / "bench/codec_baselines.py"
+BASELINES = {"cpu": {"plain-loop"}, "cuda": {"cub::DeviceSelect", "thrust::copy_if"}}
 BUDGETS = (0.125, 0.25, 0.5, 1, 2)
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -38,7 +38,7 @@ def test_a_sweep_has_every_row_and_its_figures_agree(gradwire, device):
         assert sorted(found) == sorted((*kind, *operation) for kind in native for operation in operations)
         assert {(r["codec"], r["messages"]) for r in rows if r["codec"] != "native"} == {
             *((codec, count) for codec in ("nd4j-threshold", "nd4j-bitmap") for count in (1, 8)),
-            *((peer, 1) for peer in PEERS[device]),
+            *((codec, 1) for codec in BASELINES[device]),
         }
     for row in report["rows"]:
         assert row["verified"] is True
@@ -85,6 +85,17 @@ def test_input_is_what_gets_encoded(gradwire, tmp_path, device):
     first = select(rows, codec="native", op="decode")[0]
     assert first["density"] == 3 / 64
     assert first["entropy_bits"] == pytest.approx(entropy(61 / 64, 2 / 64, 1 / 64))
+
+
+def test_an_input_of_bfloat16_bits(gradwire, tmp_path):
+    """As whole numbers, -0.0 would be 32768, and every element would be sent."""
+    bits = np.full(2**16, 0x8000, np.uint16)
+    bits[::32] = 0x3E00
+    np.save(tmp_path / "in.npy", bits)
+    command = (*BENCH, "--device", "cpu", "--input", "in.npy", "--bits", 2)
+    assert "give --as-bfloat16" in gradwire.error(*command)
+    rows = gradwire.json(*command, "--as-bfloat16")["rows"]
+    assert select(rows, codec="native", op="decode")[0]["density"] == 1 / 32
 
 
 def test_deferred_tiles_add_no_entropy(gradwire, tmp_path):
@@ -152,24 +163,12 @@ def test_bench_needs_a_subject(gradwire):
     assert gradwire.error("bench") == "A subcommand is required; see 'gradwire bench --help'"
 
 
-def test_the_script_judges_saved_rows(gradwire, tmp_path):
+def test_the_script_reads_the_programs_rows(gradwire, tmp_path):
     report = gradwire.json(*BENCH, "--device", "cpu", "--elements", 5000, "--bits", 1)
     for row in report["rows"]:
         row["ratio"] = 4 if row["data"] == "heavy-tailed" else 2
-
-    def judge():
-        (tmp_path / "rows.json").write_text(json.dumps(report))
-        command = [sys.executable, "-B", SCRIPT, "--no-torch", "--rows", tmp_path / "rows.json"]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-        lines = [[cell.strip() for cell in line.split("|")] for line in result.stdout.splitlines()[4:]]
-        return result.returncode, {cells[1]: cells[2:5] for cells in lines}
-
-    status, table = judge()
-    assert status == 0
-    assert table["native encode at 1 bit, x floor"] == ["2.000 / 4.000", "at most 3", "missed"]
-    assert table["native decode of 2 at 1 bit, x floor"] == ["2.000 / 4.000", "at most 5", "met"]
-    assert table["native at 2 bit: slot fill"][2] == "not measured"
-    report["rows"][0]["verified"] = False
-    status, table = judge()
-    assert status == 1
-    assert table["native decode of 2 at 1 bit, x floor"][2] == "not verified"
+    (tmp_path / "rows.json").write_text(json.dumps(report))
+    command = [sys.executable, "-B", SCRIPT, "--no-torch", "--rows", tmp_path / "rows.json"]
+    lines = subprocess.check_output(command, text=True, timeout=60).splitlines()
+    for name in ("native encode, 1 bit", "native decode of 8, 1 bit", "nd4j-bitmap encode"):
+        assert any(line.startswith(f"| {name} |") and line.endswith("| 2.00 / 4.00 |") for line in lines)

@@ -235,6 +235,13 @@ def test_a_file_is_missing_on_one_rank(gradwire):
     assert gradwire.error(*REPLAY, ranks=3) == "rank 1: cannot read 'in1.npy': No such file or directory"
 
 
+@pytest.mark.parametrize("flag", ["--save", "--load"])
+def test_a_url_is_not_made_as_a_folder(gradwire, flag):
+    save(gradwire, gaussian(2, 2, 10))
+    assert "'s3://bucket/run' is a URL" in gradwire.error(*REPLAY, *CPU, flag, "s3://bucket/run", ranks=2)
+    assert sorted(path.name for path in gradwire.folder.iterdir()) == ["in0.npy", "in1.npy"]
+
+
 def test_a_late_failure_on_one_rank_leaves_all_files_as_they_were(gradwire):
     gradients = gaussian(2, 5, 10).astype(np.float64)
     gradients[1, 4, 7] = 1e300

@@ -8,7 +8,7 @@ import pytest
 from launching import DEADLINE, SECOND_MPI, Job, cluster
 
 sys.path.append(str(Path(__file__).parents[1] / "cli"))
-from skipping import pytest_runtest_setup, pytest_sessionfinish  # noqa: F401
+from skipping import pytest_runtest_setup  # noqa: F401
 
 
 def pytest_addoption(parser):

@@ -12,8 +12,8 @@ import ranks
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-# One import then serves all ranks. With CUDA, a framework might touch the driver, which no fork survives.
-if torch.version.cuda is None:
+# One import then serves all ranks. With a GPU, a framework might touch the driver, which no fork survives.
+if torch.version.cuda is None or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     frameworks = ["accelerate", "lightning.pytorch", "transformers.trainer"]
     ranks._context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", *frameworks])
 

@@ -47,6 +47,7 @@ def resume_handles(rank, folder):
     rig.steps(range(2))
     dcp.save({"gradwire": rig.handle}, checkpoint_id=folder)
     dcp.load({"gradwire": resumed.handle}, checkpoint_id=folder)
+    assert_equal(resumed.handle.state_dict(), rig.handle.state_dict())
     states = as_one_file(rank, folder)["gradwire"]
     assert sorted(states) == ["rank0", "rank0_of_group1", "rank1", "rank1_of_group1"]  # Stored names.
     converted.handle.load_state_dict(states)

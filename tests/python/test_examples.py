@@ -64,7 +64,7 @@ def test_one_script_runs_under_either_launcher_and_imports_no_framework(launcher
         command = TORCHRUN
     elif shutil.which("mpirun"):
         command = ["mpirun", "-np", "2", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-        command += ["--mca", "oob_tcp_if_include", "lo", sys.executable]
+        command.append(sys.executable)
     else:
         pytest.skip("there is no mpirun")
     job = run_job([*command, EXAMPLES / "ddp.py"], deadline=180, PYTHONPROFILEIMPORTTIME="1")

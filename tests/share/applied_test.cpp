@@ -106,7 +106,6 @@ TEST_P(Applied, ASteadyFactorChangesNoBit) {
 
 TEST_P(Applied, AClippedSpikeIsGoneWithinTwoSteps) {
   on_ranks([](Peer transport, Stream stream) {
-    if (!has_quick_steps(*transport) && ranks() != 3) return;
     for (const SharerOptions& options : rounding_exchanges(*transport)) {
       for (const float usual : {1.0F, 0.01F}) {
         SCOPED_TRACE(testing::Message() << way_of(options) << " at " << usual);
@@ -126,7 +125,6 @@ TEST_P(Applied, AClippedSpikeIsGoneWithinTwoSteps) {
 }
 
 TEST_P(Applied, ASpikeOrAFallThatIsNotClippedDrainsWholeWithinFortySteps) {
-  if (GetParam().transport != "in-process") GTEST_SKIP() << "a long run adds nothing of the transport";
   on_ranks([](Peer transport, Stream stream) {
     for (const SharerOptions& options : rounding_exchanges(*transport)) {
       for (const float earlier : {1.0F, 1000.0F}) {

@@ -56,7 +56,8 @@ void run_cases(Peer transport, Stream stream, const SharerOptions& options, int 
       if (look) recent_norms[tensor] = std::max(recent_norms[tensor], norm(gradient));
     }
     ledger.average(values);
-    if (!look) continue;
+    const bool drains = !options.guard && step >= steps / 2 && step < (steps / 2) + 40;
+    if (!look || drains) continue;
     // An encoder that sends nothing also obeys the law.
     const Floats owed = rig.residuals();
     for (std::size_t tensor = 0; tensor < cases.size(); ++tensor) {
@@ -67,7 +68,7 @@ void run_cases(Peer transport, Stream stream, const SharerOptions& options, int 
   ledger.expect_balance();
   const Floats dropped = rig.dropped();
   for (std::size_t tensor = 0; tensor < cases.size(); ++tensor) {
-    if (cases[tensor].jump >= 1 || options.exchange == Exchange::dense) {
+    if (!options.guard || cases[tensor].jump >= 1 || options.exchange == Exchange::dense) {
       EXPECT_EQ(norm(rig.part(dropped, tensor)), 0) << tensors[tensor].name;
     }
   }
@@ -77,13 +78,14 @@ using Conservation = RanksTest;
 
 TEST_P(Conservation, HoldsForEveryKindOfGradient) {
   on_ranks([](Peer transport, Stream stream) {
-    for (const SharerOptions& options : each_exchange(*transport, {.track_dropped = true})) {
+    for (SharerOptions options : each_exchange(*transport, {.track_dropped = true})) {
       SCOPED_TRACE(way_of(options));
       int steps = options.exchange == Exchange::dense ? 4 : 40;
       if (has_quick_steps(*transport) && ranks() == 3) {
         if (options.exchange == Exchange::gather) steps = 1000;
         if (options.exchange == Exchange::sharded) steps = 200;
       }
+      options.guard = steps <= 40;  // A short run has no time to drain what a fall leaves.
       run_cases(transport, stream, options, steps);
     }
   });

@@ -27,19 +27,21 @@ class BenchCodec final : public LocalBench {
     flags.integer("--elements", elements_, 1, most_elements,
                   "Only this size, such as 4096, 1e8 or 2^31+5 [default: two sizes, and GPT-2's tensors]");
     flags.text("--input", "FILE", input_, "Take the data from a .npy file or an ND4J stream");
+    declare_read_options(flags, read_options_);
     flags.choice("--codec", codec_, {"all", "native", "nd4j"}, "Only these rows; nd4j includes the peers");
     flags.number("--bits", bits_, min_bits, max_bits, "Only this native budget [default: 0.125 to 2]");
   }
 
   void check_flags() const override {
     if (bits_ && codec_ == "nd4j") refuse("--bits is a budget of the native codec, and --codec is nd4j");
+    if (read_options_.as_bfloat16 && input_.empty()) refuse("--as-bfloat16 needs --input");
   }
 
  private:
   void measure(const Job& job, Machine& machine, Report& report) override {
     std::vector<Measurement> rows;
     if (!input_.empty()) {
-      ArrayReader file = open_floats(input_);
+      ArrayReader file = open_floats(input_, read_options_);
       const std::int64_t elements = elements_.value_or(file.size());
       if (file.size() == 0) refuse(fmt::format("'{}' has no elements", input_));
       if (elements > file.size()) {
@@ -115,6 +117,7 @@ class BenchCodec final : public LocalBench {
 
   std::optional<std::int64_t> elements_;
   std::string input_;
+  ArrayReadOptions read_options_;
   std::string codec_ = "all";
   std::optional<double> bits_;
 };

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cctype>
 #include <cerrno>
 #include <cstdio>
 #include <random>
@@ -40,6 +41,17 @@ std::error_code detail::sync_folder(const std::filesystem::path& folder) {
   opened.reset(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   const bool done = opened.get() < 0 ? errno == EACCES : fsync(opened.get()) == 0 || errno == EINVAL;
   return {done ? 0 : errno, std::generic_category()};
+}
+
+void refuse_url(const std::filesystem::path& folder) {
+  const std::string& name = folder.native();
+  const std::size_t end = name.find_first_of(":/");
+  if (end == std::string::npos || std::isalpha(static_cast<unsigned char>(name[0])) == 0) return;
+  // Path libraries turn "s3://bucket" into "s3:/bucket", so one slash is enough.
+  if (name.compare(end, 2, ":/") != 0) return;
+  fail(ErrorCode::invalid_argument, "'", name,
+       "' is a URL, but checkpoints need a folder of the file system; mount the storage, or copy the folder "
+       "there");
 }
 
 InputFile::InputFile(std::filesystem::path path) : path_(std::move(path)) {

@@ -32,6 +32,10 @@ class Descriptor {
 
 }  // namespace detail
 
+/// Throws ErrorCode::invalid_argument for a name such as "s3://bucket/run", which would become a local
+/// folder.
+void refuse_url(const std::filesystem::path& folder);
+
 /// A regular file, whose length is known in advance.
 class InputFile {
  public:

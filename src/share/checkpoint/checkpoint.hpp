@@ -27,8 +27,13 @@ struct Preparations {
 [[nodiscard]] std::vector<std::byte> state(const Transport& transport, std::int64_t steps,
                                            const Snapshot& snapshot);
 
+struct Restored {
+  Resumed resumed;
+  std::int64_t steps = 0;  ///< That `state` was given.
+};
+
 /// Like load.
-[[nodiscard]] Resumed restore(Transport& transport, std::span<const std::span<const std::byte>> states,
-                              Snapshot& snapshot, const Preparations& preparations);
+[[nodiscard]] Restored restore(Transport& transport, std::span<const std::span<const std::byte>> states,
+                               Snapshot& snapshot, const Preparations& preparations);
 
 }  // namespace gradwire::checkpoint

@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cctype>
 #include <cerrno>
 #include <chrono>
 #include <random>
@@ -12,6 +11,7 @@
 
 #include "comm/together.hpp"
 #include "core/fail.hpp"
+#include "memory/files/file.hpp"
 #include "share/checkpoint/folder.hpp"
 
 // Each rank holds a shared lock on one byte of the file ".lock", and the byte's place names the job. So ranks
@@ -28,17 +28,6 @@ off_t process_number() {
     return std::uniform_int_distribution<std::uint64_t>()(random);
   }();
   return static_cast<off_t>(((drawn + getpid()) % (std::uint64_t{1} << 62)) + 1);
-}
-
-/// Path libraries turn "s3://bucket" into "s3:/bucket", so one slash is enough.
-void refuse_url(const fs::path& folder) {
-  const std::string& name = folder.native();
-  const std::size_t end = name.find_first_of(":/");
-  if (end == std::string::npos || std::isalpha(static_cast<unsigned char>(name[0])) == 0) return;
-  if (name.compare(end, 2, ":/") != 0) return;
-  fail(ErrorCode::invalid_argument, "'", name,
-       "' is a URL, but checkpoints need a folder of the file system; mount the storage, or keep what state "
-       "gives");
 }
 
 }  // namespace

@@ -101,9 +101,11 @@ std::optional<Resumed> load(Transport& transport, const std::filesystem::path& d
   return resume(transport, files, snapshot, preparations);
 }
 
-Resumed restore(Transport& transport, std::span<const std::span<const std::byte>> states, Snapshot& snapshot,
-                const Preparations& preparations) {
-  return resume(transport, verify_states(transport, states, snapshot), snapshot, preparations);
+Restored restore(Transport& transport, std::span<const std::span<const std::byte>> states, Snapshot& snapshot,
+                 const Preparations& preparations) {
+  const std::vector<SavedFile> files = verify_states(transport, states, snapshot);
+  return {resume(transport, files, snapshot, preparations),
+          static_cast<std::int64_t>(files.front().outline.save.generation) - 1};
 }
 
 }  // namespace gradwire::checkpoint
