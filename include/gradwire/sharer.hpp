@@ -49,7 +49,7 @@ struct Nd4jOptions {
   static constexpr double max_threshold = 1e30;
 
   ThresholdPolicy policy = ThresholdPolicy::adaptive;
-  double threshold = 1e-4;     ///< Of the first step.
+  double threshold = 1e-4;     ///< The first step's threshold.
   double min_sparsity = 1e-4;  ///< All three are above 0 and under 1/16.
   double max_sparsity = 1e-2;
   double target_sparsity = 1e-3;
@@ -90,7 +90,7 @@ struct Route {
   Exchange exchange = Exchange::dense;      ///< Never automatic.
   Exchange across_nodes = Exchange::dense;  ///< The same, except for two_level.
   std::int64_t bytes_sent = 0;              ///< In a step of one bucket, by the rank that sends most.
-  std::int64_t in_node_bytes = 0;           ///< Likewise; see SharerStats.
+  std::int64_t in_node_bytes = 0;           ///< The same for the traffic inside a node; see SharerStats.
   std::string notice;                       ///< Why two levels are not in use, where one might expect them.
 };
 
@@ -107,7 +107,7 @@ struct Shard {
 /// What Sharer::load found.
 struct Resumed {
   int ranks = 0;       ///< That saved it.
-  bool exact = false;  ///< Otherwise the residuals were dealt out again, and their mean was kept.
+  bool exact = false;  ///< Otherwise each rank got the mean of the saved residuals.
   /// What this rank gave to save, or rank 0 if the number of ranks has changed.
   std::vector<std::byte> attachment;
 };
@@ -121,22 +121,23 @@ struct SharerStats {
   double encode_seconds = 0;  ///< The phases as the device saw them. Waiting for peers counts as exchange.
   double exchange_seconds = 0;
   double decode_seconds = 0;
-  CodecStats codec;           ///< With the dense exchange the density is 1, and nothing is owed or dropped.
-  double nd4j_threshold = 0;  ///< Of the next step; 0 with the native codec.
+  CodecStats codec;  ///< With the dense exchange the density is 1, and nothing is held back or dropped.
+  double nd4j_threshold = 0;           ///< The next step's threshold; 0 with the native codec.
   std::int64_t nd4j_bitmap_steps = 0;  ///< The others sent a list, or nothing.
 };
 
 namespace detail {
-struct [[gnu::visibility("hidden")]] BucketPlan;
-}
+struct [[gnu::visibility("hidden")]] BucketState;
+struct [[gnu::visibility("hidden")]] SharerInternals;
+}  // namespace detail
 
 /// Tensors that travel together, and the memory for their messages. Sharer::bucket makes one.
 class Bucket {
  private:
   friend class Sharer;
-  explicit Bucket(std::shared_ptr<detail::BucketPlan> plan) : plan_(std::move(plan)) {}
+  explicit Bucket(std::shared_ptr<detail::BucketState> state) : state_(std::move(state)) {}
 
-  std::shared_ptr<detail::BucketPlan> plan_;
+  std::shared_ptr<detail::BucketState> state_;
 };
 
 /// Averages gradients over the ranks of a transport, on its device. What a step does not deliver stays in
@@ -203,7 +204,8 @@ class Sharer {
   /// reduce_scatter or ND4J's codec.
   void give_back(std::string_view name, ConstView result, Stream stream = nullptr);
 
-  /// Local. Waits for `stream`, and gives the bytes that save would write for this rank.
+  /// Local. Waits for `stream`, and gives the bytes that save would write for this rank. It also works
+  /// once a call has reported a lost peer. With rollback, the step that failed has then been undone.
   [[nodiscard]] std::vector<std::byte> state(Stream stream = nullptr);
 
   /// Collective. Like load, from what state gave after one step. Each rank passes any of those; together they
@@ -228,7 +230,7 @@ class Sharer {
   /// The part of a tensor whose mean `rank` gets: all of it, except with reduce_scatter. It may be empty.
   [[nodiscard]] Shard shard(std::string_view name, int rank) const;
 
-  /// What this rank still owes for a tensor, in float32. The dense exchange owes only what it loaded.
+  /// This rank's residual for a tensor, in float32. The dense exchange has only what it loaded.
   /// After applied, call synchronize first.
   [[nodiscard]] ConstView residual(std::string_view name);
 
@@ -239,6 +241,7 @@ class Sharer {
   [[nodiscard]] SharerStats stats(Stream stream = nullptr);
 
  private:
+  friend struct detail::SharerInternals;
   struct [[gnu::visibility("hidden")]] Impl;
   std::unique_ptr<Impl> impl_;
 };

@@ -6,6 +6,7 @@
 #include "capi/conversions.hpp"
 #include "capi/status.hpp"
 #include "comm/together.hpp"
+#include "share/internals.hpp"
 
 namespace gw = gradwire;
 using gw::capi::array_of;
@@ -267,7 +268,7 @@ gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account a
     const std::string& name = self.name(tensor);
     const gw::ConstView kept =
         gw::capi::means_dropped(account) ? self.sharer.dropped(name) : self.sharer.residual(name);
-    self.sharer.synchronize(stream_of(stream));
+    gw::detail::SharerInternals::wait_to_read(self.sharer, stream_of(stream));
     gw::capi::copy_to_host(kept, values, elements, stream_of(stream));
   });
 }

@@ -4,9 +4,9 @@
 #include <limits>
 
 #include "core/fail.hpp"
-#include "encode/coder.hpp"
+#include "encode/encoder_state.hpp"
 #include "encode/inspect.hpp"
-#include "encode/ledger.hpp"
+#include "encode/message_coder.hpp"
 #include "encode/tensors.hpp"
 #include "gradwire/buffer.hpp"
 #include "memory/check_memory.hpp"
@@ -19,9 +19,9 @@ using native::Word;
 
 constexpr std::size_t message_alignment = 16;
 
-const native::CodecMemory& with_residuals(native::Ledger& ledger) {
-  ledger.make_residuals();
-  return ledger.memory();
+const native::CodecMemory& with_residuals(native::EncoderState& state) {
+  state.make_residuals();
+  return state.memory();
 }
 
 void check_message_memory(ConstView view, Device device) {
@@ -44,8 +44,8 @@ struct Codec::Impl {
   Impl(Device on, std::vector<TensorSpec> specs, native::Layout layout, const CodecOptions& options)
       : device(on),
         tensors(std::move(specs)),
-        ledger(device, tensors, static_cast<int>(layout.segments.size()), options),
-        coder(device, std::move(layout), with_residuals(ledger), options),
+        state(device, tensors, static_cast<int>(layout.segments.size()), options),
+        coder(native::make_coder(device, std::move(layout), with_residuals(state), options)),
         overlaps(tensors.size()) {}
 
   void check_decode(ConstView messages, std::span<const View> results, float scale) {
@@ -54,7 +54,7 @@ struct Codec::Impl {
       check_tensor_view(tensors[index], results[index], device, "result");
     }
     if (!std::isfinite(scale)) fail(ErrorCode::invalid_argument, "scale is ", scale);
-    const std::int64_t bytes = coder.layout().bytes();
+    const std::int64_t bytes = coder->layout().bytes();
     const std::int64_t count = messages.size / bytes;
     if (count < 1 || count > std::numeric_limits<int>::max() || messages.size % bytes != 0) {
       fail(ErrorCode::bad_message, messages.size, " bytes are not one or more messages of ", bytes);
@@ -66,8 +66,8 @@ struct Codec::Impl {
 
   Device device;
   std::vector<TensorSpec> tensors;
-  native::Ledger ledger;
-  native::Coder coder;
+  native::EncoderState state;
+  std::unique_ptr<native::MessageCoder> coder;
   Overlaps overlaps;
 };
 
@@ -82,7 +82,7 @@ Codec::Codec(Codec&&) noexcept = default;
 Codec& Codec::operator=(Codec&&) noexcept = default;
 Codec::~Codec() = default;
 
-std::int64_t Codec::message_bytes() const { return impl_->coder.layout().bytes(); }
+std::int64_t Codec::message_bytes() const { return impl_->coder->layout().bytes(); }
 
 const std::vector<TensorSpec>& Codec::tensors() const { return impl_->tensors; }
 
@@ -98,13 +98,13 @@ void Codec::encode(std::span<const ConstView> gradients, View message, Stream st
   }
   check_message_memory(message, impl_->device);
   Overlaps::refuse_between(message, gradients, "gradient");
-  impl_->coder.encode(gradients, message, stream);
+  impl_->coder->encode(gradients, message, stream);
 }
 
 void Codec::decode(ConstView messages, std::span<const View> results, float scale, Stream stream) {
   check();
   impl_->check_decode(messages, results, scale);
-  impl_->coder.decode(messages, results, scale, stream);
+  impl_->coder->decode(messages, results, scale, {}, stream);
   if (!impl_->device.is_cuda()) check();
 }
 
@@ -113,21 +113,21 @@ void Codec::decode_checked(ConstView messages, std::span<const View> results, fl
   synchronize(impl_->device, stream);
   const Buffer on_host = impl_->device.is_cuda() ? Buffer::copy_of(messages, Device::cpu()) : Buffer();
   const auto* words = static_cast<const Word*>(impl_->device.is_cuda() ? on_host.view().data : messages.data);
-  const native::Layout& layout = impl_->coder.layout();
+  const native::Layout& layout = impl_->coder->layout();
   for (int rank = 0; rank < messages.size / layout.bytes(); ++rank) {
     inspect(words + (rank * layout.message_words), words, layout, rank);
   }
   decode(messages, results, scale, stream);
 }
 
-void Codec::check() { raise_faults(*impl_->ledger.memory().faults); }
+void Codec::check() { raise_faults(*impl_->state.memory().faults); }
 
-ConstView Codec::residual(std::size_t index) const { return impl_->ledger.residual(index); }
+ConstView Codec::residual(std::size_t index) const { return impl_->state.residual(index); }
 
-ConstView Codec::dropped(std::size_t index) const { return impl_->ledger.dropped(index); }
+ConstView Codec::dropped(std::size_t index) const { return impl_->state.dropped(index); }
 
 CodecStats Codec::stats(Stream stream) {
-  const CodecStats stats = impl_->ledger.stats(stream);
+  const CodecStats stats = impl_->state.stats(stream);
   check();
   return stats;
 }

@@ -11,21 +11,21 @@ std::string name_message(int rank) {
   return rank == lone_message ? "the message" : concat("the message of rank ", rank);
 }
 
-void raise_header_fault(const HeaderVerdict& verdict, int rank, int first_rank) {
+void raise_header_fault(const HeaderCheck& check, int rank, int first_rank) {
   const std::string message = name_message(rank);
-  switch (verdict.fault) {
+  switch (check.fault) {
     case HeaderFault::version:
-      fail(ErrorCode::bad_message, message, " has format version ", verdict.found,
-           "; this build reads version ", verdict.expected);
+      fail(ErrorCode::bad_message, message, " has format version ", check.found,
+           "; this build reads version ", check.expected);
     case HeaderFault::layout:
       fail(ErrorCode::mismatch, message, " was made for other tensors or another budget: its layout hash is ",
-           std::hex, verdict.found, ", not ", verdict.expected);
+           std::hex, check.found, ", not ", check.expected);
     case HeaderFault::step_number:
-      fail(ErrorCode::mismatch, message, " is from step ", verdict.found, ", but that of rank ", first_rank,
-           " is from step ", verdict.expected);
+      fail(ErrorCode::mismatch, message, " is from step ", check.found, ", but that of rank ", first_rank,
+           " is from step ", check.expected);
     default:
       fail(ErrorCode::bad_message, message, " is not a gradwire message: it starts with 0x", std::hex,
-           verdict.found);
+           check.found);
   }
 }
 

@@ -11,15 +11,15 @@ namespace gradwire::native {
 
 enum class HeaderFault : Word { none, foreign, version, layout, step_number };
 
-struct HeaderVerdict {
+struct HeaderCheck {
   HeaderFault fault = HeaderFault::none;
   std::uint64_t expected = 0;
   std::uint64_t found = 0;
 };
 
 /// `first` is the header of the first message, whose step number the others must have.
-GRADWIRE_HD HeaderVerdict check_header(const MessageHeader& header, const MessageHeader& first,
-                                       std::uint64_t layout_hash) {
+GRADWIRE_HD HeaderCheck check_header(const MessageHeader& header, const MessageHeader& first,
+                                     std::uint64_t layout_hash) {
   if (header.magic != magic) return {HeaderFault::foreign, magic, header.magic};
   if (header.version != format_version) return {HeaderFault::version, format_version, header.version};
   if (header.layout_hash != layout_hash) return {HeaderFault::layout, layout_hash, header.layout_hash};
@@ -31,7 +31,7 @@ GRADWIRE_HD HeaderVerdict check_header(const MessageHeader& header, const Messag
 
 /// Lies in host memory that the device can write. Messages are counted from 1 here, so that 0 means none.
 struct Faults {
-  HeaderVerdict header;  ///< Valid once bad_header is set.
+  HeaderCheck header;  ///< Valid once bad_header is set.
   Word bad_header = 0;
   Word damaged_tile = 0;
 };
@@ -41,11 +41,11 @@ inline constexpr int lone_message = -1;
 
 [[nodiscard]] std::string name_message(int rank);
 /// `first_rank` sent the message whose step number the others must have.
-[[noreturn]] void raise_header_fault(const HeaderVerdict& verdict, int rank, int first_rank = 0);
+[[noreturn]] void raise_header_fault(const HeaderCheck& check, int rank, int first_rank = 0);
 
 struct TakenFault {
-  int message = 0;                      ///< Counted from 0.
-  std::optional<HeaderVerdict> header;  ///< Without it, a tile is damaged.
+  int message = 0;                    ///< Counted from 0.
+  std::optional<HeaderCheck> header;  ///< Without it, a tile is damaged.
 };
 
 /// Clears the record, and returns what it held. A bad header goes before a damaged tile.

@@ -40,13 +40,13 @@ inline constexpr int max_raw_elements = 1024;
 inline constexpr int bitmap_entries = 1024;
 inline constexpr int tiles_per_offset = 4;
 
-/// Between these, a step and its inverse are normal numbers.
-inline constexpr float min_step = 0x1p-120F;
-inline constexpr float max_step = 0x1p126F;
+/// Between these, a step size and its inverse are normal numbers.
+inline constexpr float min_step_size = 0x1p-120F;
+inline constexpr float max_step_size = 0x1p126F;
 
 template <class Real>
-GRADWIRE_HD bool is_step(Real step) {
-  return step >= min_step && step <= max_step;
+GRADWIRE_HD bool is_step_size(Real step_size) {
+  return step_size >= min_step_size && step_size <= max_step_size;
 }
 
 GRADWIRE_HD int bit_length(Word value) {
@@ -103,7 +103,7 @@ struct TileShape {
   [[nodiscard]] GRADWIRE_HD int words() const { return (larger_list().end() + 31) / 32; }
 };
 
-/// A run of one tensor's elements that has its own step size and its own slot in the message.
+/// A range of one tensor's elements that has its own step size and its own slot in the message.
 struct Segment {
   std::int64_t start = 0;     ///< Its first element in the tensor.
   std::int64_t slot = 0;      ///< Its first word in the message.
@@ -131,7 +131,7 @@ struct Segment {
   }
 
   // The parts of a slot that is not raw, in words from its start.
-  static constexpr int step_at = 0;
+  static constexpr int step_size_at = 0;
   static constexpr int first_tile_at = 1;
   static constexpr int offsets_at = 2;
   [[nodiscard]] GRADWIRE_HD int descriptors_at() const {
@@ -149,14 +149,14 @@ GRADWIRE_HD void list_in_directory(const Segment& segment, Word* slot, int tile,
 
 struct FoundTile {
   TileShape shape;
-  float step = 0;
+  float step_size = 0;
   int start = 0;       ///< In words from the start of the slot.
   bool valid = false;  ///< If so, the tile lies inside the slot.
 };
 
 /// Looks a tile up in a slot whose words may be anything.
 GRADWIRE_HD FoundTile find_tile(const Segment& segment, const Word* slot, int tile) {
-  const Word step_bits = slot[Segment::step_at];
+  const Word step_size_bits = slot[Segment::step_size_at];
   const Word first_tile = slot[Segment::first_tile_at];
   const Word* descriptors = slot + segment.descriptors_at();
   const int group = tile - (tile % tiles_per_offset);
@@ -170,9 +170,9 @@ GRADWIRE_HD FoundTile find_tile(const Segment& segment, const Word* slot, int ti
   const TileShape shape = TileShape::of_descriptor(descriptors[tile]);
   if (shape.descriptor() == 0) offset = 0;
   const bool valid = shape.valid() && offset + shape.words() <= static_cast<Word>(segment.capacity) &&
-                     is_step(float_of(step_bits)) && first_tile < static_cast<Word>(segment.tiles);
+                     is_step_size(float_of(step_size_bits)) && first_tile < static_cast<Word>(segment.tiles);
   if (!valid) return {};
-  return {shape, float_of(step_bits), segment.payload_at() + static_cast<int>(offset), true};
+  return {shape, float_of(step_size_bits), segment.payload_at() + static_cast<int>(offset), true};
 }
 
 }  // namespace gradwire::native

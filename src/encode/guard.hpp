@@ -11,13 +11,13 @@ namespace gradwire::native::guard {
 inline constexpr int patience = 5;
 inline constexpr float fall_octaves = 7;
 inline constexpr float forgotten_octaves_per_step = 1.0F / 128;
-/// On the first of them the step must be this many times what such a gradient settles at,
+/// On the first of them the step size must be this many times what such a gradient settles at,
 inline constexpr float first_margin = 4;
 /// and on the others this many times what it needs alone.
 inline constexpr float later_margin = 1.25F;
 /// Large gradients that keep coming back are rare ones, not spikes.
-inline constexpr int max_verdicts = 2;
-inline constexpr Word verdict_memory_steps = 100;
+inline constexpr int max_strikes = 2;
+inline constexpr Word strike_memory_steps = 100;
 
 /// Log2, plus 127, of the size that an eighth of the histogram's magnitudes reach.
 template <class Search>
@@ -35,22 +35,23 @@ GRADWIRE_HD bool has_fallen(History& history, float octave) {
   return octave <= history.recent_octave - fall_octaves;
 }
 
-/// Whether `step` is too coarse for a gradient that alone would get `needed`.
-GRADWIRE_HD bool is_stale(const History& history, const Segment& segment, float step, float needed) {
-  if (history.stale_steps > 0) return step > later_margin * needed;
-  // With a residual, a step settles above what the gradient alone needs: the more so, the fewer the bits.
-  return step > first_margin * needed * std::fmin(std::fmax(2 / segment.bits(), 1.0F), 8.0F);
+/// Whether `step_size` is too coarse for a gradient that alone would get `needed`.
+GRADWIRE_HD bool is_stale(const History& history, const Segment& segment, float step_size, float needed) {
+  if (history.stale_steps > 0) return step_size > later_margin * needed;
+  // With a residual, a step size settles above what the gradient alone needs: the more so, the fewer the
+  // bits.
+  return step_size > first_margin * needed * std::fmin(std::fmax(2 / segment.bits(), 1.0F), 8.0F);
 }
 
 /// Counts a stale step, and when patience runs out has the next step clip the residual.
 GRADWIRE_HD void count_stale_step(History& history, Word step_number, float octave, float clip) {
   if (++history.stale_steps < patience) return;
-  const bool soon = step_number - history.last_verdict_step < verdict_memory_steps;
-  history.verdicts = soon ? history.verdicts + 1 : 1;
-  history.last_verdict_step = step_number;
+  const bool soon = step_number - history.last_strike_step < strike_memory_steps;
+  history.strikes = soon ? history.strikes + 1 : 1;
+  history.last_strike_step = step_number;
   history.recent_octave = octave;
   history.stale_steps = 0;
-  if (history.verdicts <= max_verdicts) history.next_clip = clip;
+  if (history.strikes <= max_strikes) history.next_clip = clip;
 }
 
 }  // namespace gradwire::native::guard

@@ -60,8 +60,8 @@ class Inspector {
   }
 
   const Word* check_slot(const Segment& segment, const Word* slot) {
-    const float step = float_of(slot[Segment::step_at]);
-    if (!is_step(step)) refuse("tensor ", segment.tensor, " has the step ", step);
+    const float step_size = float_of(slot[Segment::step_size_at]);
+    if (!is_step_size(step_size)) refuse("tensor ", segment.tensor, " has the step size ", step_size);
     if (slot[Segment::first_tile_at] >= static_cast<Word>(segment.tiles)) {
       refuse("tensor ", segment.tensor, " starts at a tile that it does not have");
     }
@@ -84,8 +84,8 @@ class Inspector {
     used_words_ += used;
     info_.least_bits = std::max(info_.least_bits, least_bits(segment, used));
     info_.smallest_step_size =
-        info_.smallest_step_size > 0 ? std::min<double>(info_.smallest_step_size, step) : step;
-    info_.largest_step_size = std::max<double>(info_.largest_step_size, step);
+        info_.smallest_step_size > 0 ? std::min<double>(info_.smallest_step_size, step_size) : step_size;
+    info_.largest_step_size = std::max<double>(info_.largest_step_size, step_size);
     return payload + segment.capacity;
   }
 
@@ -112,7 +112,7 @@ class Inspector {
     return entries == shape.ones + shape.larger &&
            shape.level_bits == TileShape::of_levels(shape.ones, shape.larger, top_level).level_bits &&
            (last_bits == 0 || words[shape.words() - 1] >> last_bits == 0) &&
-           std::isfinite(static_cast<float>(top_level) * found.step);
+           std::isfinite(static_cast<float>(top_level) * found.step_size);
   }
 
   void summarise_levels() {
@@ -143,8 +143,8 @@ MessageInfo inspect(const Word* message, const Word* first, const Layout& layout
   MessageHeader first_header{};
   std::memcpy(&header, message, sizeof header);
   std::memcpy(&first_header, first, sizeof header);
-  const HeaderVerdict verdict = check_header(header, first_header, layout.hash);
-  if (verdict.fault != HeaderFault::none) raise_header_fault(verdict, rank);
+  const HeaderCheck check = check_header(header, first_header, layout.hash);
+  if (check.fault != HeaderFault::none) raise_header_fault(check, rank);
   return Inspector(message, layout, rank).run();
 }
 

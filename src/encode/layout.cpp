@@ -78,7 +78,7 @@ Layout::Layout(std::span<const TensorSpec> tensors, double bits)
   check_bits(bits, max_fixed_step_bits);
   check_tensors(tensors);
   const std::vector<std::int64_t> starts = residual_starts(tensors);
-  std::vector<Run> message;
+  std::vector<CodedRange> message;
   int states = 0;
   for (const TensorSpec& tensor : tensors) {
     message.push_back({tensor.elements, starts[message.size()], states, ceiling_of(tensor.dtype)});
@@ -88,29 +88,29 @@ Layout::Layout(std::span<const TensorSpec> tensors, double bits)
   add_message(message, bits);
 }
 
-Layout::Layout(std::span<const std::vector<Run>> messages, double bits, std::uint64_t header_hash)
+Layout::Layout(std::span<const std::vector<CodedRange>> messages, double bits, std::uint64_t header_hash)
     : message_starts{0}, hash(header_hash) {
-  for (const std::vector<Run>& message : messages) add_message(message, bits);
+  for (const std::vector<CodedRange>& message : messages) add_message(message, bits);
 }
 
-void Layout::add_message(std::span<const Run> message, double bits) {
+void Layout::add_message(std::span<const CodedRange> message, double bits) {
   std::int64_t words = 0;
-  for (const Run& run : message) {
-    for (int index = 0; index < segments_of(run.elements); ++index) {
-      Segment& segment = segments.emplace_back(cut_segment(run.elements, index, bits));
+  for (const CodedRange& range : message) {
+    for (int index = 0; index < segments_of(range.elements); ++index) {
+      Segment& segment = segments.emplace_back(cut_segment(range.elements, index, bits));
       segment.slot = message_words + header_words + words;
-      segment.residual = run.residual + segment.start;
-      segment.tensor = runs;
+      segment.residual = range.residual + segment.start;
+      segment.tensor = ranges;
       segment.tiles_before = tiles;
-      segment.state = run.first_state + index;
-      segment.ceiling = run.ceiling;
+      segment.state = range.first_state + index;
+      segment.ceiling = range.ceiling;
       words += words_of(segment);
       tiles += segment.tiles;
       capacity += segment.capacity;
       raw_elements += segment.raw() ? segment.elements : 0;
     }
-    elements += run.elements;
-    ++runs;
+    elements += range.elements;
+    ++ranges;
   }
   message_words += framed_words(words);
   message_starts.push_back(message_words);

@@ -10,7 +10,7 @@ namespace gradwire::native {
 
 /// A tensor, or a part of one, that is coded on its own. Its segments and their slots depend on its length
 /// and the budget alone.
-struct Run {
+struct CodedRange {
   std::int64_t elements = 0;
   std::int64_t residual = 0;  ///< Its first element among the residuals; a multiple of 4.
   int first_state = 0;
@@ -22,23 +22,23 @@ struct Run {
 }
 
 [[nodiscard]] int segments_of(std::int64_t elements);
-/// Of the run's segment number `index`.
+/// The tiles in segment number `index` of a range.
 [[nodiscard]] int tiles_of_segment(std::int64_t elements, int index);
-/// What a run's slots take of a message.
+/// What a range's slots take of a message.
 [[nodiscard]] std::int64_t slot_words(std::int64_t elements, double bits);
 /// The size of a message whose slots take `words`.
 [[nodiscard]] std::int64_t framed_words(std::int64_t words);
-/// The largest value that a result of this type can hold. What is beyond it stays owed.
+/// The largest value that a result of this type can hold. What is beyond it stays in the residual.
 [[nodiscard]] float ceiling_of(DType dtype);
 /// Where each tensor's residual starts, on a cache line, and last where they end.
 [[nodiscard]] std::vector<std::int64_t> residual_starts(std::span<const TensorSpec> tensors);
 
-/// How runs are cut into segments, and where their slots lie. One layout may span several messages, end to
+/// How ranges are cut into segments, and where their slots lie. One layout may span several messages, end to
 /// end, so that one launch serves them all; the coder reads and writes only the first header.
 struct Layout {
   /// One message of whole tensors, with a hash of their lengths and the budget.
   Layout(std::span<const TensorSpec> tensors, double bits);
-  Layout(std::span<const std::vector<Run>> messages, double bits, std::uint64_t header_hash);
+  Layout(std::span<const std::vector<CodedRange>> messages, double bits, std::uint64_t header_hash);
 
   [[nodiscard]] std::int64_t bytes() const { return bytes_in(message_words); }
 
@@ -48,12 +48,12 @@ struct Layout {
   std::int64_t raw_elements = 0;
   std::int64_t capacity = 0;       ///< Over all slots.
   std::int64_t message_words = 0;  ///< Over all messages.
-  int runs = 0;
+  int ranges = 0;
   int tiles = 0;
   std::uint64_t hash = 0;
 
  private:
-  void add_message(std::span<const Run> message, double bits);
+  void add_message(std::span<const CodedRange> message, double bits);
 };
 
 /// The smallest budget that gives `segment` a capacity of `words`.

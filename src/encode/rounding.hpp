@@ -20,7 +20,7 @@ struct Method {
   bool guard = false;
   bool toward_zero = false;
   float decay = 1;
-  float fixed_step = 0;  ///< 0 if the step is chosen to fit.
+  float fixed_step_size = 0;  ///< 0 if the step size is chosen to fit.
 };
 
 /// Neither may be NaN.
@@ -41,15 +41,19 @@ GRADWIRE_HD float carried(float residual, float decay, float clip) {
 
 /// The nearest level with ties to even, or the next toward zero. Multiplying by the inverse is part of the
 /// format: dividing could pick another level near a tie.
-GRADWIRE_HD float level_of(float sum, float inverse_step, float limit, bool toward_zero) {
-  const float steps = clamped(sum * inverse_step, limit);
-  return ((toward_zero ? std::trunc(steps) : steps) + integer_grid) - integer_grid;
+GRADWIRE_HD float level_of(float sum, float inverse_step_size, float limit, bool toward_zero) {
+  const float level = clamped(sum * inverse_step_size, limit);
+  return ((toward_zero ? std::trunc(level) : level) + integer_grid) - integer_grid;
 }
 
-GRADWIRE_HD float residual_of(float sum, float level, float step) { return std::fma(-level, step, sum); }
+GRADWIRE_HD float residual_of(float sum, float level, float step_size) {
+  return std::fma(-level, step_size, sum);
+}
 
 /// Undoes residual_of: exactly, unless the level was clamped.
-GRADWIRE_HD float refund(float residual, float level, float step) { return std::fma(level, step, residual); }
+GRADWIRE_HD float refund(float residual, float level, float step_size) {
+  return std::fma(level, step_size, residual);
+}
 
 /// The largest level at which a tile fits `capacity` words. The tile that goes first is clamped to it, so
 /// every step makes progress.

@@ -90,16 +90,16 @@ GRADWIRE_HD float average_list_bits(float count) {
 struct SizeModel {
   float tiles;
   float to_tile;   ///< From a count in the sample to one in a tile.
-  float rounding;  ///< By how many steps a magnitude may fall short of its level.
+  float rounding;  ///< By how many step sizes a magnitude may fall short of its level.
 
   GRADWIRE_HD SizeModel(const Segment& segment, Word sampled, bool toward_zero)
       : tiles(static_cast<float>(segment.tiles)),
         to_tile(static_cast<float>(segment.elements) / (static_cast<float>(sampled) * tiles)),
         rounding(toward_zero ? 0 : 0.5F) {}
 
-  [[nodiscard]] GRADWIRE_HD float words(const Histogram& histogram, float step) const {
+  [[nodiscard]] GRADWIRE_HD float words(const Histogram& histogram, float step_size) const {
     const auto reaching = [&](int level) {
-      return histogram.above((static_cast<float>(level) - rounding) * step) * to_tile;
+      return histogram.above((static_cast<float>(level) - rounding) * step_size) * to_tile;
     };
     const float entries = reaching(1);
     const float larger = reaching(2);

@@ -10,14 +10,14 @@ namespace gradwire::native {
 struct Outcome {
   Word wanted_words = 0;
   Word largest_gradient_bits = 0;
-  Word largest_owed_bits = 0;  ///< In the residual.
+  Word largest_residual_bits = 0;
   int first_deferred_tile = 0;
 };
 
 /// What the tiles of a segment need to know.
-struct Plan {
-  float step = 0;
-  float inverse_step = 0;
+struct SegmentPlan {
+  float step_size = 0;
+  float inverse_step_size = 0;
   int level_limit = 0;
   float clip = 0;  ///< If not 0, the residual is first clamped to this size.
   int first_tile = 0;
@@ -34,23 +34,26 @@ struct History {
 
   float recent_octave = 0;  ///< The highest recent log2 of the gradient's size, plus 127.
   int stale_steps = 0;
-  int verdicts = 0;  ///< Of the guard, each soon after the one before.
-  Word last_verdict_step = 0;
+  int strikes = 0;  ///< How often the guard has found the residual stale, each time soon after the last.
+  Word last_strike_step = 0;
   float next_clip = 0;
 };
 
 struct SegmentState {
-  Plan plan;
+  SegmentPlan plan;
   Outcome outcome;
   History history;
   Word steps = 0;
   float predicted_words = 0;  ///< For the step in `plan`.
   Word sampled_gradients = 0;
 
-  /// To undo what a skipped step taught, and what it left in the residual.
+  /// Without rollback, these undo what a skipped step taught, and what it left in the residual.
   History history_before;
-  float owed_before = 0;
-  Word skipped_steps = 0;
+  float largest_residual_before = 0;
+  Word skipped_steps = 0;  ///< The count in the totals when its last step began.
+
+  /// For an owner that counts no skipped steps in the totals: tells this segment that its last step was one.
+  GRADWIRE_HD void note_skipped_step() { skipped_steps = 1; }
 };
 
 }  // namespace gradwire::native

@@ -33,7 +33,7 @@ void check_bits(double bits, double most) {
 void check_options(const CodecOptions& options) {
   constexpr auto invalid = ErrorCode::invalid_argument;
   check_bits(options.bits, options.step_size ? max_fixed_step_bits : max_bits);
-  if (options.step_size && !native::is_step(*options.step_size)) {
+  if (options.step_size && !native::is_step_size(*options.step_size)) {
     fail(invalid, "step_size must be from 2^-120 to 2^126, not ", *options.step_size);
   }
   if (options.rounding != Rounding::nearest && options.rounding != Rounding::toward_zero) {

@@ -8,14 +8,15 @@
 #include "encode/tensors.hpp"
 #include "memory/check_memory.hpp"
 #include "memory/overlaps.hpp"
-#include "share/checkpoint/checkpoint.hpp"
 #include "share/checkpoint/folder_lock.hpp"
-#include "share/handshake.hpp"
-#include "share/route.hpp"
-#include "share/steps.hpp"
+#include "share/internals.hpp"
+#include "share/plan/handshake.hpp"
+#include "share/scheduler.hpp"
 
 namespace gradwire {
 namespace {
+
+using detail::BucketState;
 
 constexpr auto invalid = ErrorCode::invalid_argument;
 
@@ -44,29 +45,52 @@ void check_setup(std::span<const TensorSpec> tensors, const SharerOptions& optio
   }
 }
 
+/// Collective. Checks the arguments, compares them between the ranks, and plans for this group.
+std::shared_ptr<const RankPlan> agree_on_plan(const std::shared_ptr<Transport>& transport,
+                                              std::span<const TensorSpec> tensors,
+                                              const SharerOptions& options) {
+  if (!transport) fail(invalid, "the transport is null");
+  comm::succeed_or_fail_together(*transport, [&] { check_setup(tensors, options, transport->device()); });
+  require_same_setup(*transport, tensors, options);
+  return std::make_shared<RankPlan>(transport, tensors, find_nodes(*transport, options.node), options);
+}
+
 }  // namespace
 
 struct Sharer::Impl {
-  Impl(std::shared_ptr<Transport> over, std::vector<TensorSpec> specs, std::span<const int> nodes,
-       const SharerOptions& options)
-      : transport(std::move(over)),
+  Impl(std::shared_ptr<const RankPlan> first_plan, std::vector<TensorSpec> specs, const SharerOptions& given)
+      : plan(std::move(first_plan)),
+        device(transport().device()),
         tensors(std::move(specs)),
-        meter(transport->device()),
-        scheme(options.nd4j ? make_nd4j_scheme(*transport, meter, tensors, options)
-                            : make_native_scheme(*transport, meter, tensors, nodes, options)),
-        steps(*transport, *scheme, meter, tensors.size()),
-        overlaps(tensors.size()) {
-    make_whole();
+        options(given),
+        timer(device),
+        store(options.nd4j ? make_nd4j_store(device, tensors, *options.nd4j, options)
+                           : make_native_store(device, tensors, options)),
+        overlaps(tensors.size()),
+        scheduler(device, *store, tensors.size()) {
+    store->follow(*plan);
+    prepare_whole();
   }
 
-  [[nodiscard]] std::shared_ptr<Steps::Plan> plan(std::span<const std::size_t> indices) const {
-    return std::make_shared<Steps::Plan>(scheme, tensors, indices, transport->device());
+  [[nodiscard]] Transport& transport() const { return *plan->transport; }
+
+  /// Gives the bucket an exchanger for the present plan, unless it has one.
+  void prepare(BucketState& bucket) {
+    if (bucket.plan.lock() == plan) return;
+    scheduler.drain();
+    bucket.exchanger.reset();
+    bucket.exchanger = store->make_exchanger(bucket.tensors, options.bits, timer);
+    bucket.plan = plan;
   }
 
-  void make_whole() {
-    std::vector<std::size_t> all(tensors.size());
-    std::iota(all.begin(), all.end(), 0);
-    whole = plan(all);
+  BucketState& prepare_whole() {
+    if (!whole) {
+      std::vector<std::size_t> all(tensors.size());
+      std::iota(all.begin(), all.end(), 0);
+      whole.emplace(store, all, device);
+    }
+    prepare(*whole);
+    return *whole;
   }
 
   void check_indices(std::span<const std::size_t> indices) const {
@@ -79,12 +103,12 @@ struct Sharer::Impl {
     }
   }
 
-  void check_gradients(const Steps::Plan& bucket, std::span<const View> gradients) {
+  void check_gradients(const BucketState& bucket, std::span<const View> gradients) {
     check_view_count(bucket.tensors.size(), gradients.size(), "gradient");
     for (std::size_t place = 0; place < gradients.size(); ++place) {
       const std::size_t index = bucket.tensors[place];
-      check_gradient(tensors[index], gradients[place], transport->device());
-      if (steps.has_started(index)) {
+      check_gradient(tensors[index], gradients[place], device);
+      if (scheduler.has_started(index)) {
         fail(invalid, "tensor \"", tensors[index].name, "\" was already started in this step");
       }
     }
@@ -92,18 +116,67 @@ struct Sharer::Impl {
   }
 
   void require_between_steps(const char* call) const {
-    if (steps.in_progress()) fail(invalid, call, " cannot come between start and wait");
+    if (scheduler.in_progress()) fail(invalid, call, " cannot come between start and wait");
   }
 
-  /// Before a step changes anything. A lost peer goes first, since it also leaves stale headers behind.
+  /// Throws what earlier steps left behind. A lost peer goes first, since it also leaves stale headers.
   void check_before_step(Stream stream) const {
-    transport->check(stream);
-    scheme->check();
+    transport().check(stream);
+    store->check();
   }
 
   /// The CPU has finished a step when its call returns, so that call can throw what it found.
   void check_finished_step() const {
-    if (!transport->device().is_cuda()) scheme->check();
+    if (!device.is_cuda()) store->check();
+  }
+
+  /// Runs `work`, and remembers if it tells the caller that the transport has failed.
+  template <class Work>
+  void watching_the_group(Work work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      group_lost = group_lost || error.code() == ErrorCode::transport || error.code() == ErrorCode::timeout;
+      throw;
+    }
+  }
+
+  void synchronize(Stream stream) {
+    store->settle(stream);
+    watching_the_group([&] { transport().synchronize(stream); });
+    store->check();
+  }
+
+  /// The first call that meets a lost peer throws, so that no one saves a failed step's results unawares.
+  void wait_to_read(const char* call, Stream stream) {
+    require_between_steps(call);
+    if (!group_lost) {
+      synchronize(stream);
+      return;
+    }
+    store->settle(stream);
+    gradwire::synchronize(device, stream);
+  }
+
+  [[nodiscard]] Snapshot snapshot(Stream stream) const {
+    Snapshot taken = store->snapshot(stream);
+    taken.arrangement = plan->arrangement;
+    return taken;
+  }
+
+  /// Collective. Waits for `stream`.
+  [[nodiscard]] Snapshot snapshot_together(const char* call, Stream stream) {
+    require_between_steps(call);
+    store->settle(stream);
+    Snapshot taken;
+    watching_the_group([&] {
+      transport().synchronize(stream);
+      comm::succeed_or_fail_together(transport(), [&] {
+        store->check();
+        taken = snapshot(stream);
+      });
+    });
+    return taken;
   }
 
   [[nodiscard]] std::size_t index_of(std::string_view name) const {
@@ -112,51 +185,27 @@ struct Sharer::Impl {
     return found - tensors.begin();
   }
 
-  /// Collective. Waits for `stream`.
-  [[nodiscard]] Snapshot snapshot(Stream stream) const {
-    scheme->settle(stream);
-    transport->synchronize(stream);
-    Snapshot taken;
-    comm::succeed_or_fail_together(*transport, [&] {
-      scheme->check();
-      taken = scheme->snapshot(stream);
-    });
-    return taken;
-  }
-
-  [[nodiscard]] checkpoint::Preparations preparations(Snapshot& loaded, Stream stream) const {
-    return {.check_histories = [this, &loaded] { scheme->check_histories(loaded); },
-            .make_residuals = [this, &loaded, stream] { make_residuals(loaded, stream); }};
-  }
-
-  /// Gives the scheme residuals, and `loaded` their views.
-  void make_residuals(Snapshot& loaded, Stream stream) const {
-    scheme->make_residuals();
-    const Snapshot fuller = scheme->snapshot(stream);
-    for (std::size_t index = 0; index < fuller.tensors.size(); ++index) {
-      loaded.tensors[index].residual = fuller.tensors[index].residual;
-    }
-  }
-
-  std::shared_ptr<Transport> transport;
+  std::shared_ptr<const RankPlan> plan;
+  Device device;
   std::vector<TensorSpec> tensors;
-  Meter meter;
-  std::shared_ptr<Scheme> scheme;
-  std::shared_ptr<Steps::Plan> whole;  ///< Null from when the caller makes buckets until average needs it.
-  Steps steps;
+  SharerOptions options;
+  PhaseTimer timer;
+  std::shared_ptr<ResidualStore> store;
+  /// The bucket of average. It is empty from when the caller makes buckets until average needs it again.
+  std::optional<BucketState> whole;
   Overlaps overlaps;
   checkpoint::FolderLock folder_lock;
   std::int64_t earlier_steps = 0;  ///< With it, a state counts its steps on from the one that was restored.
+  bool group_lost = false;
+  BucketScheduler scheduler;  ///< It comes last, so that its thread ends first.
 };
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the plan shares the transport.
 Sharer::Sharer(std::shared_ptr<Transport> transport, std::vector<TensorSpec> tensors,
                const SharerOptions& options) {
-  if (!transport) fail(invalid, "the transport is null");
-  comm::succeed_or_fail_together(*transport, [&] { check_setup(tensors, options, transport->device()); });
-  require_same_setup(*transport, tensors, options);
-  const std::vector<int> nodes = find_nodes(*transport, options.node);
-  comm::succeed_or_fail_together(
-      *transport, [&] { impl_ = std::make_unique<Impl>(transport, std::move(tensors), nodes, options); });
+  const std::shared_ptr<const RankPlan> plan = agree_on_plan(transport, tensors, options);
+  comm::succeed_or_fail_together(*transport,
+                                 [&] { impl_ = std::make_unique<Impl>(plan, std::move(tensors), options); });
 }
 
 Sharer::Sharer(Sharer&&) noexcept = default;
@@ -164,83 +213,63 @@ Sharer& Sharer::operator=(Sharer&&) noexcept = default;
 Sharer::~Sharer() = default;
 
 void Sharer::average(std::span<const View> gradients, Stream stream) {
-  impl_->require_between_steps("average");
-  if (!impl_->whole) impl_->make_whole();
-  impl_->check_gradients(*impl_->whole, gradients);
-  impl_->check_before_step(stream);
-  impl_->steps.run_whole(*impl_->whole, gradients, stream);
-  impl_->check_finished_step();
+  Impl& self = *impl_;
+  self.require_between_steps("average");
+  BucketState& whole = self.prepare_whole();
+  self.check_gradients(whole, gradients);
+  self.watching_the_group([&] {
+    self.check_before_step(stream);
+    self.store->begin_step(stream);
+    try {
+      whole.exchanger->run(gradients, stream);
+    } catch (...) {
+      self.store->abandon_step(stream);
+      throw;
+    }
+    self.store->end_step(stream);
+  });
+  self.check_finished_step();
 }
 
 Bucket Sharer::bucket(std::span<const std::size_t> tensors) {
-  impl_->steps.free_transport();
-  Transport& transport = *impl_->transport;
-  comm::succeed_or_fail_together(transport, [&] { impl_->check_indices(tensors); });
-  require_same_bucket(transport, tensors);
-  impl_->whole.reset();
-  std::shared_ptr<Steps::Plan> plan;
-  comm::succeed_or_fail_together(transport, [&] { plan = impl_->plan(tensors); });
-  return Bucket(std::move(plan));
+  Impl& self = *impl_;
+  std::shared_ptr<BucketState> bucket;
+  self.watching_the_group([&] {
+    self.scheduler.drain();
+    comm::succeed_or_fail_together(self.transport(), [&] { self.check_indices(tensors); });
+    require_same_bucket(self.transport(), tensors);
+    self.whole.reset();
+    comm::succeed_or_fail_together(self.transport(), [&] {
+      bucket = std::make_shared<BucketState>(self.store, tensors, self.device);
+      self.prepare(*bucket);
+    });
+  });
+  return Bucket(std::move(bucket));
 }
 
 void Sharer::start(const Bucket& bucket, std::span<const View> gradients, Stream stream) {
-  if (!bucket.plan_ || bucket.plan_->scheme.lock() != impl_->scheme) {
+  Impl& self = *impl_;
+  if (!bucket.state_ || bucket.state_->store.lock() != self.store) {
     fail(invalid, "the bucket belongs to another Sharer, or was moved from");
   }
-  impl_->check_gradients(*bucket.plan_, gradients);
-  // The collectives will go to a stream of our own.
-  if (!impl_->steps.in_progress()) impl_->check_before_step(nullptr);
-  impl_->steps.start(bucket.plan_, gradients, stream);
+  self.check_gradients(*bucket.state_, gradients);
+  self.watching_the_group([&] {
+    // The collectives will go to the scheduler's stream, not to the caller's.
+    if (!self.scheduler.in_progress()) self.check_before_step(nullptr);
+    self.prepare(*bucket.state_);
+    self.scheduler.start(bucket.state_, gradients, self.transport().progress(), stream);
+  });
 }
 
 void Sharer::wait(Stream stream) {
   const TraceRange range("gradwire wait");
-  impl_->steps.finish(stream);
+  impl_->watching_the_group([&] { impl_->scheduler.finish(stream); });
   impl_->check_finished_step();
 }
 
 void Sharer::synchronize(Stream stream) {
   impl_->require_between_steps("synchronize");
-  impl_->scheme->settle(stream);
-  impl_->transport->synchronize(stream);
-  impl_->scheme->check();
-}
-
-void Sharer::save(const std::filesystem::path& directory, std::span<const std::byte> attachment,
-                  Stream stream) {
-  impl_->require_between_steps("save");
-  const Snapshot snapshot = impl_->snapshot(stream);
-  checkpoint::FolderLock lock(*impl_->transport, directory);
-  checkpoint::save(*impl_->transport, directory, snapshot, attachment);
-  impl_->folder_lock = std::move(lock);
-}
-
-std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stream stream) {
-  impl_->require_between_steps("load");
-  Snapshot snapshot = impl_->snapshot(stream);
-  checkpoint::FolderLock lock(*impl_->transport, directory);
-  std::optional<Resumed> resumed =
-      checkpoint::load(*impl_->transport, directory, snapshot, impl_->preparations(snapshot, stream));
-  if (resumed) impl_->scheme->resume(snapshot, stream);
-  impl_->folder_lock = std::move(lock);
-  return resumed;
-}
-
-std::vector<std::byte> Sharer::state(Stream stream) {
-  impl_->require_between_steps("state");
-  synchronize(stream);
-  const std::int64_t steps = impl_->earlier_steps + impl_->scheme->steps(stream);
-  return checkpoint::state(*impl_->transport, steps, impl_->scheme->snapshot(stream));
-}
-
-Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stream stream) {
-  impl_->require_between_steps("restore");
-  Snapshot snapshot = impl_->snapshot(stream);
-  checkpoint::Restored restored =
-      checkpoint::restore(*impl_->transport, states, snapshot, impl_->preparations(snapshot, stream));
-  impl_->scheme->resume(snapshot, stream);
-  impl_->earlier_steps = restored.steps - impl_->scheme->steps(stream);
-  return std::move(restored.resumed);
+  impl_->synchronize(stream);
 }
 
 void Sharer::applied(ConstView factors, Stream stream) {
@@ -250,53 +279,115 @@ void Sharer::applied(ConstView factors, Stream stream) {
     fail(invalid, "applied takes 1 float32 or one for each of the ", tensors, " tensors, not ", factors.size,
          " ", name_of(factors.dtype));
   }
-  check_memory(factors, impl_->transport->device(), "the view of the factors");
-  impl_->scheme->applied(factors, stream);
+  check_memory(factors, impl_->device, "the view of the factors");
+  impl_->store->applied(factors, stream);
 }
 
 void Sharer::applied(float factor, Stream stream) {
   impl_->require_between_steps("applied");
-  impl_->scheme->applied(factor, stream);
+  impl_->store->applied(factor, stream);
 }
 
 void Sharer::roll_back(Stream stream) {
   impl_->require_between_steps("roll_back");
-  impl_->scheme->roll_back(stream);
+  impl_->store->roll_back(stream);
 }
 
 void Sharer::give_back(std::string_view name, ConstView result, Stream stream) {
   impl_->require_between_steps("give_back");
   const std::size_t index = impl_->index_of(name);
-  check_tensor_view(impl_->tensors[index], result, impl_->transport->device(), "result");
-  impl_->scheme->give_back(index, result, stream);
+  check_tensor_view(impl_->tensors[index], result, impl_->device, "result");
+  impl_->store->give_back(index, result, stream);
 }
 
-const Route& Sharer::route() const { return impl_->scheme->route(); }
+std::vector<std::byte> Sharer::state(Stream stream) {
+  impl_->wait_to_read("state", stream);
+  return checkpoint::state(impl_->transport(), impl_->earlier_steps + impl_->store->steps(stream),
+                           impl_->snapshot(stream));
+}
+
+Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stream stream) {
+  Snapshot snapshot = impl_->snapshot_together("restore", stream);
+  checkpoint::Restored restored = checkpoint::restore(impl_->transport(), states, snapshot, *impl_->store);
+  impl_->store->resume(snapshot, stream);
+  impl_->earlier_steps = restored.steps - impl_->store->steps(stream);
+  return std::move(restored.resumed);
+}
+
+void Sharer::save(const std::filesystem::path& directory, std::span<const std::byte> attachment,
+                  Stream stream) {
+  const Snapshot snapshot = impl_->snapshot_together("save", stream);
+  checkpoint::FolderLock lock(impl_->transport(), directory);
+  checkpoint::save(impl_->transport(), directory, snapshot, attachment);
+  impl_->folder_lock = std::move(lock);
+}
+
+std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stream stream) {
+  Snapshot snapshot = impl_->snapshot_together("load", stream);
+  checkpoint::FolderLock lock(impl_->transport(), directory);
+  std::optional<Resumed> resumed = checkpoint::load(impl_->transport(), directory, snapshot, *impl_->store);
+  if (resumed) impl_->store->resume(snapshot, stream);
+  impl_->folder_lock = std::move(lock);
+  return resumed;
+}
+
+const Route& Sharer::route() const { return impl_->plan->route; }
 
 Shard Sharer::shard(std::string_view name, int rank) const {
   const std::size_t index = impl_->index_of(name);
-  const int ranks = impl_->transport->ranks();
+  const int ranks = impl_->transport().ranks();
   if (rank < 0 || rank >= ranks) fail(invalid, "there is no rank ", rank, " among ", ranks);
-  if (route().exchange == Exchange::reduce_scatter) return impl_->scheme->shard(index, rank);
-  return {0, impl_->tensors[index].elements};
+  if (route().exchange != Exchange::reduce_scatter) return {0, impl_->tensors[index].elements};
+  const OwnedShard owned = shard_of(impl_->plan->shards[index], rank);
+  return {owned.first, owned.elements};
 }
 
 ConstView Sharer::residual(std::string_view name) {
   impl_->require_between_steps("residual");
-  return impl_->scheme->residual(impl_->index_of(name));
+  return impl_->store->residual(impl_->index_of(name));
 }
 
 ConstView Sharer::dropped(std::string_view name) {
   impl_->require_between_steps("dropped");
-  return impl_->scheme->dropped(impl_->index_of(name));
+  return impl_->store->dropped(impl_->index_of(name));
 }
 
 SharerStats Sharer::stats(Stream stream) {
-  impl_->require_between_steps("stats");
-  synchronize(stream);
-  SharerStats stats = impl_->meter.read(impl_->transport->ranks(), stream);
-  impl_->scheme->report(stats, stream);
+  impl_->wait_to_read("stats", stream);
+  SharerStats stats = impl_->timer.read(impl_->transport().ranks(), stream);
+  impl_->store->report(stats, stream);
   return stats;
+}
+
+void detail::SharerInternals::wait_to_read(Sharer& sharer, Stream stream) {
+  sharer.impl_->wait_to_read("reading", stream);
+}
+
+void detail::SharerInternals::replan(Sharer& sharer, const std::shared_ptr<Transport>& transport, double bits,
+                                     Stream stream) {
+  Sharer::Impl& self = *sharer.impl_;
+  self.wait_to_read("a new plan", stream);
+  SharerOptions options = self.options;
+  options.bits = bits;
+  const std::shared_ptr<const RankPlan> plan = agree_on_plan(transport, self.tensors, options);
+  comm::succeed_or_fail_together(*transport, [&] {
+    if (transport->device() != self.device) fail(invalid, "the residuals are on ", name_of(self.device));
+    for (std::size_t tensor = 0; tensor < self.tensors.size(); ++tensor) {
+      const OwnedShard had = self.plan->stripe(tensor);
+      const OwnedShard gets = plan->stripe(tensor);
+      if (had.elements == 0 ||
+          (gets.first <= had.first && gets.first + gets.elements >= had.first + had.elements))
+        continue;
+      fail(invalid, "under the new plan this rank could not send its residual of \"",
+           self.tensors[tensor].name, "\"");
+    }
+  });
+  comm::succeed_or_fail_together(*transport, [&] {
+    self.store->follow(*plan);
+    self.plan = plan;
+    self.options = options;
+    self.group_lost = false;
+  });
 }
 
 }  // namespace gradwire

@@ -1,6 +1,6 @@
 gradwire_ranks_test(share
-  SOURCES applied_test.cpp bucket_test.cpp conservation_test.cpp nd4j_policy_test.cpp nd4j_test.cpp
-          sharer_test.cpp traffic_test.cpp transaction_test.cpp
+  SOURCES applied_test.cpp bucket_test.cpp conservation_test.cpp lifetimes_test.cpp nd4j_policy_test.cpp
+          nd4j_test.cpp sharer_test.cpp traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES stream_test.cpp
   USES gradwire_share)
 set_tests_properties(share.cuda PROPERTIES COST 100)

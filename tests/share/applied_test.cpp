@@ -1,6 +1,6 @@
 // Results that the caller scales or discards, and spikes under the default options.
 
-#include "share/ledger.hpp"
+#include "share/balance.hpp"
 
 namespace gradwire::test {
 namespace {

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "core/fail.hpp"
-#include "share/ledger.hpp"
+#include "share/balance.hpp"
 #include "support/heap_counter.hpp"
 
 namespace gradwire::test {
@@ -29,7 +29,7 @@ TEST_P(Buckets, AnyGroupingAtAnyTimeGivesTheResultsOfAverage) {
       const bool exact = options.exchange != Exchange::dense && options.exchange != Exchange::two_level;
       SharerRig whole(transport, stream, tensors, options);
       SharerRig grouped(transport, stream, tensors, options);
-      Ledger ledger(*transport, grouped);
+      Balance balance(*transport, grouped);
       Gradients source(Pattern::heavy_tailed, *transport);
       for (const Grouping& grouping :
            {Grouping{{0, 1, 2, 3, 4, 5}}, Grouping{{0, 1, 5, 3, 4, 2}}, Grouping{},
@@ -37,12 +37,12 @@ TEST_P(Buckets, AnyGroupingAtAnyTimeGivesTheResultsOfAverage) {
         grouped.group(grouping);
         const Floats values = source.next(whole.size());
         Floats result = values;
-        ledger.average(result);
+        balance.average(result);
         if (exact) {
           EXPECT_TRUE(same_bits(result, whole.result_of(values))) << testing::PrintToString(grouping);
         }
       }
-      ledger.expect_balance();
+      balance.expect_balance();
       EXPECT_TRUE(!exact || same_bits(grouped.residuals(), whole.residuals()));
     }
   });
@@ -55,7 +55,7 @@ TEST_P(Buckets, ATensorThatIsLeftOutKeepsItsGradientAndItsResidual) {
       SharerRig rig(transport, stream, model(ranks()), options);
       const Grouping overlapping{{0, 1, 2, 3, 4}, {2, 3}, {0, 4}};
       rig.group(overlapping);
-      Ledger ledger(*transport, rig);
+      Balance balance(*transport, rig);
       Gradients source(Pattern::gaussian, *transport);
       for (const std::size_t bucket : {1, 0, 2, 1, 0}) {
         const Floats values = source.next(rig.size());
@@ -68,15 +68,15 @@ TEST_P(Buckets, ATensorThatIsLeftOutKeepsItsGradientAndItsResidual) {
         const Floats owed = rig.residuals();
         for (std::size_t tensor = 0; tensor < rig.tensors.size(); ++tensor) {
           if (std::ranges::count(overlapping[bucket], tensor) > 0) {
-            ledger.offer(values, tensor);
-            ledger.receive(result, tensor);
+            balance.offer(values, tensor);
+            balance.receive(result, tensor);
           } else {
             EXPECT_TRUE(same_bits(rig.part(result, tensor), rig.part(values, tensor)));
             EXPECT_TRUE(same_bits(rig.part(owed, tensor), rig.part(owed_before, tensor)));
           }
         }
       }
-      ledger.expect_balance();
+      balance.expect_balance();
     }
   });
 }
@@ -275,7 +275,7 @@ TEST_P(Buckets, ALongRunWithRandomDelaysStaysInStepAndInItsMemory) {
       SCOPED_TRACE(way_of(options));
       SharerRig rig(transport, stream, {{"a", 4099}, {"b", 7}, {"c", 1531}, {"d", 2003}}, options);
       rig.group({{3, 1}, {0}, {2}});
-      Ledger ledger(*transport, rig);
+      Balance balance(*transport, rig);
       GradientSource source(Pattern::gaussian, rig.size(), transport->rank());
       std::minstd_rand random(1 + transport->rank());
       const auto dawdle = [&] {
@@ -286,7 +286,7 @@ TEST_P(Buckets, ALongRunWithRandomDelaysStaysInStepAndInItsMemory) {
         for (int step = first; step < last; ++step) {
           source.fill(values);
           const bool spoiled = step % 41 == 3;
-          if (!spoiled) ledger.offer(values);
+          if (!spoiled) balance.offer(values);
           if (spoiled && transport->rank() == step % ranks()) values[(step * 997L) % rig.size()] = NAN;
           rig.put(values);
           for (std::size_t bucket = 0; bucket < rig.buckets.size(); ++bucket) {
@@ -296,7 +296,7 @@ TEST_P(Buckets, ALongRunWithRandomDelaysStaysInStepAndInItsMemory) {
           dawdle();
           rig.sharer.wait(stream);
           rig.get(values);
-          if (!spoiled) ledger.receive(values);
+          if (!spoiled) balance.receive(values);
         }
         barrier(*transport);
         const std::array used{heap_allocations_in_process(), buffer_allocations(), heap_bytes()};
@@ -310,7 +310,7 @@ TEST_P(Buckets, ALongRunWithRandomDelaysStaysInStepAndInItsMemory) {
       EXPECT_EQ(end[1], warm[1]) << "buffers";
       // The CUDA driver, MPI and NCCL grow pools of their own.
       EXPECT_LE(end[2] - warm[2], has_quick_steps(*transport) ? 1 << 16 : 1 << 24) << "bytes from malloc";
-      ledger.expect_balance();
+      balance.expect_balance();
       EXPECT_LE(norm(rig.residuals()), 2 * std::sqrt(1.0 * ranks() * rig.size()));
       EXPECT_EQ(rig.sharer.stats(stream).steps, steps);
     }

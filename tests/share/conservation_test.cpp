@@ -1,6 +1,6 @@
 // Every exchange delivers what it was given, or owes it, or counts it as dropped.
 
-#include "share/ledger.hpp"
+#include "share/balance.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -43,7 +43,7 @@ void run_cases(Peer transport, Stream stream, const SharerOptions& options, int 
     sources.emplace_back(test.pattern, test.elements, (100 * transport->rank()) + sources.size());
   }
   SharerRig rig(transport, stream, tensors, options);
-  Ledger ledger(*transport, rig);
+  Balance balance(*transport, rig);
   Floats values(rig.size());
   std::vector<double> recent_norms(cases.size());  // The largest of a gradient at the current scale.
   const double bound = 5.0 * ranks_in_a_residual(options, transport->ranks());
@@ -55,7 +55,7 @@ void run_cases(Peer transport, Stream stream, const SharerOptions& options, int 
       if (step == steps / 2) recent_norms[tensor] = 0;
       if (look) recent_norms[tensor] = std::max(recent_norms[tensor], norm(gradient));
     }
-    ledger.average(values);
+    balance.average(values);
     const bool drains = !options.guard && step >= steps / 2 && step < (steps / 2) + 40;
     if (!look || drains) continue;
     // An encoder that sends nothing also obeys the law.
@@ -65,7 +65,7 @@ void run_cases(Peer transport, Stream stream, const SharerOptions& options, int 
           << tensors[tensor].name << " at step " << step;
     }
   }
-  ledger.expect_balance();
+  balance.expect_balance();
   const Floats dropped = rig.dropped();
   for (std::size_t tensor = 0; tensor < cases.size(); ++tensor) {
     if (!options.guard || cases[tensor].jump >= 1 || options.exchange == Exchange::dense) {
@@ -96,13 +96,13 @@ TEST_P(Conservation, ResultsFollowTheMeanClosely) {
     for (const SharerOptions& options : each_exchange(*transport, {.track_dropped = true})) {
       SCOPED_TRACE(way_of(options));
       SharerRig rig(transport, stream, model(ranks()), options);
-      Ledger ledger(*transport, rig);
+      Balance balance(*transport, rig);
       Gradients source(Pattern::gaussian, *transport);
       for (int step = 0; step < 10; ++step) {
         Floats values = source.next(rig.size());
-        ledger.average(values);
+        balance.average(values);
       }
-      ledger.expect_balance();
+      balance.expect_balance();
       EXPECT_EQ(norm(rig.dropped()), 0);
       // By the law this is all that the sum of the results lacks. One step's mean has a norm of
       // sqrt(elements / ranks).
@@ -127,14 +127,14 @@ void run_model(Peer transport, Stream stream, const std::vector<TensorSpec>& ten
   SCOPED_TRACE(way_of(options));
   options.track_dropped = true;
   SharerRig rig(transport, stream, tensors, options);
-  Ledger ledger(*transport, rig);
+  Balance balance(*transport, rig);
   Gradients source(Pattern::heavy_tailed, *transport);
   for (int step = 0; step < steps; ++step) {
     Floats values = source.next(rig.size());
-    ledger.average(values);
+    balance.average(values);
     look(rig, step, values);
   }
-  ledger.expect_balance();
+  balance.expect_balance();
 }
 
 TEST_P(Conservation, HoldsWithAFixedStepAndEachRounding) {

@@ -1,8 +1,8 @@
 // Routes and their bytes, against what a transport counts.
 
 #include "core/fail.hpp"
+#include "share/balance.hpp"
 #include "share/counting_transport.hpp"
-#include "share/ledger.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -187,10 +187,10 @@ TEST_P(Traffic, UnequalNodesUseOneLevelAndSaySo) {
                      .threads = 1});
       EXPECT_THAT(rig.sharer.route().exchange, testing::AnyOf(Exchange::gather, Exchange::sharded));
       EXPECT_THAT(rig.sharer.route().notice, testing::HasSubstr("node"));
-      Ledger ledger(*transport, rig);
+      Balance balance(*transport, rig);
       Floats values = Gradients(Pattern::gaussian, *transport).next(rig.size());
-      ledger.average(values);
-      ledger.expect_balance();
+      balance.average(values);
+      balance.expect_balance();
       EXPECT_EQ(rig.sharer.stats(stream).in_node_bytes, 0);
     }
   });

@@ -1,6 +1,6 @@
 // Steps that are not finite, with and without rollback, and the loss scale.
 
-#include "share/ledger.hpp"
+#include "share/balance.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -53,7 +53,7 @@ TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
       options.rollback = false;
       options.track_dropped = true;
       SharerRig rig(transport, stream, model(ranks()), options);
-      Ledger ledger(*transport, rig);
+      Balance balance(*transport, rig);
       Gradients source(Pattern::gaussian, *transport);
       int skipped = 0;
       for (const Grouping& grouping : {Grouping{}, three_buckets()}) {
@@ -64,19 +64,19 @@ TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
           // A float32 sum loses what the other ranks hold at the same place.
           float& place = rig.part(values, accident.tensor)[accident.element];
           place = 0;
-          ledger.offer(values);
+          balance.offer(values);
           if (transport->rank() == accident.rank) place = accident.value;
           rig.average(values);
           expect_nan_in_bucket(rig, values, grouping, accident.tensor);
           std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, 0.0F);
-          ledger.receive(values);
+          balance.receive(values);
           ++skipped;
         }
         Floats values = source.next(rig.size());
-        ledger.average(values);
+        balance.average(values);
         EXPECT_TRUE(std::isfinite(norm(values)));
       }
-      ledger.expect_balance();
+      balance.expect_balance();
       EXPECT_EQ(rig.sharer.stats(stream).codec.skipped_steps, skipped);
     }
   });
@@ -164,19 +164,19 @@ TEST_P(Transactions, ResultsThatAreGivenBackArriveLater) {
       if (options.exchange == Exchange::reduce_scatter) continue;
       SCOPED_TRACE(way_of(options));
       SharerRig rig(transport, stream, model(ranks()), options);
-      Ledger ledger(*transport, rig);
+      Balance balance(*transport, rig);
       Gradients source(Pattern::gaussian, *transport);
       for (int step = 0; step < 6; ++step) {
         Floats values = source.next(rig.size());
-        ledger.offer(values);
+        balance.offer(values);
         rig.average(values);
         for (std::size_t tensor = 0; step % 3 != 2 && tensor < rig.tensors.size(); ++tensor) {
           rig.sharer.give_back(rig.tensors[tensor].name, rig.views[tensor], stream);
           std::ranges::fill(rig.part(values, tensor), 0.0F);
         }
-        ledger.receive(values);
+        balance.receive(values);
       }
-      ledger.expect_balance();
+      balance.expect_balance();
       Floats owed = rig.residuals();
       EXPECT_THAT(rig.part(owed, 4), testing::Each(0.0F));
     }
@@ -254,15 +254,15 @@ TEST_P(Transactions, TheLawHoldsWithoutTheLossScaleWhateverItsValue) {
          each_exchange(*transport, {.loss_scale = scale.view(), .track_dropped = true})) {
       SCOPED_TRACE(way_of(options));
       SharerRig rig(transport, stream, model(ranks()), options);
-      Ledger ledger(*transport, rig);
+      Balance balance(*transport, rig);
       Gradients source(Pattern::gaussian, *transport);
       for (const float& factor : scales) {
         copy(view_of(&factor, 1, Device::cpu()), scale.view(), stream);
         const Floats values = source.next(rig.size());
-        ledger.offer(values);
-        ledger.receive(times(rig.result_of(times(values, factor)), 1 / factor));
+        balance.offer(values);
+        balance.receive(times(rig.result_of(times(values, factor)), 1 / factor));
       }
-      ledger.expect_balance();
+      balance.expect_balance();
     }
   });
 }

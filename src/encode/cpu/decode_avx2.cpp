@@ -27,13 +27,13 @@ GRADWIRE_AVX2 int accumulate_ones(const Word* words, const List list, const Posi
       _mm256_mullo_epi32(_mm256_and_si256(lanes, _mm256_set1_epi32(3)), _mm256_set1_epi32(list.field_bits));
   const __m256i low_mask = _mm256_set1_epi32((1 << list.low_bits) - 1);
   const __m256i column = _mm256_set1_epi32(0x7C);
-  const __m256i rank_step = _mm256_set1_epi32(list.low_bits == 0 ? 0 : 8);
+  const __m256i rank_stride = _mm256_set1_epi32(list.low_bits == 0 ? 0 : 8);
   const __m256i weight_bits = _mm256_set1_epi32(static_cast<int>(bits_of(weight)));
   __m256i ranks = list.low_bits == 0 ? _mm256_setzero_si256() : lanes;
   alignas(32) std::array<int, tile_elements> elements;
   alignas(32) std::array<float, tile_elements> values;
   const int count = list.count - (list.count % 8);
-  for (int rank = 0; rank < count; rank += 8, ranks = _mm256_add_epi32(ranks, rank_step)) {
+  for (int rank = 0; rank < count; rank += 8, ranks = _mm256_add_epi32(ranks, rank_stride)) {
     const int start = list.fields_start + (rank * list.field_bits);
     const __m256i fields = _mm256_srlv_epi32(
         _mm256_setr_m128i(_mm_set1_epi32(static_cast<int>(window(words, start))),

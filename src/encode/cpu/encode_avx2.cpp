@@ -65,11 +65,11 @@ class Prefetcher {
 };
 
 /// Takes two rows of 128 elements at a time, whose groups of four are neighbours by position.
-GRADWIRE_AVX2 void round_levels(float* residual, const Plan& plan, int limit, Prefetcher& next,
+GRADWIRE_AVX2 void round_levels(float* residual, const SegmentPlan& plan, int limit, Prefetcher& next,
                                 TileWork& work) {
   const bool toward_zero = plan.toward_zero;
-  const __m256 step = _mm256_set1_ps(plan.step);
-  const __m256 inverse = _mm256_set1_ps(plan.inverse_step);
+  const __m256 step_size = _mm256_set1_ps(plan.step_size);
+  const __m256 inverse = _mm256_set1_ps(plan.inverse_step_size);
   const __m256 highest = _mm256_set1_ps(static_cast<float>(limit));
   const __m256 lowest = _mm256_set1_ps(static_cast<float>(-limit));
   __m256i largest = _mm256_setzero_si256();
@@ -79,9 +79,9 @@ GRADWIRE_AVX2 void round_levels(float* residual, const Plan& plan, int limit, Pr
       for (int half = 0; half < 2; ++half) {
         const int element = row + (half * 128) + column;
         const __m256 sums = _mm256_load_ps(&work.sums[element]);
-        const __m256 steps = _mm256_min_ps(_mm256_max_ps(_mm256_mul_ps(sums, inverse), lowest), highest);
-        levels[half] = toward_zero ? _mm256_cvttps_epi32(steps) : _mm256_cvtps_epi32(steps);
-        const __m256 left = _mm256_fnmadd_ps(_mm256_cvtepi32_ps(levels[half]), step, sums);
+        const __m256 ratios = _mm256_min_ps(_mm256_max_ps(_mm256_mul_ps(sums, inverse), lowest), highest);
+        levels[half] = toward_zero ? _mm256_cvttps_epi32(ratios) : _mm256_cvtps_epi32(ratios);
+        const __m256 left = _mm256_fnmadd_ps(_mm256_cvtepi32_ps(levels[half]), step_size, sums);
         _mm256_storeu_ps(residual + element, left);
         largest = avx2::raise(largest, left);
       }
@@ -169,8 +169,8 @@ GRADWIRE_AVX2 void pack(const List list, const Masks& masks, const std::uint8_t*
   if (rank < list.count) fields.put(field(rank), list.field_bits);
 }
 
-GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source, const Plan& plan, int limit,
-                         TileWork& work) {
+GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source, const SegmentPlan& plan,
+                         int limit, TileWork& work) {
   if (source.elements < tile_elements) {
     plain_kernels().round(source, next_source, plan, limit, work);
     return;
@@ -198,7 +198,7 @@ GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source
     larger_count += __builtin_popcount(larger[word]);
     if (word % 2 == 0) next.advance();
   }
-  const float top_level = level_of(float_of(work.largest_sum_bits), plan.inverse_step,
+  const float top_level = level_of(float_of(work.largest_sum_bits), plan.inverse_step_size,
                                    static_cast<float>(limit), plan.toward_zero);
   work.shape = TileShape::of_levels(one_count, larger_count, static_cast<int>(top_level));
   std::fill_n(work.words.begin(), work.shape.words() + 1, 0);
@@ -206,15 +206,16 @@ GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source
   pack<true>(work.shape.larger_list(), larger, nullptr, next, work);
 }
 
-GRADWIRE_AVX2 void take_back(const TileSource& source, const Plan& plan, TileWork& work) {
+GRADWIRE_AVX2 void take_back(const TileSource& source, const SegmentPlan& plan, TileWork& work) {
   if (source.elements < tile_elements) {
     plain_kernels().take_back(source, plan, work);
     return;
   }
-  const __m128 step = _mm_set1_ps(plan.step);
+  const __m128 step_size = _mm_set1_ps(plan.step_size);
   for (int element = 0; element < tile_elements; element += 4) {
     const __m128i levels = _mm_cvtepi16_epi32(_mm_loadu_si64(&work.levels[transposed(element)]));
-    const __m128 sums = _mm_fmadd_ps(_mm_cvtepi32_ps(levels), step, _mm_loadu_ps(source.residual + element));
+    const __m128 sums =
+        _mm_fmadd_ps(_mm_cvtepi32_ps(levels), step_size, _mm_loadu_ps(source.residual + element));
     _mm_storeu_ps(source.residual + element, sums);
     _mm_store_ps(&work.sums[element], sums);
   }

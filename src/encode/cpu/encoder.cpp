@@ -90,7 +90,7 @@ void CpuEncoder::plan(int index, Sample& sample) {
   with_gradient_type(gradient.dtype, [&]<class T>(T /*type*/) {
     const T* values = static_cast<const T*>(gradient.data) + segment.start;
     if (state.steps == 0) {
-      state.outcome.largest_owed_bits = largest_finite_bits(values, segment.elements, inverse_scale);
+      state.outcome.largest_residual_bits = largest_finite_bits(values, segment.elements, inverse_scale);
     }
     begin_step(state, static_cast<Word>(memory_.totals->skipped_steps));
     take_sample(values, memory_.residuals + segment.residual, segment, state, memory_.method.decay,
@@ -103,7 +103,7 @@ void CpuEncoder::plan(int index, Sample& sample) {
   });
   Word* slot = message_ + segment.slot;
   std::fill_n(slot, segment.payload_at(), 0);
-  slot[Segment::step_at] = bits_of(state.plan.step);
+  slot[Segment::step_size_at] = bits_of(state.plan.step_size);
   slot[Segment::first_tile_at] = state.plan.first_tile;
 }
 
@@ -123,7 +123,7 @@ CpuEncoder::Rounded CpuEncoder::locate(int turn) const {
 
 void CpuEncoder::round(int turn, const TileSource& next, Rounded& rounded, TileWork& work) const {
   const Segment& segment = memory_.segments[rounded.segment];
-  const Plan& plan = memory_.states[segment.state].plan;
+  const SegmentPlan& plan = memory_.states[segment.state].plan;
   if (plan.clip > 0 || memory_.method.decay < 1) {
     const std::ptrdiff_t first = rounded.source.residual - memory_.residuals;
     rounded.dropped_squares = carry_over(rounded.source, memory_.method.decay, plan.clip,
@@ -166,8 +166,8 @@ void CpuEncoder::claim_room(int turn, Rounded& rounded, const TileWork& work) {
   totals.dropped_squares += rounded.dropped_squares;
   outcome.wanted_words += rounded.wanted_words;
   outcome.largest_gradient_bits = std::max(outcome.largest_gradient_bits, work.largest_gradient_bits);
-  outcome.largest_owed_bits =
-      std::max(outcome.largest_owed_bits, kept ? work.largest_residual_bits : work.largest_sum_bits);
+  outcome.largest_residual_bits =
+      std::max(outcome.largest_residual_bits, kept ? work.largest_residual_bits : work.largest_sum_bits);
 
   // The tile that ends the payload clears the rest of it.
   if (offset <= segment.capacity && (!kept || turn + 1 == segment.tiles_before + segment.tiles)) {

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <vector>
 
-#include "encode/backend.hpp"
+#include "encode/codec_memory.hpp"
 #include "encode/cpu/tile_kernels.hpp"
 
 namespace gradwire::native {

@@ -1,10 +1,11 @@
 #include "core/fail.hpp"
-#include "encode/backend.hpp"
+#include "encode/message_coder.hpp"
 
 namespace gradwire::native {
 
-std::unique_ptr<Backend> make_cuda_backend(const Layout& /*layout*/, const CodecMemory& /*memory*/,
-                                           Device /*device*/) {
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real function keeps the layout.
+std::unique_ptr<MessageCoder> make_cuda_coder(Layout /*layout*/, const CodecMemory& /*shared*/,
+                                              Device /*device*/) {
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 

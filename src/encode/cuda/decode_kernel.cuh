@@ -6,7 +6,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "core/cuda/overlap.cuh"
-#include "encode/backend.hpp"
+#include "encode/codec_memory.hpp"
 #include "encode/cuda/batch.cuh"
 #include "encode/cuda/sum_lists.cuh"
 
@@ -19,6 +19,7 @@ struct Messages {
   const Word* words = nullptr;
   int count = 0;
   float scale = 1;
+  HeaderPolicy headers{};
   // The launch's dynamic shared memory: copies of a round's tiles, then its unpacked lists.
   int staging_groups = 0;
   int unpacked_words = 0;
@@ -58,7 +59,7 @@ __device__ inline bool find_parts(const Word* slot, int count, const Messages& m
   parts[lane_index()] = {{ones.count, larger.count},
                          {unpacked && short_ones > 0 ? unpacked_end - short_larger - short_ones : -1,
                           unpacked && short_larger > 0 ? unpacked_end - short_larger : -1},
-                         found.step * messages.scale,
+                         found.step_size * messages.scale,
                          staged ? groups : 0,
                          staged ? staging[staged_end - groups].values : start - skew,
                          reinterpret_cast<const Group<Word>*>(start - skew),
@@ -182,15 +183,15 @@ __device__ inline const MessageHeader& header_of(const CodecMemory& memory, cons
 /// One thread of a step tells the host of the first bad header, or counts a skipped step.
 __device__ inline void report_headers(const CodecMemory& memory, const Messages& messages) {
   for (int index = 0; index < messages.count; ++index) {
-    const HeaderVerdict verdict =
+    const HeaderCheck check =
         check_header(header_of(memory, messages, index), header_of(memory, messages, 0), memory.layout_hash);
-    if (verdict.fault == HeaderFault::none) continue;
-    memory.faults->header = verdict;
+    if (check.fault == HeaderFault::none) continue;
+    memory.faults->header = check;
     __threadfence_system();
     memory.faults->bad_header = index + 1;
     return;
   }
-  if (memory.counts_steps) ++memory.totals->skipped_steps;
+  ++memory.totals->skipped_steps;
 }
 
 struct HeaderFindings {
@@ -198,8 +199,9 @@ struct HeaderFindings {
   bool not_finite = false;
 };
 
-/// Of this thread's share of the messages. The second warp goes first, while the other looks the tile up.
+/// Checks this thread's share of the messages. The second warp goes first, while the other looks the tile up.
 __device__ inline HeaderFindings check_headers(const CodecMemory& memory, const Messages& messages) {
+  if (messages.headers.checked_by_caller) return {.not_finite = messages.headers.withholds()};
   HeaderFindings findings;
   for (auto index = static_cast<int>(threadIdx.x ^ 32U); index < messages.count; index += decode_threads) {
     const MessageHeader header = header_of(memory, messages, index);
@@ -294,7 +296,8 @@ __global__ void __launch_bounds__(decode_threads)
     const bool not_finite = __syncthreads_or(findings.not_finite) != 0;
     const bool sound = __syncthreads_or(damaged) == 0 && !refused;
     if (damaged != 0 && !refused) memory.faults->damaged_tile = damaged;
-    if ((refused || not_finite) && number == 0 && threadIdx.x == 0) report_headers(memory, messages);
+    const bool reports = !messages.headers.checked_by_caller && number == 0 && threadIdx.x == 0;
+    if ((refused || not_finite) && reports) report_headers(memory, messages);
     withhold(sums, sound && memory.dropped != nullptr ? memory.dropped + segment.residual + start : nullptr,
              memory.dropped_weight * read(memory.loss_scale).inverse, elements);
   }

@@ -5,7 +5,7 @@
 // settles itself.
 
 #include "core/cuda/overlap.cuh"
-#include "encode/backend.hpp"
+#include "encode/codec_memory.hpp"
 #include "encode/cuda/batch.cuh"
 #include "encode/cuda/pack_tile.cuh"
 #include "encode/cuda/size_counters.cuh"
@@ -24,7 +24,7 @@ __device__ inline TileMemory locate(const CodecMemory& memory, const Batch& batc
 
 /// Returns false if a sum was not finite. A raw tile's sums go to `raw_slot`, and are not rounded.
 template <bool TowardZero>
-__device__ bool stream_tile(const TileMemory& at, const Plan& plan, const LossScale* scale, bool hold,
+__device__ bool stream_tile(const TileMemory& at, const SegmentPlan& plan, const LossScale* scale, bool hold,
                             Word* raw_slot, ThreadFindings& found, EncodeShared& shared) {
   bool finite = true;
 #pragma unroll 1
@@ -55,10 +55,10 @@ __device__ bool stream_tile(const TileMemory& at, const Plan& plan, const LossSc
 
 /// Rounds again, to levels at which the tile fits its slot.
 template <bool TowardZero>
-__device__ RankedTile clamp_tile(const TileMemory& at, Plan plan, int level_limit, ThreadFindings& found,
-                                 EncodeShared& shared) {
+__device__ RankedTile clamp_tile(const TileMemory& at, SegmentPlan plan, int level_limit,
+                                 ThreadFindings& found, EncodeShared& shared) {
   __syncthreads();
-  add_levels(at, plan.step, shared);
+  add_levels(at, plan.step_size, shared);
   plan.level_limit = level_limit;
   found = {.largest_sum = found.largest_sum, .largest_gradient = found.largest_gradient};
 #pragma unroll 1
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
   }
   gradwire::gpu::wait_for_previous_kernel();
   gradwire::gpu::let_next_kernel_start();
-  const Plan plan = memory.states[index].plan;
+  const SegmentPlan plan = memory.states[index].plan;
   const TileMemory at = locate(memory, batch, segment, segment.tile_in_turn(plan.first_tile, turn));
 
   if (plan.clip > 0 || memory.method.decay < 1) carry_over(memory, at, plan.clip);
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
     if (threadIdx.x == 0) outcome.wanted_words = wanted - ranked.shape.words();
   }
   if (holds && ranked.saturated) {
-    add_levels(at, -plan.step, shared);
+    add_levels(at, -plan.step_size, shared);
     holds = false;
   }
 
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
     }
     __syncthreads();
     kept = shared.offset + words <= segment.capacity;
-    if (kept == holds) add_levels(at, kept ? -plan.step : plan.step, shared);
+    if (kept == holds) add_levels(at, kept ? -plan.step_size : plan.step_size, shared);
     if (kept && holds) {
       pack_tile(ranked, found, shared);
       __syncthreads();
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
               static_cast<Counter>(kept ? ranked.shape.ones + ranked.shape.larger : 1));
   }
   atomicMax(&outcome.largest_gradient_bits, largest_of(shared.largest_gradient));
-  atomicMax(&outcome.largest_owed_bits, largest_of(kept ? shared.largest_residual : shared.largest_sum));
+  atomicMax(&outcome.largest_residual_bits, largest_of(kept ? shared.largest_residual : shared.largest_sum));
 }
 
 }  // namespace gradwire::native::gpu

@@ -16,7 +16,8 @@ struct RankedTile {
   Word ranks;      ///< Entries before this thread's, packed like the counts.
 };
 
-__device__ inline RankedTile rank_tile(const Plan& plan, const ThreadFindings& found, EncodeShared& shared) {
+__device__ inline RankedTile rank_tile(const SegmentPlan& plan, const ThreadFindings& found,
+                                       EncodeShared& shared) {
   share_findings(found, shared);
   __syncthreads();
   Word in_lane = 0;
@@ -28,7 +29,7 @@ __device__ inline RankedTile rank_tile(const Plan& plan, const ThreadFindings& f
   }
   const Word inclusive = warp_scan(in_lane);
   const Word total = __shfl_sync(whole_warp, inclusive, 31);
-  const float top_level = level_of(float_of(largest_of(shared.largest_sum)), plan.inverse_step,
+  const float top_level = level_of(float_of(largest_of(shared.largest_sum)), plan.inverse_step_size,
                                    static_cast<float>(plan.level_limit), plan.toward_zero);
   return {TileShape::of_levels(static_cast<int>(total & 0xFFFFU), static_cast<int>(total >> 16),
                                static_cast<int>(top_level)),

@@ -4,7 +4,7 @@
 // directory.
 
 #include "core/cuda/overlap.cuh"
-#include "encode/backend.hpp"
+#include "encode/codec_memory.hpp"
 #include "encode/cuda/size_counters.cuh"
 #include "encode/cuda/sum_lists.cuh"
 
@@ -13,7 +13,7 @@ namespace gradwire::native::gpu {
 inline constexpr int place_warps = 8;
 
 /// Gives the entries of a stashed list back to the residual.
-__device__ inline void refund_list(const Word* words, const List& list, int lowest_level, float step,
+__device__ inline void refund_list(const Word* words, const List& list, int lowest_level, float step_size,
                                    float* residual) {
   int rank = 0;
   for (int base = 0; base < list.upper_bits(); base += 32 * 32) {
@@ -25,7 +25,7 @@ __device__ inline void refund_list(const Word* words, const List& list, int lowe
     for_each_entry(words, list, lowest_level, bits, first, rank + inclusive - __popc(bits),
                    [&](int /*rank*/, Word position, int level) {
                      float& owed = residual[transposed(static_cast<int>(position))];
-                     owed = refund(owed, static_cast<float>(level), step);
+                     owed = refund(owed, static_cast<float>(level), step_size);
                    });
     rank += __shfl_sync(whole_warp, inclusive, 31);
   }
@@ -39,7 +39,7 @@ __device__ inline void list_tile(const CodecMemory& memory, const Segment& segme
   const int end = offset + shape.words();
   const bool last = turn + 1 == segment.tiles;
   if (turn == 0) {
-    slot[Segment::step_at] = bits_of(state.plan.step);
+    slot[Segment::step_size_at] = bits_of(state.plan.step_size);
     slot[Segment::first_tile_at] = state.plan.first_tile;
     if (state.plan.clip_by_guard) atomicAdd(&memory.totals->guard_clips, Counter{1});
   }
@@ -78,14 +78,14 @@ __global__ void __launch_bounds__(32 * place_warps)
       for (int word = lane_index(); word < words; word += 32) target[word] = stashed[word];
     } else {
       const int start = segment.tile_in_turn(state.plan.first_tile, turn) * tile_elements;
-      refund_list(stashed, shape.ones_list(), 1, state.plan.step,
+      refund_list(stashed, shape.ones_list(), 1, state.plan.step_size,
                   memory.residuals + segment.residual + start);
-      refund_list(stashed, shape.larger_list(), 2, state.plan.step,
+      refund_list(stashed, shape.larger_list(), 2, state.plan.step_size,
                   memory.residuals + segment.residual + start);
       if (lane_index() == 0) {
         atomicAdd(&memory.totals->entries, -static_cast<Counter>(shape.ones + shape.larger));
         atomicAdd(&memory.totals->deferred_tiles, Counter{1});
-        atomicMax(&state.outcome.largest_owed_bits, record.largest_sum);
+        atomicMax(&state.outcome.largest_residual_bits, record.largest_sum);
       }
     }
   }

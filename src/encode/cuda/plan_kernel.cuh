@@ -4,7 +4,7 @@
 // further blocks clear the message and the size counters.
 
 #include "core/cuda/overlap.cuh"
-#include "encode/backend.hpp"
+#include "encode/codec_memory.hpp"
 #include "encode/cuda/batch.cuh"
 #include "encode/cuda/warp.cuh"
 
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(prime_threads)
     }
   });
   largest = warp_max(largest);
-  if (lane_index() == 0) atomicMax(&state.outcome.largest_owed_bits, largest);
+  if (lane_index() == 0) atomicMax(&state.outcome.largest_residual_bits, largest);
 }
 
 /// Adds this thread's part of share `share` of the sample to a zeroed `sample` in shared memory.

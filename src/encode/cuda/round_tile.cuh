@@ -3,7 +3,7 @@
 // The streaming part of encoding: a block adds a tile's gradient to its residual, rounds, and stores the new
 // residual.
 
-#include "encode/backend.hpp"
+#include "encode/codec_memory.hpp"
 #include "encode/cuda/warp.cuh"
 
 namespace gradwire::native::gpu {
@@ -139,7 +139,8 @@ __device__ bool add_finite(Group<float> (&sums)[Count], Group<float> (&gradients
 /// shared memory.
 template <bool TowardZero, int Count>
 __device__ void round_groups(const Group<float> (&sums)[Count], int first_group, const TileMemory& tile,
-                             const Plan& plan, bool hold, ThreadFindings& found, EncodeShared& shared) {
+                             const SegmentPlan& plan, bool hold, ThreadFindings& found,
+                             EncodeShared& shared) {
   Word ones = 0;
   Word larger = 0;
   Word negative = 0;
@@ -150,8 +151,9 @@ __device__ void round_groups(const Group<float> (&sums)[Count], int first_group,
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const float sum = sums[group].values[index];
-      const float level = level_of(sum, plan.inverse_step, static_cast<float>(plan.level_limit), TowardZero);
-      left.values[index] = residual_of(sum, level, plan.step);
+      const float level =
+          level_of(sum, plan.inverse_step_size, static_cast<float>(plan.level_limit), TowardZero);
+      left.values[index] = residual_of(sum, level, plan.step_size);
       found.largest_residual = fmaxf(found.largest_residual, fabsf(left.values[index]));
       levels.values[index] = static_cast<std::int16_t>(bits_of(level + integer_grid));
       const Word bit = 1U << ((4 * group) + index);
@@ -171,15 +173,15 @@ __device__ void round_groups(const Group<float> (&sums)[Count], int first_group,
   found.negative |= negative << (4 * first_group);
 }
 
-/// Adds the tile's levels, times `step`, to its residual.
-__device__ inline void add_levels(const TileMemory& tile, float step, const EncodeShared& shared) {
+/// Adds the tile's levels, times `step_size`, to its residual.
+__device__ inline void add_levels(const TileMemory& tile, float step_size, const EncodeShared& shared) {
 #pragma unroll 2
   for (int group = 0; group < thread_groups; ++group) {
     const Group<std::int16_t> levels = shared.levels[group][threadIdx.x];
     Group<float> owed = tile.load(tile.residual, group);
 #pragma unroll
     for (int index = 0; index < 4; ++index)
-      owed.values[index] = refund(owed.values[index], levels.values[index], step);
+      owed.values[index] = refund(owed.values[index], levels.values[index], step_size);
     tile.store(owed, tile.residual, group);
   }
 }

@@ -32,7 +32,7 @@ struct SizeCounters {
   /// For a whole warp: the words before `turn`, or as soon as they pass the capacity, some number that does.
   /// It waits only for blocks with lower numbers, which the GPU starts first.
   [[nodiscard]] __device__ int words_before(const Segment& segment, int turn) const {
-    const volatile Word* runs = of_runs(segment);
+    const volatile Word* ranges = of_runs(segment);
     const volatile Word* tiles = of_tiles(segment) + (turn - (turn % run_tiles));
     for (;; __nanosleep(256)) {
       Word words = 0;
@@ -40,10 +40,10 @@ struct SizeCounters {
 #pragma unroll
       for (int half = 0; half < run_tiles; half += 32) {
         const int index = half + lane_index();
-        const Word run = index < turn / run_tiles ? runs[index] : 0;
+        const Word range = index < turn / run_tiles ? ranges[index] : 0;
         const Word tile = index < turn % run_tiles ? tiles[index] : 0;
-        words += (run + tile) % (1U << count_shift);
-        published += (run + tile) >> count_shift;
+        words += (range + tile) % (1U << count_shift);
+        published += (range + tile) >> count_shift;
       }
       const auto total = static_cast<int>(warp_sum(words));
       if (warp_sum(published) == static_cast<Word>(turn) || total > segment.capacity) return total;

@@ -39,21 +39,21 @@ FlatState::FlatState(const Snapshot& snapshot, View TensorSnapshot::* member)
       fail(ErrorCode::invalid_argument, "the state of \"", tensor->name, "\" has ", view.size, " ",
            name_of(view.dtype), " elements, not ", tensor->elements, " of float32");
     }
-    const Shard lane = tensor->lane;
-    parts_.push_back({view.as_bytes(), lane.first * width, (lane.first + lane.elements) * width});
+    const Shard stripe = tensor->stripe;
+    parts_.push_back({view.as_bytes(), stripe.first * width, (stripe.first + stripe.elements) * width});
     ends_.push_back(bytes() + (view.size * width));
   }
 }
 
 template <class Visit>
-void FlatState::visit_range(std::int64_t offset, std::size_t count, bool lanes_only, Visit visit) const {
+void FlatState::visit_range(std::int64_t offset, std::size_t count, bool stripes_only, Visit visit) const {
   const std::int64_t stop = offset + static_cast<std::int64_t>(count);
   for (auto end = std::ranges::upper_bound(ends_, offset); end != ends_.end(); ++end) {
     const Part& part = parts_[end - ends_.begin()];
     const std::int64_t start = *end - part.bytes.size;
     if (start >= stop) break;
-    const std::int64_t from = std::max(offset, lanes_only ? start + part.lane_begin : start);
-    const std::int64_t to = std::min(stop, lanes_only ? start + part.lane_end : *end);
+    const std::int64_t from = std::max(offset, stripes_only ? start + part.stripe_begin : start);
+    const std::int64_t to = std::min(stop, stripes_only ? start + part.stripe_end : *end);
     if (from < to) visit(part.bytes.slice(from - start, to - from), static_cast<std::size_t>(from - offset));
   }
   synchronize(device_, stream_.get());
@@ -70,7 +70,7 @@ void FlatState::write(std::int64_t offset, std::span<const std::byte> data) cons
               [&](View view, std::size_t position) { upload(data.subspan(position), view, stream_.get()); });
 }
 
-void FlatState::write_lanes(std::int64_t offset, std::span<const std::byte> data) const {
+void FlatState::write_stripes(std::int64_t offset, std::span<const std::byte> data) const {
   visit_range(offset, data.size(), true,
               [&](View view, std::size_t position) { upload(data.subspan(position), view, stream_.get()); });
 }

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "share/snapshot.hpp"
+#include "share/checkpoint/snapshot.hpp"
 
 namespace gradwire::checkpoint {
 
@@ -26,20 +26,20 @@ class FlatState {
 
   void read(std::int64_t offset, std::span<std::byte> target) const;
   void write(std::int64_t offset, std::span<const std::byte> data) const;
-  /// Like write, but only inside each tensor's lane.
-  void write_lanes(std::int64_t offset, std::span<const std::byte> data) const;
+  /// Like write, but only inside each tensor's stripe.
+  void write_stripes(std::int64_t offset, std::span<const std::byte> data) const;
   void clear() const;
 
  private:
   struct Part {
     View bytes;
-    std::int64_t lane_begin = 0;
-    std::int64_t lane_end = 0;
+    std::int64_t stripe_begin = 0;
+    std::int64_t stripe_end = 0;
   };
 
   /// Calls visit(view, position in the range) for each tensor's share of a range, and waits for the device.
   template <class Visit>
-  void visit_range(std::int64_t offset, std::size_t count, bool lanes_only, Visit visit) const;
+  void visit_range(std::int64_t offset, std::size_t count, bool stripes_only, Visit visit) const;
 
   std::vector<Part> parts_;
   std::vector<std::int64_t> ends_;

@@ -27,10 +27,10 @@ struct Entry {
   std::filesystem::path path;
 };
 
-/// Of a pending or a committed file.
+/// The name of a pending or a committed file.
 [[nodiscard]] std::string file_name(const SaveId& save, int rank, Stage stage);
 
-/// Those whose names are ours. A folder that does not exist has none.
+/// Lists the files whose names are a checkpoint's. A folder that does not exist has none.
 [[nodiscard]] std::vector<Entry> list_folder(const std::filesystem::path& folder);
 
 // The next two have reached the disk when they return.

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "share/snapshot.hpp"
+#include "share/checkpoint/snapshot.hpp"
 
 // One rank's checkpoint as bytes, wherever they are kept. docs/formats.md describes them.
 namespace gradwire::checkpoint {

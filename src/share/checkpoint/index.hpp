@@ -5,9 +5,10 @@
 #include <string_view>
 #include <vector>
 
-#include "share/snapshot.hpp"
+#include "share/checkpoint/snapshot.hpp"
 
-// The part of a file that holds all of a Snapshot but its views and lanes. `source` names the file in errors.
+// The part of a file that holds all of a Snapshot but its views and stripes. `source` names the file in
+// errors.
 namespace gradwire::checkpoint {
 
 [[nodiscard]] std::vector<std::byte> index_of(const Snapshot& snapshot);

@@ -47,7 +47,7 @@ Sink filling(const FlatState& state, decltype(&FlatState::write) write) {
   };
 }
 
-Resumed resume(Transport& transport, Files files, Snapshot& snapshot, const Preparations& preparations) {
+Resumed resume(Transport& transport, Files files, Snapshot& snapshot, Target& target) {
   const std::optional<Snapshot> saved = exact_index(transport, files, snapshot);
   Resumed resumed{static_cast<int>(files.size()), saved.has_value(),
                   fetch_whole(transport, files, &Outline::attachment)};
@@ -58,14 +58,14 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot, const Prep
   comm::succeed_or_fail_together(transport, [&] {
     if (saved) {
       take_histories(*saved, snapshot);
-      preparations.check_histories();
+      target.check_histories(snapshot);
     } else {
       mean.emplace(transport, files);
     }
-    const auto owes = [](const SavedFile& file) { return file.outline.residuals.bytes > 0; };
+    const auto was_saved = [](const SavedFile& file) { return file.outline.residuals.bytes > 0; };
     const auto holds = [](const TensorSnapshot& tensor) { return tensor.residual.size > 0; };
-    if (std::ranges::any_of(files, owes) && std::ranges::none_of(snapshot.tensors, holds)) {
-      preparations.make_residuals();
+    if (std::ranges::any_of(files, was_saved) && std::ranges::none_of(snapshot.tensors, holds)) {
+      target.add_residuals(snapshot);
     }
     residuals.emplace(snapshot, &TensorSnapshot::residual);
     dropped.emplace(snapshot, &TensorSnapshot::dropped);
@@ -80,8 +80,8 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot, const Prep
       fetch(transport, files, &Outline::residuals, filling(*residuals, &FlatState::write));
       fetch(transport, files, &Outline::dropped, filling(*dropped, &FlatState::write));
     } else {
-      mean->stream(&Outline::residuals, static_cast<float>(snapshot.lanes),
-                   filling(*residuals, &FlatState::write_lanes));
+      mean->stream(&Outline::residuals, static_cast<float>(snapshot.stripes),
+                   filling(*residuals, &FlatState::write_stripes));
       mean->stream(&Outline::dropped, 1, filling(*dropped, &FlatState::write));
       snapshot.history.clear();
       for (TensorSnapshot& tensor : snapshot.tensors) tensor.history.clear();
@@ -95,16 +95,16 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot, const Prep
 }  // namespace
 
 std::optional<Resumed> load(Transport& transport, const std::filesystem::path& directory, Snapshot& snapshot,
-                            const Preparations& preparations) {
+                            Target& target) {
   const std::vector<SavedFile> files = find_and_verify(transport, directory, snapshot);
   if (files.empty()) return std::nullopt;
-  return resume(transport, files, snapshot, preparations);
+  return resume(transport, files, snapshot, target);
 }
 
 Restored restore(Transport& transport, std::span<const std::span<const std::byte>> states, Snapshot& snapshot,
-                 const Preparations& preparations) {
+                 Target& target) {
   const std::vector<SavedFile> files = verify_states(transport, states, snapshot);
-  return {resume(transport, files, snapshot, preparations),
+  return {resume(transport, files, snapshot, target),
           static_cast<std::int64_t>(files.front().outline.save.generation) - 1};
 }
 

@@ -64,7 +64,7 @@ SaveId begin_save(Transport& transport, const fs::path& directory, const Snapsho
   committed = std::ranges::max(comm::gather_records(transport, committed));
   require_replaceable(transport, entries, committed, snapshot);
   for (const Entry& entry : entries) {
-    // One that stays is named when the older files are removed.
+    // A file that stays is named in the error when the older files are removed.
     if (entry.save.generation > committed) std::ignore = remove_file(entry.path);
   }
   std::random_device random;

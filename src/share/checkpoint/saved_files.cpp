@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 
 constexpr int nobody = -1;
 
-/// Two, so that a tie shows. SaveId{} fills the places that are left.
+/// Gives two saves, so that a tie shows. SaveId{} fills the places that are left.
 std::vector<SaveId> two_newest(const std::vector<SaveId>& saves) {
   const std::set<SaveId> distinct(saves.begin(), saves.end());
   std::vector<SaveId> newest(distinct.rbegin(), distinct.rend());
@@ -24,7 +24,7 @@ std::vector<SaveId> two_newest(const std::vector<SaveId>& saves) {
   return newest;
 }
 
-/// Collective. It has no ranks if there is none.
+/// Collective. The result has no ranks if no save was committed.
 SaveId newest_committed(Transport& transport, const fs::path& directory, const std::vector<Entry>& entries) {
   std::vector<SaveId> mine;
   for (const Entry& entry : entries) {

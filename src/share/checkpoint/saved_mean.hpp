@@ -7,7 +7,7 @@
 
 namespace gradwire::checkpoint {
 
-/// Forms the mean of a vector over the ranks that saved. One that did not keep the vector counts as zero.
+/// Forms the mean of a vector over the ranks that saved. A rank that did not keep the vector counts as zero.
 class SavedMean {
  public:
   /// Local. Allocates all that it needs.

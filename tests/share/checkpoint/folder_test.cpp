@@ -184,7 +184,7 @@ TEST_P(CheckpointFolder, RanksThatMovedBetweenLocalFoldersResumeExactly) {
   });
 }
 
-TEST_P(CheckpointFolder, DealingGivesEachLaneItsMultipleOfTheMean) {
+TEST_P(CheckpointFolder, DealingGivesEachStripeItsMultipleOfTheMean) {
   in_folder([](Peer transport, Stream /*stream*/, const fs::path& root) {
     constexpr int old_ranks = 4;  // With it the mean of these numbers is exact.
     const int rank = transport->rank();
@@ -199,10 +199,10 @@ TEST_P(CheckpointFolder, DealingGivesEachLaneItsMultipleOfTheMean) {
       });
     });
     KnownState state(*transport, 2, many_elements());
-    state.snapshot.lanes = ranks();
+    state.snapshot.stripes = ranks();
     for (TensorSnapshot& tensor : state.snapshot.tensors) {
       const std::int64_t first = tensor.elements * rank / ranks();
-      tensor.lane = {first, (tensor.elements * (rank + 1) / ranks()) - first};
+      tensor.stripe = {first, (tensor.elements * (rank + 1) / ranks()) - first};
     }
     const std::optional<Resumed> resumed = state.load(*transport, host(root, rank));
     ASSERT_TRUE(resumed);
@@ -220,8 +220,8 @@ TEST_P(CheckpointFolder, DealingGivesEachLaneItsMultipleOfTheMean) {
     }
     float* next = expected.data();
     for (const TensorSnapshot& tensor : state.snapshot.tensors) {
-      for (std::int64_t index = -tensor.lane.first; index < tensor.elements - tensor.lane.first; ++index)
-        *next++ *= index >= 0 && index < tensor.lane.elements ? static_cast<float>(ranks()) : 0;
+      for (std::int64_t index = -tensor.stripe.first; index < tensor.elements - tensor.stripe.first; ++index)
+        *next++ *= index >= 0 && index < tensor.stripe.elements ? static_cast<float>(ranks()) : 0;
     }
     EXPECT_TRUE(state.values() == expected);
   });

@@ -89,9 +89,8 @@ void KnownState::save(Transport& transport, const fs::path& folder) const {
 }
 
 std::optional<Resumed> KnownState::load(Transport& transport, const fs::path& folder) {
-  auto resumed = checkpoint::load(
-      transport, folder, snapshot,
-      {.check_histories = [] {}, .make_residuals = [] { ADD_FAILURE() << "it has residuals"; }});
+  checkpoint::Target target;
+  auto resumed = checkpoint::load(transport, folder, snapshot, target);
   if (resumed) attachment = resumed->attachment;
   return resumed;
 }

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "gradwire/sharer.hpp"
+
+namespace gradwire {
+
+/// Calls on a Sharer that are no part of the public API.
+struct detail::SharerInternals {
+  /// Collective over `transport`, between steps. Plans anew for its ranks and for this budget, while the
+  /// residuals stay in place. Buckets stay valid, and get new exchangers at their next start. It refuses a
+  /// plan under which this rank could not deliver all of its residual.
+  static void replan(Sharer& sharer, const std::shared_ptr<Transport>& transport, double bits, Stream stream);
+
+  /// Local. Waits until the residuals can be read, also after a peer was lost.
+  static void wait_to_read(Sharer& sharer, Stream stream);
+};
+
+}  // namespace gradwire

@@ -1,0 +1,215 @@
+#include "share/native/exchanger.hpp"
+
+#include "core/hash.hpp"
+
+namespace gradwire {
+namespace {
+
+/// Every rank decodes every message, in rank order, and so gets the same bits.
+class Gather final : public Exchanger {
+ public:
+  Gather(const ExchangeContext& context, const std::vector<OwnerBatch>& whole)
+      : mean_factor_(context.mean_factor()),
+        ranges_(whole.front().ranges),
+        leg_(context, CodedLeg::Pattern::all_gather, whole, context.bits),
+        inputs_(ranges_.size()),
+        results_(ranges_.size()) {}
+
+  void run(std::span<const View> gradients, Stream stream) override {
+    for (std::size_t index = 0; index < ranges_.size(); ++index) {
+      inputs_[index] = results_[index] = ranges_[index].in(gradients);
+    }
+    leg_.run(inputs_, results_, mean_factor_, stream);
+  }
+
+ private:
+  float mean_factor_;
+  std::vector<ViewRange> ranges_;
+  CodedLeg leg_;
+  std::vector<ConstView> inputs_;
+  std::vector<View> results_;
+};
+
+std::unique_ptr<Exchanger> make_for_route(const ExchangeContext& context) {
+  const Route& route = context.plan.route;
+  if (route.exchange == Exchange::dense) return make_dense(context);
+  std::unique_ptr<Exchanger> across =
+      route.across_nodes == Exchange::gather
+          ? std::make_unique<Gather>(context, batches_of(context, 1, context.plan.node.size()))
+          : make_sharded(context);
+  return route.exchange == Exchange::two_level ? make_two_level(context, std::move(across))
+                                               : std::move(across);
+}
+
+/// Runs the route's exchange, and then has the store note whether the bucket was finite.
+class NativeExchanger final : public Exchanger {
+ public:
+  explicit NativeExchanger(ExchangeContext context)
+      : context_(std::move(context)), exchange_(make_for_route(context_)) {
+    const std::vector<std::int32_t> indices(context_.tensors.begin(), context_.tensors.end());
+    tensors_ = Buffer::copy_of(view_of(indices), context_.device());
+  }
+
+  void run(std::span<const View> gradients, Stream stream) override {
+    const TraceRange range = context_.timer.begin_bucket(context_.elements, stream);
+    exchange_->run(gradients, stream);
+    context_.store.end_bucket(tensors_.view(), stream);
+  }
+
+ private:
+  ExchangeContext context_;
+  std::unique_ptr<Exchanger> exchange_;
+  Buffer tensors_;
+};
+
+View message_in(const Buffer& messages, const native::MessageCoder& coder, int owner) {
+  const std::vector<std::int64_t>& starts = coder.layout().message_starts;
+  return messages.view().slice(starts[owner], starts[owner + 1] - starts[owner]);
+}
+
+}  // namespace
+
+std::unique_ptr<Exchanger> make_native_exchanger(ExchangeContext context) {
+  return std::make_unique<NativeExchanger>(std::move(context));
+}
+
+ExchangeContext::ExchangeContext(const NativeStore& of_store, const RankPlan& of_plan, PhaseTimer& of_timer,
+                                 std::span<const std::size_t> bucket, double budget)
+    : store(of_store),
+      plan(of_plan),
+      timer(of_timer),
+      tensors(bucket.begin(), bucket.end()),
+      bits(budget),
+      hash(hash_in<double>(empty_hash, {&budget, 1})) {
+  for (const std::size_t index : tensors) {
+    const TensorSpec& tensor = store.tensor(index);
+    elements += tensor.elements;
+    hash = hash_in<std::int64_t>(hash_in<char>(hash, tensor.name), {&tensor.elements, 1});
+  }
+}
+
+std::vector<OwnerBatch> batches_of(const ExchangeContext& context, int owners, int summed_ranks) {
+  const RankPlan& plan = context.plan;
+  std::vector<OwnerBatch> batches(static_cast<std::size_t>(owners));
+  for (std::size_t view = 0; view < context.tensors.size(); ++view) {
+    const std::size_t tensor = context.tensors[view];
+    const std::int64_t stripe_start = context.store.residual_start(tensor) + plan.stripe(tensor).first;
+    const float ceiling =
+        native::ceiling_of(context.store.tensor(tensor).dtype) * static_cast<float>(summed_ranks);
+    int state = plan.state_starts[tensor];
+    for (const OwnedShard& shard : plan.shards[tensor]) {
+      OwnerBatch& batch = batches[shard.owner];
+      const std::int64_t residual_at = stripe_start + shard.first;
+      batch.coded.push_back({shard.elements, residual_at, state, ceiling});
+      batch.ranges.push_back({view, shard.first, shard.elements, batch.packed_elements, residual_at});
+      batch.packed_elements += stripe_floats(shard.elements);
+      state += native::segments_of(shard.elements);
+    }
+  }
+  return batches;
+}
+
+AllToAll::AllToAll(const ExchangeContext& context, bool in_node)
+    : context_(context),
+      in_node_(in_node),
+      sent_(static_cast<std::size_t>(context.transport().ranks())),
+      received_(sent_.size()) {}
+
+void AllToAll::add(int rank, ConstView sent, View received) {
+  sent_[rank] = sent.as_bytes();
+  received_[rank] = received.as_bytes();
+  bytes_sent_ += sent_[rank].size;
+  reserved_ += sent.bytes() + received.bytes();
+}
+
+void AllToAll::run(Stream stream) const {
+  context_.timer.time(
+      Phase::exchange, stream, [&] { context_.transport().all_to_all(sent_, received_, stream); },
+      in_node_ ? Traffic{.in_node_bytes = bytes_sent_} : Traffic{.bytes_sent = bytes_sent_});
+}
+
+CodedLeg::CodedLeg(const ExchangeContext& context, Pattern pattern, const std::vector<OwnerBatch>& batches,
+                   double bits)
+    : context_(context), group_(context.plan.across), pattern_(pattern) {
+  std::vector<std::vector<native::CodedRange>> messages(batches.size());
+  std::ranges::transform(batches, messages.begin(), &OwnerBatch::coded);
+  const auto coder_for = [&](std::span<const std::vector<native::CodedRange>> some) {
+    return context.store.make_coder(native::Layout(some, bits, context.hash));
+  };
+  const auto zeros = [&](std::int64_t words) { return Buffer::zeros(context.device(), DType::int32, words); };
+  const std::shared_ptr own = coder_for({&messages[pattern == Pattern::all_gather ? 0 : group_.me], 1});
+  const std::int64_t words = own->layout().message_words;
+  if (pattern == Pattern::all_gather) {
+    encoder_ = decoder_ = own;
+    received_ = zeros(words * group_.size());
+    encoded_ = received_.slice(words * group_.me, words);
+  } else if (pattern == Pattern::to_owners) {
+    messages[group_.me].clear();  // The message to itself is a bare header.
+    encoder_ = coder_for(messages);
+    decoder_ = own;
+    received_ = zeros(words * (group_.size() - 1));
+    encoded_ = zeros(encoder_->layout().message_words);
+  } else {
+    encoder_ = own;
+    decoder_ = coder_for(messages);
+    received_ = zeros(decoder_->layout().message_words);
+    encoded_ = received_.slice(decoder_->layout().message_starts[group_.me], words);
+  }
+  sent_headers_ = {context, group_, [&](int member) { return message_to(member); }};
+  received_headers_ = {context, group_, [&](int member) { return message_from(member); }};
+
+  if (pattern == Pattern::all_gather && group_.size() == context.transport().ranks()) {
+    context.transport().reserve(received_.view().bytes());
+    return;
+  }
+  all_to_all_.emplace(context, false);
+  for (int member = 0; member < group_.size(); ++member) {
+    if (member != group_.me) all_to_all_->add(group_.ranks[member], message_to(member), message_from(member));
+  }
+  all_to_all_->reserve();
+}
+
+View CodedLeg::message_to(int member) const {
+  return pattern_ == Pattern::to_owners ? message_in(encoded_, *encoder_, member) : encoded_.view();
+}
+
+View CodedLeg::message_from(int member) const {
+  if (member == group_.me) return message_to(member);
+  if (pattern_ == Pattern::from_owners) return message_in(received_, *decoder_, member);
+  const int place = pattern_ == Pattern::to_owners && member > group_.me ? member - 1 : member;
+  return received_.view().slice(place * decoder_->layout().message_words, decoder_->layout().message_words);
+}
+
+void CodedLeg::run(std::span<const ConstView> inputs, std::span<const View> results, float scale,
+                   Stream stream) {
+  const Device device = context_.device();
+  const StepStatus* status = context_.store.status();
+  const bool to_owners = pattern_ == Pattern::to_owners;
+  context_.timer.time(Phase::encode, stream, [&] {
+    encoder_->encode(inputs, encoded_.view(), stream);
+    launch_op(device, WriteHeaders{to_owners ? group_.size() : 1, sent_headers_.places(), status}, stream);
+  });
+  if (all_to_all_) {
+    all_to_all_->run(stream);
+  } else {
+    context_.timer.time(Phase::exchange, stream,
+                        [&] { context_.transport().all_gather(received_.view(), stream); },
+                        {.bytes_sent = encoder_->layout().bytes() * (group_.size() - 1)});
+  }
+  context_.timer.time(Phase::decode, stream, [&] {
+    launch_op(
+        device,
+        CheckHeaders{group_.size(), received_headers_.places(), context_.hash, received_headers_.sink()},
+        stream);
+    if (received_.size() == 0) {
+      for (const View& sum : results) zero(sum, stream);
+      return;
+    }
+    // An owner's sums go on even if they are to be withheld, so that they are counted as dropped just once.
+    const native::HeaderPolicy headers{.checked_by_caller = true,
+                                       .withhold = to_owners ? nullptr : &status->not_finite};
+    decoder_->decode(received_.view(), results, scale, headers, stream);
+  });
+}
+
+}  // namespace gradwire

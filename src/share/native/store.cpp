@@ -1,0 +1,210 @@
+#include "share/native/store.hpp"
+
+#include <ios>
+
+#include "core/divide.hpp"
+#include "core/fail.hpp"
+#include "share/native/exchanger.hpp"
+
+namespace gradwire {
+namespace {
+
+using Moment = PlanBlends::Moment;
+
+std::vector<BlendChunk> chunks_of(const native::EncoderState& state, std::span<const TensorSpec> tensors) {
+  std::vector<BlendChunk> chunks;
+  for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    const std::int64_t elements = round_up(tensors[tensor].elements, 4);
+    for (std::int64_t first = 0; first < elements; first += BlendChunk::most_elements) {
+      chunks.push_back({state.residual_start(tensor) + first,
+                        static_cast<int>(std::min<std::int64_t>(elements - first, BlendChunk::most_elements)),
+                        static_cast<int>(tensor)});
+    }
+  }
+  return chunks;
+}
+
+}  // namespace
+
+NativeStore::NativeStore(Device device, std::span<const TensorSpec> tensors, const SharerOptions& options)
+    : device_(device),
+      tensors_(tensors),
+      options_(native_options(options)),
+      loss_scale_(options.loss_scale ? options.loss_scale->as<float>() : nullptr),
+      state_(device, tensors, 0, options_),
+      statuses_(place_records(std::vector<StepStatus>(2), device)),
+      has_rollback_(options.rollback || options.loss_scale) {
+  if (!has_rollback_) return;
+  uses_ = place_records(std::vector<ResultUse>(tensors.size()), device);
+  chunks_ = place_records(chunks_of(state_, tensors), device);
+  dropped_before_ =
+      Buffer::zeros(device, DType::float32, options.track_dropped ? state_.padded_elements() : 0);
+  dropped_squares_before_ = Buffer::zeros(device, DType::float64, 1);
+}
+
+void NativeStore::follow(const RankPlan& plan) {
+  if (plan.route.exchange != Exchange::dense) make_residuals();
+  const int states = plan.state_starts.back();
+  Buffer starts = place_records(plan.state_starts, device_);
+  Buffer before = place_records(std::vector<native::SegmentState>(has_rollback_ ? states : 0), device_);
+  state_.reset_states(states);
+  state_starts_ = std::move(starts);
+  states_before_ = std::move(before);
+  plan_ = &plan;
+}
+
+void NativeStore::make_residuals() {
+  if (state_.has_residuals()) return;
+  residuals_before_ = Buffer::zeros(device_, DType::float32, has_rollback_ ? state_.padded_elements() : 0);
+  state_.make_residuals();
+}
+
+std::unique_ptr<Exchanger> NativeStore::make_exchanger(std::span<const std::size_t> tensors, double bits,
+                                                       PhaseTimer& timer) {
+  return make_native_exchanger({*this, *plan_, timer, tensors, bits});
+}
+
+void NativeStore::begin_step(Stream stream) {
+  if (loss_scale_ != nullptr) launch_op(device_, ReadLossScale{{}, status(), loss_scale_}, stream);
+  if (!has_rollback_) return;
+  blend(Moment::before_step, stream);
+  // The host never learns whether the last step was undone, and that may have been a segment's first.
+  state_.note_reset();
+  has_step_ = true;
+}
+
+void NativeStore::end_bucket(ConstView tensors, Stream stream) const {
+  launch_op(device_,
+            EndBucket{static_cast<int>(tensors.size), tensors.as<std::int32_t>(),
+                      records_in<int>(state_starts_), state_.memory().states, status()},
+            stream);
+}
+
+void NativeStore::end_step(Stream stream) {
+  if (has_rollback_) blend(Moment::after_step, stream);
+  launch_op(device_, EndStep{{}, status(), state_.memory().totals}, stream);
+}
+
+void NativeStore::abandon_step(Stream stream) {
+  if (has_rollback_) blend(Moment::after_failure, stream);
+  launch_op(device_, EndStep{{}, status(), nullptr}, stream);
+}
+
+void NativeStore::applied(Factors factors, Stream stream) {
+  if (!has_rollback_) fail(ErrorCode::invalid_argument, "applied needs the option rollback");
+  ReportFactors op{.count = static_cast<int>(tensors_.size()), .uses = records_in<ResultUse>(uses_)};
+  if (const ConstView* view = std::get_if<ConstView>(&factors)) {
+    op.factors = view->as<float>();
+    op.one_each = view->size > 1;
+  } else {
+    op.value = std::get<float>(factors);
+  }
+  launch_op(device_, op, stream);
+  ever_applied_ = true;
+}
+
+void NativeStore::roll_back(Stream stream) {
+  if (!has_rollback_) fail(ErrorCode::invalid_argument, "roll_back needs the option rollback");
+  if (!has_step_) fail(ErrorCode::invalid_argument, "there is no step to roll back");
+  applied(0.0F, stream);
+  settle(stream);
+}
+
+void NativeStore::settle(Stream stream) {
+  if (ever_applied_) blend(Moment::between_steps, stream);
+}
+
+void NativeStore::blend(Moment moment, Stream stream) {
+  const native::CodecMemory& memory = state_.memory();
+  auto* uses = records_in<ResultUse>(uses_);
+  launch_op(device_,
+            PlanBlends{static_cast<int>(tensors_.size()), moment, loss_scale_ != nullptr, uses,
+                       records_in<int>(state_starts_), memory.states,
+                       records_in<native::SegmentState>(states_before_), status(), memory.totals,
+                       records_in<double>(dropped_squares_before_)},
+            stream);
+  const auto blend_array = [&](float* values, const Buffer& before) {
+    if (values == nullptr) return;
+    const std::int64_t chunks = chunks_.size() / std::int64_t{sizeof(BlendChunk)};
+    launch_op(device_,
+              BlendOp{records_in<BlendChunk>(chunks_), chunks, uses, values, records_in<float>(before)},
+              stream);
+  };
+  blend_array(memory.residuals, residuals_before_);
+  blend_array(memory.dropped, dropped_before_);
+}
+
+void NativeStore::give_back(std::size_t tensor, ConstView result, Stream stream) {
+  if (plan_->route.exchange == Exchange::reduce_scatter) {
+    fail(ErrorCode::invalid_argument, "reduce-scatter cannot take a result back");
+  }
+  make_residuals();
+  const OwnedShard stripe = plan_->stripe(tensor);
+  const ViewRange range{0, stripe.first, stripe.elements, 0, residual_start(tensor) + stripe.first};
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): this operation only reads.
+  const View values{const_cast<void*>(result.data), result.size, result.dtype, result.device};
+  launch_op(device_,
+            GiveBack{status() + 1, status(), has_rollback_ ? records_in<ResultUse>(uses_) + tensor : nullptr,
+                     static_cast<float>(plan_->node.size()), state_.memory().residuals},
+            {&range, 1}, {&values, 1}, stream);
+}
+
+std::unique_ptr<native::MessageCoder> NativeStore::make_coder(native::Layout layout) const {
+  native::CodecMemory memory = state_.memory();
+  memory.loss_scale = loss_scale_ != nullptr ? &status()->loss_scale : nullptr;
+  memory.dropped_weight = static_cast<float>(plan_->node.size());
+  memory.one_message_a_step = false;
+  return native::make_coder(device_, std::move(layout), memory, options_);
+}
+
+Pack NativeStore::pack_with_residuals(float factor, float* packed) const {
+  return {status(), infinity_bits, factor, packed, state_.memory().residuals};
+}
+
+Unpack NativeStore::unpack_or_drop(const float* packed) const {
+  return {status(), packed, state_.memory().dropped};
+}
+
+FinishShard NativeStore::finish_shard(float factor, const float* sums) const {
+  return {status(), factor, sums, state_.memory().residuals, state_.memory().dropped};
+}
+
+void NativeStore::check() {
+  const std::optional<native::TakenFault> fault = native::take_fault(*faults());
+  if (!fault) return;
+  // A decoder knows a message's place in its group, but not the rank that sent it.
+  if (!fault->header)
+    fail(ErrorCode::bad_message, "a peer's message is damaged: a tile contradicts its slot");
+  const native::HeaderCheck& header = *fault->header;
+  const int rank = fault->message;
+  if (header.fault != native::HeaderFault::layout) {
+    native::raise_header_fault(header, rank, plan_->across.ranks.front());
+  }
+  if (header.found == 0) {
+    fail(ErrorCode::mismatch, "rank ", rank, " met a rank that is at another bucket or step");
+  }
+  fail(ErrorCode::mismatch, "rank ", rank, " is at another bucket or step than rank ",
+       plan_->transport->rank(), ": its mark is ", std::hex, header.found, ", not ", header.expected);
+}
+
+ConstView NativeStore::residual(std::size_t tensor) {
+  if (state_.has_residuals()) return state_.residual(tensor);
+  const std::int64_t longest = std::ranges::max(tensors_, {}, &TensorSpec::elements).elements;
+  if (zeros_.size() < longest) zeros_ = Buffer::zeros(device_, DType::float32, longest);
+  return zeros_.view().slice(0, tensors_[tensor].elements);
+}
+
+void NativeStore::report(SharerStats& stats, Stream stream) {
+  stats.codec = state_.stats(stream);
+  stats.codec.skipped_steps =
+      static_cast<std::int64_t>(fetch_records<StepStatus>(statuses_, stream).front().skipped_steps);
+  if (plan_->route.exchange == Exchange::dense) stats.codec.density = 1;
+  stats.steps = stats.codec.steps;
+}
+
+std::unique_ptr<ResidualStore> make_native_store(Device device, std::span<const TensorSpec> tensors,
+                                                 const SharerOptions& options) {
+  return std::make_unique<NativeStore>(device, tensors, options);
+}
+
+}  // namespace gradwire

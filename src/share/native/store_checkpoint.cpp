@@ -1,0 +1,74 @@
+// The NativeStore's calls that take its state to a checkpoint and back.
+
+#include "core/fail.hpp"
+#include "share/native/store.hpp"
+
+namespace gradwire {
+namespace {
+
+using native::EncoderState;
+
+std::ptrdiff_t first_word(const RankPlan& plan, std::size_t tensor) {
+  return plan.state_starts[tensor] * std::ptrdiff_t{EncoderState::stored_state_words};
+}
+
+}  // namespace
+
+Snapshot NativeStore::snapshot(Stream stream) {
+  const std::vector<native::Word> words = state_.stored_states(stream);
+  const std::vector<ResultUse> uses = fetch_records<ResultUse>(uses_, stream);
+  Snapshot snapshot{.codec = "native", .stripes = plan_->node.size()};
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    const OwnedShard stripe = plan_->stripe(index);
+    std::vector history(words.begin() + first_word(*plan_, index),
+                        words.begin() + first_word(*plan_, index + 1));
+    if (has_rollback_ && !history.empty())
+      history[EncoderState::spare_state_word] = bits_of(uses[index].usual);
+    snapshot.tensors.push_back({.name = tensors_[index].name,
+                                .elements = tensors_[index].elements,
+                                .residual = state_.has_residuals() ? state_.residual(index) : View{},
+                                .dropped = state_.tracks_dropped() ? state_.dropped(index) : View{},
+                                .stripe = {stripe.first, stripe.elements},
+                                .history = std::move(history)});
+  }
+  return snapshot;
+}
+
+void NativeStore::add_residuals(Snapshot& snapshot) {
+  make_residuals();
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    snapshot.tensors[index].residual = state_.residual(index);
+  }
+}
+
+void NativeStore::check_histories(const Snapshot& loaded) const {
+  static_cast<void>(parse_histories(loaded));
+}
+
+void NativeStore::resume(const Snapshot& loaded, Stream stream) {
+  const Histories histories = parse_histories(loaded);
+  state_.restore_states(histories.states, stream);
+  if (has_rollback_) store_records(histories.uses, uses_, stream);
+  has_step_ = false;
+}
+
+NativeStore::Histories NativeStore::parse_histories(const Snapshot& loaded) const {
+  std::vector<native::Word> words(first_word(*plan_, tensors_.size()));
+  std::vector<ResultUse> uses(tensors_.size());
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    const std::vector<native::Word>& history = loaded.tensors[index].history;
+    if (history.empty()) continue;
+    const auto refuse = [&](const auto&... why) {
+      fail(ErrorCode::bad_message, "the checkpoint's history of \"", tensors_[index].name, "\" ", why...);
+    };
+    if (std::ssize(history) != first_word(*plan_, index + 1) - first_word(*plan_, index)) {
+      refuse("does not fit its arrangement");
+    }
+    const float usual = uses[index].usual = float_of(history[EncoderState::spare_state_word]);
+    if (usual != 0 && !native::is_step_size(usual)) refuse("has the factor ", usual);
+    std::ranges::copy(history, words.begin() + first_word(*plan_, index));
+  }
+  return {EncoderState::parse_states(words, plan_->state_tiles), std::move(uses)};
+}
+
+}  // namespace gradwire

@@ -1,0 +1,176 @@
+#pragma once
+
+// How the residuals follow what became of a step's results; docs/design.md derives the weights. The CPU and
+// the GPU run the same code.
+
+#include "share/ops/step_status.hpp"
+
+namespace gradwire {
+
+/// The weights with which a value is formed from what it is now and what it was before the last step.
+struct Blend {
+  float now = 1;
+  float before = 0;
+
+  [[nodiscard]] GRADWIRE_HD bool changes() const { return now != 1 || before != 0; }
+
+  /// The result stays under the size at which the encoder would refuse it.
+  [[nodiscard]] GRADWIRE_HD float of(float value_now, float value_before) const {
+    if (now == 0) return before * value_before;
+    return native::clamped((now * value_now) + (before * value_before), native::max_step_size);
+  }
+};
+
+/// What became of one tensor's last result.
+struct ResultUse {
+  enum class Stage : std::uint8_t { no_step, kept, undone };
+
+  /// The usual factor falls by at most this share in a step, so a spike hardly moves it.
+  static constexpr float slowest_fall = 0.9F;
+  /// A usual factor this small is taken for the inverse of a loss scale that the Sharer was not given.
+  static constexpr float loss_scale_factor = 0.125F;
+
+  float usual = 0;         ///< The factor at which the residual counts. It is 0 until one is known.
+  float usual_before = 0;  ///< What `usual` was when the last step began.
+  float factor = 0;        ///< The argument of Sharer::applied, if `reported`.
+  bool reported = false;
+  bool pending = false;  ///< The factor has yet to be blended in.
+  Stage stage = Stage::no_step;
+  Blend done{};  ///< All that has been blended in since the last step.
+
+  // What the next pass over the residual does.
+  Blend next{};
+  bool saves = false;
+
+  GRADWIRE_HD void report(float value) {
+    factor = value;
+    reported = true;
+    pending = true;
+  }
+
+  /// Plans to blend in a pending factor, in place of any earlier one for the same step.
+  GRADWIRE_HD void settle() {
+    next = {};
+    saves = false;
+    if (!pending || stage != Stage::kept) return;
+    pending = false;
+    usual = usual_before;
+    Blend wanted;
+    if (factor == 0) {
+      wanted = {0, 1};
+      stage = Stage::undone;
+    } else if (native::is_step_size(factor)) {
+      const float last = usual_before > 0 ? usual_before : factor;
+      usual = std::fmax(factor, slowest_fall * last);
+      wanted = {factor / usual, (last - factor) / usual};
+    }
+    next.now = wanted.now / done.now;
+    next.before = wanted.before - (next.now * done.before);
+    done = wanted;
+  }
+
+  /// Plans to settle, and to save what the coming step may be undone to.
+  GRADWIRE_HD void begin_step() {
+    settle();
+    if (stage == Stage::kept && !reported && usual == 0) usual = 1;
+    const bool carried = stage == Stage::kept && reported && factor < 0;
+    saves = !carried;
+  }
+
+  /// Plans to undo the step if it was not finite. A loss scale is halved after such a step, and the residual
+  /// with it. A wrong guess loses nothing, since the usual factor doubles.
+  GRADWIRE_HD void end_step(bool finite, bool knows_loss_scale) {
+    const bool backs_off = !finite && !knows_loss_scale && usual > 0 && usual <= loss_scale_factor;
+    const float now_usual = backs_off ? 2 * usual : usual;
+    *this = {.usual = now_usual, .usual_before = now_usual, .stage = finite ? Stage::kept : Stage::undone};
+    if (!finite) next = {0, backs_off ? 0.5F : 1.0F};
+  }
+};
+
+/// Makes the magnitudes that a segment's state remembers fit its blended residual.
+GRADWIRE_HD void blend_state(native::SegmentState& state, const native::SegmentState& before, Blend blend) {
+  if (blend.now == 0) state = before;
+  const Blend sizes{blend.now, std::fabs(blend.before)};
+  const auto blend_bits = [&](native::Word& bits, native::Word bits_before) {
+    bits = bits_of(sizes.of(float_of(bits), float_of(bits_before)));
+  };
+  blend_bits(state.outcome.largest_residual_bits, before.outcome.largest_residual_bits);
+  blend_bits(state.outcome.largest_gradient_bits, before.outcome.largest_gradient_bits);
+  state.history.peak = sizes.of(state.history.peak, before.history.peak);
+}
+
+/// Notes the arguments of Sharer::applied.
+struct ReportFactors {
+  static constexpr int rounds = 1;
+  int count;
+  ResultUse* uses;
+  const float* factors;  ///< If it is null, all tensors get `value`.
+  bool one_each;
+  float value;
+
+  GRADWIRE_HD void operator()(int /*round*/, int index) const {
+    uses[index].report(factors == nullptr ? value : factors[one_each ? index : 0]);
+  }
+};
+
+/// Plans the next pass over the residuals, and does to the segment states what that pass will do.
+struct PlanBlends {
+  enum class Moment : std::uint8_t { before_step, after_step, after_failure, between_steps };
+
+  static constexpr int rounds = 2;
+  int count;  ///< The number of tensors.
+  Moment moment;
+  bool knows_loss_scale;
+  ResultUse* uses;
+  const int* state_starts;
+  native::SegmentState* states;
+  native::SegmentState* states_before;
+  const StepStatus* status;
+  native::Totals* totals;
+  double* dropped_squares_before;
+
+  GRADWIRE_HD void operator()(int round, int index) const {
+    if (round == 0) plan(index);
+    if (round == 1 && index == 0) follow_with_totals();
+  }
+
+ private:
+  GRADWIRE_HD void plan(int tensor) const {
+    ResultUse& use = uses[tensor];
+    if (moment == Moment::before_step) use.begin_step();
+    if (moment == Moment::after_step) use.end_step(status->step_not_finite == 0, knows_loss_scale);
+    if (moment == Moment::after_failure) use.end_step(false, true);
+    if (moment == Moment::between_steps) use.settle();
+    for (int state = state_starts[tensor]; state < state_starts[tensor + 1]; ++state) {
+      if (use.next.changes()) blend_state(states[state], states_before[state], use.next);
+      if (use.saves) states_before[state] = states[state];
+    }
+  }
+
+  GRADWIRE_HD void follow_with_totals() const {
+    int undone = 0;
+    while (undone < count && uses[undone].stage == ResultUse::Stage::undone) ++undone;
+    if (undone == count) totals->dropped_squares = *dropped_squares_before;
+    if (moment == Moment::before_step) *dropped_squares_before = totals->dropped_squares;
+  }
+};
+
+/// A part of one tensor's residual. It starts on a cache line, and may end in the padding of its last one.
+struct BlendChunk {
+  static constexpr int most_elements = 8192;
+
+  std::int64_t first;
+  int elements;  ///< A multiple of 4.
+  int tensor;
+};
+
+/// Does to an array of the residuals' layout, and to its saved copy, what PlanBlends has planned.
+struct BlendOp {
+  const BlendChunk* chunks;
+  std::int64_t count;
+  const ResultUse* uses;
+  float* values;
+  float* before;
+};
+
+}  // namespace gradwire

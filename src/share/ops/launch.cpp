@@ -1,0 +1,73 @@
+#include "share/ops/launch.hpp"
+
+#include <algorithm>
+
+namespace gradwire {
+namespace {
+
+/// Its arguments are copies that no store can alias, so that the loop is vectorised.
+template <class Op, class T>
+void run_on_cpu(const Op op, const ViewRange range, T* data) {
+  native::Word not_finite = 0;
+  for (std::int64_t index = 0; index < range.elements; ++index) {
+    float value = 0;
+    if constexpr (Op::reads) {
+      const native::Word bits = bits_of(widen(data[index]));
+      const native::Word refused = (bits & 0x7FFFFFFFU) >= op.limit_bits ? ~0U : 0U;
+      not_finite |= refused;
+      value = float_of(bits & ~refused);
+    }
+    [[maybe_unused]] const float result = op(value, range.packed + index, range.residual_at + index);
+    if constexpr (Op::writes) data[index] = narrow<T>(result);
+  }
+  if constexpr (Op::reads) op.status->not_finite |= not_finite & 1U;
+}
+
+}  // namespace
+
+void launch_op(Device device, const ElementOp& op, std::span<const ViewRange> ranges,
+               std::span<const View> views, Stream stream) {
+  if (device.is_cuda()) {
+    gpu::launch_op(device, op, ranges, views, stream);
+    return;
+  }
+  for (const ViewRange& range : ranges) {
+    const View view = range.in(views);
+    with_gradient_type(view.dtype, [&]<class T>(T /*type*/) {
+      std::visit([&](const auto& chosen) { run_on_cpu(chosen, range, static_cast<T*>(view.data)); }, op);
+    });
+  }
+}
+
+void launch_op(Device device, const ControlOp& op, Stream stream) {
+  if (device.is_cuda()) {
+    gpu::launch_op(device, op, stream);
+    return;
+  }
+  std::visit(
+      []<class Op>(const Op& chosen) {
+        for (int round = 0; round < Op::rounds; ++round) {
+          for (int index = 0; index < chosen.count; ++index) chosen(round, index);
+        }
+      },
+      op);
+}
+
+void launch_op(Device device, const BlendOp& op, Stream stream) {
+  if (device.is_cuda()) {
+    gpu::launch_op(device, op, stream);
+    return;
+  }
+  for (const BlendChunk& chunk : std::span(op.chunks, op.count)) {
+    const ResultUse use = op.uses[chunk.tensor];
+    const std::span values(op.values + chunk.first, chunk.elements);
+    const std::span before(op.before + chunk.first, chunk.elements);
+    if (use.next.changes()) {
+      std::ranges::transform(values, before, values.begin(),
+                             [blend = use.next](float now, float then) { return blend.of(now, then); });
+    }
+    if (use.saves) std::ranges::copy(values, before.begin());
+  }
+}
+
+}  // namespace gradwire

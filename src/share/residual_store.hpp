@@ -1,0 +1,74 @@
+#pragma once
+
+// The Sharer has three parts, each with a lifetime of its own. A ResidualStore lasts the run, a RankPlan as
+// long as one group of ranks, and an Exchanger serves one bucket at one budget.
+
+#include <memory>
+#include <variant>
+
+#include "share/checkpoint/checkpoint.hpp"
+#include "share/phase_timer.hpp"
+#include "share/plan/rank_plan.hpp"
+
+namespace gradwire {
+
+/// Averages one bucket. It holds only messages and sums, so a new one can take its place between steps.
+class Exchanger {
+ public:
+  Exchanger() = default;
+  Exchanger(const Exchanger&) = delete;
+  Exchanger& operator=(const Exchanger&) = delete;
+  virtual ~Exchanger() = default;
+
+  /// Collective, in place, in stream order. It allocates nothing, and checks no arguments.
+  virtual void run(std::span<const View> gradients, Stream stream) = 0;
+};
+
+/// The argument of Sharer::applied.
+using Factors = std::variant<float, ConstView>;
+
+/// All that a rank keeps from step to step under one codec. Tensors go by their indices.
+class ResidualStore : public checkpoint::Target {
+ public:
+  /// Local. Prepares for steps under `plan`, which must live until the next call. The residuals stay where
+  /// they are. What has been learned about step sizes may start afresh, and older exchangers must not run.
+  virtual void follow(const RankPlan& plan) = 0;
+
+  /// Local. The exchanger may outlive the store, the plan and the timer, but must not run then.
+  [[nodiscard]] virtual std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors,
+                                                                  double bits, PhaseTimer& timer) = 0;
+
+  // These three enclose the buckets of a step, in stream order. A step whose transport fails is abandoned.
+  virtual void begin_step(Stream /*stream*/) {}
+  virtual void end_step(Stream /*stream*/) {}
+  virtual void abandon_step(Stream /*stream*/) {}
+
+  // These three do the Sharer's calls of the same names, or throw if the codec or the options rule them out.
+  virtual void applied(Factors factors, Stream stream) = 0;
+  virtual void roll_back(Stream stream) = 0;
+  virtual void give_back(std::size_t tensor, ConstView result, Stream stream) = 0;
+  /// In stream order. Brings the residuals up to date with the last call of applied.
+  virtual void settle(Stream /*stream*/) {}
+
+  /// Throws, once and without a wait, what a finished step found wrong with its messages.
+  virtual void check() = 0;
+  [[nodiscard]] virtual ConstView residual(std::size_t tensor) = 0;
+  [[nodiscard]] virtual ConstView dropped(std::size_t tensor) = 0;
+
+  // The rest wait for the stream.
+  /// Fills in the number of steps, and what the codec knows.
+  virtual void report(SharerStats& stats, Stream stream) = 0;
+  [[nodiscard]] virtual std::int64_t steps(Stream stream) = 0;
+  /// The caller fills in the snapshot's arrangement.
+  [[nodiscard]] virtual Snapshot snapshot(Stream stream) = 0;
+  /// Takes over the histories of a snapshot that a checkpoint was loaded into.
+  virtual void resume(const Snapshot& loaded, Stream stream) = 0;
+};
+
+// The tensors must outlive the store.
+std::unique_ptr<ResidualStore> make_native_store(Device device, std::span<const TensorSpec> tensors,
+                                                 const SharerOptions& options);
+std::unique_ptr<ResidualStore> make_nd4j_store(Device device, std::span<const TensorSpec> tensors,
+                                               const Nd4jOptions& nd4j, const SharerOptions& options);
+
+}  // namespace gradwire
