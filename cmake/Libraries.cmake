@@ -31,11 +31,13 @@ endfunction()
 
 if(SKBUILD)
   set(gradwire_exports "${PROJECT_SOURCE_DIR}/cmake/exports/c.map")
+  set(toolkit "")  # The C interface has no use for the array toolkit.
 else()
   set(gradwire_exports "${PROJECT_SOURCE_DIR}/cmake/exports/all.map")
+  set(toolkit arrays)
 endif()
 
-gradwire_library(gradwire MODULES capi share comm nd4j encode memory core)
+gradwire_library(gradwire MODULES capi share comm nd4j encode ${toolkit} memory core)
 gradwire_library(nccl MODULES nccl USES libgradwire)
 if(GRADWIRE_HAS_MPI)
   gradwire_library(mpi MODULES mpi USES libgradwire MPI::MPI_CXX)

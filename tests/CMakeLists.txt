@@ -34,7 +34,7 @@ endfunction()
 
 add_library(gradwire_test_support STATIC support/heap_counter.cpp)
 target_include_directories(gradwire_test_support PUBLIC . "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(gradwire_test_support PUBLIC gradwire_memory GTest::gmock GTest::gtest)
+target_link_libraries(gradwire_test_support PUBLIC gradwire_arrays GTest::gmock GTest::gtest)
 gradwire_compile_options(gradwire_test_support)
 gradwire_sources(gradwire_test_support CUDA_SOURCES support/stall.cu NO_CUDA_SOURCES support/stall_absent.cpp)
 
@@ -111,7 +111,7 @@ add_library(gradwire_test_main OBJECT support/main.cpp)
 target_link_libraries(gradwire_test_main PRIVATE gradwire_test_support)
 gradwire_test_options(gradwire_test_main)
 
-foreach(module core memory encode encode/nd4j comm share share/checkpoint capi python compatibility checks)
+foreach(module core memory arrays encode encode/nd4j comm share share/checkpoint capi python compatibility checks)
   add_subdirectory(${module})
 endforeach()
 if(GRADWIRE_HAS_LINALG)

@@ -10,7 +10,8 @@ ROOT = Path(__file__).resolve().parents[1]
 USES = {
     "core": [],
     "memory": ["core"],
-    "linalg": ["memory"],
+    "arrays": ["memory"],
+    "linalg": ["arrays"],
     "encode": ["memory"],
     "comm": ["memory"],
     "share": ["encode", "comm"],
@@ -19,7 +20,8 @@ USES = {
 }
 PUBLIC_HEADERS = {
     "core": "device dtype error",
-    "memory": "allocators array_file buffer constant_cache mirrored_buffer shared_buffer view workspace",
+    "memory": "buffer view",
+    "arrays": "allocators array_file constant_cache mirrored_buffer shared_buffer workspace",
     "linalg": "linalg",
     "encode": "codec nd4j",
     "comm": "mpi nccl transport",
@@ -27,7 +29,7 @@ PUBLIC_HEADERS = {
     "capi": "gradwire",
 }
 # The program uses the public API, and of the insides only these helpers.
-OPEN_TO_THE_PROGRAM = ("gradwire/", "cli/", "core/", "linalg/cuda/libraries.hpp", "memory/files/file.hpp")
+OPEN_TO_THE_PROGRAM = ("gradwire/", "cli/", "core/", "linalg/cuda/libraries.hpp", "memory/file.hpp")
 # Where other projects' headers may be included.
 FOREIGN = {
     r"mpi(-ext)?\.h": r"src/comm/mpi/|src/cli/|include/gradwire/mpi\.hpp",
@@ -85,10 +87,11 @@ def test_c_and_cpp():
         ("src/core/floats.hpp", "cuda_runtime.h"),
         ("src/core/device.cpp", "gradwire/view.hpp"),
         ("src/share/sharer.cpp", "gradwire/linalg/blas.hpp"),
+        ("src/share/sharer.cpp", "gradwire/workspace.hpp"),
         ("src/share/sharer.cpp", "../cli/job.hpp"),
         ("src/share/sharer.cpp", "mpi.h"),
         ("src/share/sharer.cpp", "cuda_runtime.h"),
-        ("src/cli/main.cpp", "share/route.hpp"),
+        ("src/cli/main.cpp", "share/plan/route.hpp"),
         ("include/gradwire/codec.hpp", "gradwire/sharer.hpp"),
         ("include/gradwire/codec.hpp", "core/fail.hpp"),
     ],

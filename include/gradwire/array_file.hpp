@@ -22,7 +22,7 @@ enum class ArrayFormat : std::uint8_t {
   nd4j_buffer,    ///< The stream of DataBuffer.write. It has no shape, and is read as one dimension.
   nd4j32,         ///< As nd4j, with ND4J 0.9's 32-bit lengths: float16, float32, float64 or int32.
                   ///< The arrays of ND4J 0.4 and before are read as this format too.
-  nd4j32_buffer,  ///< Likewise for nd4j_buffer.
+  nd4j32_buffer,  ///< The same for a bare buffer, as nd4j_buffer has it.
 };
 
 /// "npy", "nd4j", "nd4j-buffer", "nd4j32" or "nd4j32-buffer".

@@ -16,7 +16,7 @@ namespace gradwire {
 struct TensorSpec {
   std::string name;  ///< Unique among the tensors of a codec.
   std::int64_t elements = 0;
-  DType dtype = DType::float32;  ///< Of its gradient: float32, float16 or bfloat16.
+  DType dtype = DType::float32;  ///< Its gradient's type: float32, float16 or bfloat16.
 };
 
 inline constexpr double min_bits = 0.02;
@@ -118,7 +118,7 @@ class Codec {
   /// stats call it first, and on the CPU decode also calls it last.
   void check();
 
-  /// What tensor `index` still owes. Valid as long as the codec, and ordered by the stream of encode.
+  /// The residual of tensor `index`. It is valid as long as the codec, and ordered by the stream of encode.
   [[nodiscard]] ConstView residual(std::size_t index) const;
 
   /// The sum of what decay and clips took from the residual of tensor `index`, and of the results that NaN

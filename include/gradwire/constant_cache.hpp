@@ -18,7 +18,7 @@ class ConstantCache {
   using Constant = std::shared_ptr<const ConstView>;
 
   struct Stats {
-    std::size_t bytes = 0;  ///< Of the elements. The host keeps as many for the keys.
+    std::size_t bytes = 0;  ///< The elements' size. The host keeps as many for the keys.
     std::int64_t entries = 0;
     std::int64_t hits = 0;
     std::int64_t uncached = 0;  ///< Requests that did not fit.

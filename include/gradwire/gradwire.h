@@ -45,7 +45,7 @@ enum { GRADWIRE_FLOAT32 = 0, GRADWIRE_FLOAT16 = 1, GRADWIRE_BFLOAT16 = 2 };
 enum { GRADWIRE_CPU = 0, GRADWIRE_CUDA = 1 };
 typedef struct gradwire_device {
   int32_t kind;  /* GRADWIRE_CPU or GRADWIRE_CUDA. */
-  int32_t index; /* Of the GPU; 0 for the CPU. */
+  int32_t index; /* The GPU's number; 0 for the CPU. */
 } gradwire_device;
 
 /* A borrowed cudaStream_t. Null is CUDA's default stream. The CPU ignores it. */
@@ -69,7 +69,7 @@ void gradwire_free(void* data);
 typedef struct gradwire_tensor_spec {
   const char* name; /* Unique among the tensors of a codec, which copies it. */
   int64_t elements;
-  gradwire_dtype dtype; /* Of its gradient. */
+  gradwire_dtype dtype; /* Its gradient's type. */
 } gradwire_tensor_spec;
 
 /* Contiguous elements on the codec's device, aligned as their type is. The caller owns them.
@@ -142,7 +142,7 @@ gradwire_status gradwire_codec_decode(gradwire_codec* codec, const void* message
 gradwire_status gradwire_codec_get_stats(gradwire_codec* codec, gradwire_codec_stats* stats,
                                          gradwire_stream stream);
 
-/* What a rank keeps for each tensor: what it still owes, or the sum of what it dropped (see track_dropped).
+/* What a rank keeps for each tensor: its residual, or the sum of what it dropped (see track_dropped).
  */
 typedef int32_t gradwire_account;
 enum { GRADWIRE_RESIDUAL = 0, GRADWIRE_DROPPED = 1 };
@@ -257,7 +257,7 @@ typedef struct gradwire_sharer_stats {
   double encode_seconds;
   double exchange_seconds;
   double decode_seconds;
-  double nd4j_threshold; /* Of the next step. */
+  double nd4j_threshold; /* The next step's threshold. */
   int64_t nd4j_bitmap_steps;
 } gradwire_sharer_stats;
 
@@ -265,7 +265,7 @@ typedef struct gradwire_sharer_stats {
 typedef struct gradwire_resumed {
   uint64_t size;
   int32_t ranks;             /* That saved it; 0 if there was no checkpoint. */
-  int32_t exact;             /* If zero, the residuals were dealt out again, and their mean was kept. */
+  int32_t exact;             /* If zero, each rank got the mean of the saved residuals. */
   gradwire_bytes attachment; /* What was given to save. Pass its data to gradwire_free. */
 } gradwire_resumed;
 
@@ -354,6 +354,11 @@ gradwire_status gradwire_sharer_load(gradwire_sharer* sharer, const char* direct
 /* Like gradwire_codec_read. */
 gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account account, int64_t tensor,
                                      float* values, int64_t elements, gradwire_stream stream);
+
+/* Waits for `stream`, and gives for each tensor the factor of gradwire_sharer_applied at which its residual
+ * counts, or 0 if none is known. `factors` lies in host memory. */
+gradwire_status gradwire_sharer_get_usual_factors(gradwire_sharer* sharer, float* factors, int64_t count,
+                                                  gradwire_stream stream);
 
 gradwire_status gradwire_sharer_get_route(const gradwire_sharer* sharer, gradwire_route* route);
 

@@ -35,7 +35,7 @@ struct NcclId {
                                                         TransportOptions options);
 
 struct NcclInfo {
-  int version = 0;              ///< Of the loaded library: 22809 for 2.28.9; 0 in a build without NCCL.
+  int version = 0;              ///< The loaded library's: 22809 for 2.28.9; 0 in a build without NCCL.
   std::string why_unavailable;  ///< Empty exactly when NCCL can be used.
 };
 

@@ -39,7 +39,7 @@ struct EncodeOptions {
 struct Counts {
   std::int64_t found = 0;  ///< Hits before the limit.
   std::int64_t entries = 0;
-  std::int64_t words = 0;  ///< Of the message, header included.
+  std::int64_t words = 0;  ///< The message's length, header included.
   float threshold = 0;
 };
 
@@ -93,7 +93,7 @@ class Codec {
   void count(ConstView values, std::optional<ConstView> gradient, const EncodeOptions& options,
              Stream stream);
 
-  /// Those of the last encode or count. Waits for `stream`.
+  /// Gives what the last encode or count found. Waits for `stream`.
   [[nodiscard]] Counts counts(Stream stream);
 
   /// Adds the messages, times the scale, to `target`, in their order. Each has its own format and threshold,

@@ -237,6 +237,10 @@ class Sharer {
   /// The sum of what this rank dropped from a tensor, in float32. Needs track_dropped.
   [[nodiscard]] ConstView dropped(std::string_view name);
 
+  /// Local. Waits for `stream`, and gives for each tensor the factor of applied at which its residual counts,
+  /// or 0 if none is known.
+  [[nodiscard]] std::vector<float> usual_factors(Stream stream = nullptr);
+
   /// Local. Waits for `stream`.
   [[nodiscard]] SharerStats stats(Stream stream = nullptr);
 

@@ -50,7 +50,7 @@ struct WorkspaceOptions {
       name{};  ///< A named workspace belongs to the thread that made it, and its scopes become current.
   std::size_t initial_bytes = 0;
   std::size_t min_bytes = 0;
-  std::size_t max_bytes = 0;    ///< Of the capacity, not of spills. 0 is no limit.
+  std::size_t max_bytes = 0;    ///< It limits the capacity, not spills. 0 is no limit.
   double overallocation = 0.3;  ///< The share that is added to the first capacity. 0 is strict.
   Spill spill = Spill::external;
   Learning learning = Learning::first_cycle;

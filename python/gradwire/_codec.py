@@ -18,7 +18,7 @@ from ._library import Error, Handle, c_string, call, choice, integer, nonzero
 class TensorSpec:
     name: str
     elements: int
-    dtype: str = "float32"  # Of its gradient; or "float16" or "bfloat16".
+    dtype: str = "float32"  # Its gradient's type; or "float16" or "bfloat16".
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class CodecStats:
     guard_clips: int
     density: float  # The share of elements sent.
     slot_fill: float
-    dropped_norm: float  # Of all that decay and clips took from the residuals.
+    dropped_norm: float  # The norm of all that decay and clips took from the residuals.
     residual_norm: float
 
 
@@ -191,13 +191,13 @@ class Codec:
         return list(arrays)
 
     def residual(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
-        """A copy of what the tensor still owes. Waits for the stream."""
+        """A copy of the tensor's residual. Waits for the stream."""
         return self._tensors.read(
             "codec_read", self._handle, _abi.RESIDUAL, name, self._reader.streams.without_arrays(stream)
         )
 
     def dropped(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
-        """Likewise, the sum of what was dropped. It needs track_dropped."""
+        """A copy of the sum of what was dropped. It needs track_dropped."""
         return self._tensors.read(
             "codec_read", self._handle, _abi.DROPPED, name, self._reader.streams.without_arrays(stream)
         )

@@ -10,7 +10,7 @@ from ._library import Error, Handle
 from ._transport import Transport
 
 
-class Life:
+class SharerHandle:
     """The native Sharer, and all that it points to."""
 
     def __init__(self, transport: Transport) -> None:
@@ -19,7 +19,7 @@ class Life:
         self.loss_scale: object = None
         self.started: list[object] = []  # The arrays of the step in progress.
         self._ending = threading.Lock()  # A second end must not release what the first still waits for.
-        _lives.add(self)
+        _handles.add(self)
 
     def use_transport(self) -> "threading.Lock":
         """The lock to hold, before that of the handle, during a call that may use the transport."""
@@ -41,7 +41,7 @@ class Life:
             self.handle.close()
             self.transport = self.loss_scale = None
             self.started.clear()
-        _lives.discard(self)
+        _handles.discard(self)
 
     def end_without_waiting(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """The collector may call this anywhere: in a callback, or while a callback waits for the caller."""
@@ -67,11 +67,11 @@ class Life:
 
 
 # Held strongly, so that the collector never finalizes a handle or frees a callback before `end`.
-_lives: set[Life] = set()
+_handles: set[SharerHandle] = set()
 
 
 @atexit.register
 def _abandon_running_steps() -> None:
-    for life in list(_lives):
+    for life in list(_handles):
         if (life.started or life.handle.lock.locked()) and not life.handle.is_inherited():
             life.abandon()

@@ -37,7 +37,7 @@ class Route:
 @dataclass(frozen=True)
 class Resumed:
     ranks: int  # That saved it.
-    exact: bool  # Otherwise the residuals were dealt out again, and their mean was kept.
+    exact: bool  # Otherwise each rank got the mean of the saved residuals.
     attachment: bytes  # What this rank gave to save, or rank 0 if the number of ranks has changed.
 
 
@@ -52,7 +52,7 @@ class SharerStats:
     encode_seconds: float
     exchange_seconds: float
     decode_seconds: float
-    nd4j_threshold: float  # Of the next step; 0 with the native codec.
+    nd4j_threshold: float  # The next step's threshold; 0 with the native codec.
     nd4j_bitmap_steps: int
     codec: CodecStats
 

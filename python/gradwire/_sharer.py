@@ -14,7 +14,7 @@ from . import _abi, _records
 from ._arrays import Reader, Views, listed
 from ._codec import Tensors, TensorSpec, codec_options
 from ._library import Error, Handle, c_string, call, choice, integer
-from ._lifetime import Life
+from ._lifetime import SharerHandle
 from ._records import Nd4jOptions, Resumed, Route, SharerStats
 from ._transport import Transport
 
@@ -57,7 +57,7 @@ class Sharer:
     ) -> None:
         self.rank, self.ranks, self.device = transport.rank, transport.ranks, transport.device
         self._reader = Reader(transport.device)
-        self._life = Life(transport)
+        self._life = SharerHandle(transport)
         with self._life.use_transport():
             with self._failing_together():
                 self._tensors = Tensors(tensors)
@@ -236,17 +236,24 @@ class Sharer:
         return _records.resumed(found) if found.ranks else None
 
     def residual(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
-        """A copy of what this rank still owes for a tensor. Waits for the stream."""
+        """A copy of this rank's residual for a tensor. Waits for the stream."""
         return self._read(_abi.RESIDUAL, name, stream)
 
     def dropped(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
-        """Likewise, the sum of what this rank dropped. It needs track_dropped."""
+        """A copy of the sum of what this rank dropped. It needs track_dropped."""
         return self._read(_abi.DROPPED, name, stream)
 
     def _read(self, account: int, name: str, stream: int | None) -> NDArray[np.float32]:
         handle = self._reader.streams.without_arrays(stream)
         with self._life.use_transport():
             return self._tensors.read("sharer_read", self._life.handle, account, name, handle)
+
+    def usual_factors(self, *, stream: int | None = None) -> NDArray[np.float32]:
+        """For each tensor, the factor of `applied` at which its residual counts, or 0 if none is known."""
+        factors = np.empty(len(self.tensors), np.float32)
+        handle = self._reader.streams.without_arrays(stream)
+        self._call("sharer_get_usual_factors", factors.ctypes.data, factors.size, handle)
+        return factors
 
     def route(self) -> Route:
         found = _abi.Route()

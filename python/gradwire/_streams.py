@@ -32,7 +32,7 @@ class Streams:
         self._source: Callable[[], int] | None = None
         self._last_source: Callable[[], int] = lambda: 0
         self._producers: dict[int, Callable[[], int]] = {}  # The streams that the call's arrays name.
-        self._step_producers: list[Callable[[], int]] = []  # Those of the started buckets' arrays.
+        self._step_producers: list[Callable[[], int]] = []  # They give the started arrays' streams.
 
     def begin(self, stream: int | None) -> None:
         self.given = stream is not None

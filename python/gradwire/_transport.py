@@ -24,7 +24,7 @@ class Transport:
         self._calls = Calls()
         self._callbacks: _abi.Collectives | None = None
         self._closing: threading.Thread | None = None  # Ends a Sharer that was dropped in mid-step.
-        self._started: list[object] = []  # Life.started of the Sharer that started a bucket last.
+        self._started: list[object] = []  # SharerHandle.started of the Sharer that started a bucket last.
 
     @classmethod
     def over(cls, collectives: Collectives, timeout: float = 600) -> "Transport":

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "comm/add.hpp"
-#include "comm/keep.hpp"
+#include "comm/leak.hpp"
 #include "core/divide.hpp"
 #include "core/fail.hpp"
 

@@ -5,7 +5,7 @@
 
 #include "capi/conversions.hpp"
 #include "capi/status.hpp"
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "share/internals.hpp"
 
 namespace gw = gradwire;
@@ -270,6 +270,14 @@ gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account a
         gw::capi::means_dropped(account) ? self.sharer.dropped(name) : self.sharer.residual(name);
     gw::detail::SharerInternals::wait_to_read(self.sharer, stream_of(stream));
     gw::capi::copy_to_host(kept, values, elements, stream_of(stream));
+  });
+}
+
+gradwire_status gradwire_sharer_get_usual_factors(gradwire_sharer* sharer, float* factors, int64_t count,
+                                                  gradwire_stream stream) {
+  return guarded([&] {
+    const std::vector<float> usual = sharer_of(sharer).usual_factors(stream_of(stream));
+    gw::capi::copy_to_host(gw::view_of(usual), factors, count, nullptr);
   });
 }
 

@@ -22,7 +22,7 @@ static_assert(status_of(ErrorCode::mismatch) == GRADWIRE_ERROR_MISMATCH);
 static_assert(status_of(ErrorCode::bad_message) == GRADWIRE_ERROR_BAD_MESSAGE);
 static_assert(status_of(ErrorCode::io) == GRADWIRE_ERROR_IO);
 
-// Of fixed size, so that reporting a lack of memory needs none.
+// The text has a fixed size, so that reporting a lack of memory needs none.
 thread_local std::array<char, 1024> last_error{};
 
 gradwire_status record(gradwire_status status, const char* text) {

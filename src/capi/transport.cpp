@@ -1,7 +1,7 @@
+#include "comm/in_process/transport.hpp"
 #include "capi/callback_transport.hpp"
 #include "capi/conversions.hpp"
 #include "capi/status.hpp"
-#include "comm/in_process.hpp"
 #include "core/event.hpp"
 #include "memory/gpu_memory.hpp"
 

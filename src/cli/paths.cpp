@@ -4,7 +4,7 @@
 
 #include "cli/refuse.hpp"
 #include "gradwire/error.hpp"
-#include "memory/files/file.hpp"
+#include "memory/file.hpp"
 
 namespace gradwire::cli {
 namespace {

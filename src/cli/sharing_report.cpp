@@ -17,9 +17,9 @@ std::string in_node_remark(std::int64_t bytes) {
   return bytes == 0 ? "" : fmt::format("; also {} inside the node", format_bytes(bytes));
 }
 
-std::string dealt_again_note(int ranks) {
+std::string averaged_residuals_note(int ranks) {
   return fmt::format(
-      "the checkpoint's {} had another layout or other settings, so the residuals were dealt out again",
+      "the checkpoint's {} had another layout or other settings, so each rank got the mean of the residuals",
       counted(ranks, "rank"));
 }
 

@@ -16,7 +16,7 @@ namespace gradwire::cli {
 [[nodiscard]] std::string in_node_remark(std::int64_t bytes);
 
 /// For a resume that is not exact, from a checkpoint of so many ranks.
-[[nodiscard]] std::string dealt_again_note(int ranks);
+[[nodiscard]] std::string averaged_residuals_note(int ranks);
 
 /// Sets the JSON keys exchange, across_nodes and notice. The last two are null where they do not apply.
 void describe(const Route& route, Json& json);

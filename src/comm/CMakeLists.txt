@@ -1,12 +1,13 @@
 gradwire_module(comm
-  SOURCES add.cpp checked_transport.cpp in_process.cpp keep.cpp meeting.cpp nccl/watchdog.cpp together.cpp
+  SOURCES add.cpp agreement.cpp checked_transport.cpp leak.cpp in_process/rendezvous.cpp in_process/transport.cpp
+          nccl/watchdog.cpp
   CUDA_SOURCES cuda/add.cu
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire_memory)
 
 if(GRADWIRE_HAS_MPI)
   gradwire_module(mpi
-    SOURCES mpi/communicator.cpp mpi/courier.cpp mpi/info.cpp mpi/transport.cpp
+    SOURCES mpi/chunked_exchange.cpp mpi/communicator.cpp mpi/info.cpp mpi/transport.cpp
     USES gradwire_comm MPI::MPI_CXX)
   target_compile_definitions(gradwire_mpi PUBLIC GRADWIRE_WITH_MPI)
 endif()

@@ -9,8 +9,7 @@
 #include "encode/message_coder.hpp"
 #include "encode/tensors.hpp"
 #include "gradwire/buffer.hpp"
-#include "memory/check_memory.hpp"
-#include "memory/overlaps.hpp"
+#include "memory/checks.hpp"
 
 namespace gradwire {
 namespace {

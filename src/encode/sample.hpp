@@ -72,8 +72,8 @@ struct Histogram {
 
 /// All integers, so the order in which it is filled does not matter.
 struct Sample {
-  Histogram sums;       ///< Of residual plus gradient.
-  Histogram gradients;  ///< Of the gradient alone.
+  Histogram sums;       ///< It counts residual plus gradient.
+  Histogram gradients;  ///< It counts the gradient alone.
 
   Word elements;  ///< Zeros included.
 };

@@ -4,7 +4,7 @@
 
 #include "core/fail.hpp"
 #include "encode/format.hpp"
-#include "memory/check_memory.hpp"
+#include "memory/checks.hpp"
 
 namespace gradwire {
 

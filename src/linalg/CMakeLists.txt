@@ -9,9 +9,9 @@ endif()
 gradwire_module(linalg
   SOURCES arguments.cpp elementwise.cpp engine.cpp gemm.cpp level1.cpp level2.cpp solvers.cpp
           cpu/blas.cpp cpu/kernels.cpp cpu/solver.cpp
-  CUDA_SOURCES cuda/blas.cpp cuda/kernels.cu cuda/late.cpp cuda/solver.cpp
+  CUDA_SOURCES cuda/blas.cpp cuda/kernels.cu cuda/lazy_load.cpp cuda/solver.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire_memory)
+  USES gradwire_arrays)
 target_link_libraries(gradwire_linalg PRIVATE gradwire_blas)
-set_source_files_properties(cuda/late.cpp PROPERTIES
+set_source_files_properties(cuda/lazy_load.cpp PROPERTIES
   COMPILE_DEFINITIONS GRADWIRE_TOOLKIT_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")

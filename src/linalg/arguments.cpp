@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "memory/overlaps.hpp"
+#include "memory/checks.hpp"
 
 namespace gradwire::linalg::detail {
 namespace {

@@ -11,7 +11,7 @@ namespace gradwire::linalg::detail {
 class Operand {
  public:
   void require_shape(std::int64_t rows, std::int64_t columns) const;
-  void require_size(std::int64_t size) const;  ///< Of a vector.
+  void require_size(std::int64_t size) const;  ///< It checks a vector's length.
   void require_square() const;
   void require_apart_from(const Operand& other) const;
 

@@ -30,7 +30,7 @@ enum class BlasRoutine : std::uint8_t {
 /// The fields have BLAS's names, and each routine reads those that it has there.
 struct BlasCall {
   BlasRoutine routine;
-  DType dtype;  ///< Of the inputs. Only gemm on a GPU gets a 16-bit type.
+  DType dtype;  ///< The inputs' type. Only gemm on a GPU gets a 16-bit type.
   Op op = Op::none;
   Op op_b = Op::none;
   Triangle triangle = Triangle::lower;

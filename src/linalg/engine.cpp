@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "memory/copy_to_host.hpp"
+#include "memory/records.hpp"
 
 namespace gradwire::linalg {
 

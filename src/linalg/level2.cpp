@@ -174,7 +174,7 @@ class Level2 {
   Operand matrix_;
   detail::BlasCall call_;
   Workspace::Scope scope_;
-  std::int64_t rows_ = 0;  // Of the matrix as the vectors see it.
+  std::int64_t rows_ = 0;  // The matrix's shape, as the vectors see it.
   std::int64_t columns_ = 0;
   Layout layout_ = Layout::row_major;
 };

@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "linalg/arguments.hpp"
-#include "memory/copy_to_host.hpp"
+#include "memory/records.hpp"
 
 namespace gradwire::linalg {
 namespace {

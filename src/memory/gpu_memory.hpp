@@ -22,8 +22,4 @@ using IpcHandle = std::array<std::byte, 64>;
 [[nodiscard]] IpcHandle export_memory(Device device, void* data);
 [[nodiscard]] std::shared_ptr<void> import_memory(Device device, const IpcHandle& handle);
 
-/// Waits for the stream. The index of the first element that `to` has no place for, or from.size.
-[[nodiscard]] std::int64_t first_misfit(ConstView from, DType to, Stream stream);
-void convert(ConstView from, View to, Stream stream);
-
 }  // namespace gradwire::gpu

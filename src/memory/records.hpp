@@ -1,14 +1,21 @@
 #pragma once
 
-// Plain structs in a Buffer of bytes, on any device.
+// Moves plain structs and other small data between the host and any device.
 
 #include <type_traits>
 #include <vector>
 
 #include "gradwire/buffer.hpp"
-#include "memory/copy_to_host.hpp"
 
 namespace gradwire {
+
+/// Copies after the work on `stream`, and waits with a deadline.
+inline void copy_to_host(ConstView from, View to, Stream stream) {
+  // A copy to pageable memory would wait for the stream by itself, and without a deadline.
+  synchronize(from.device, stream);
+  copy(from, to, stream);
+  synchronize(from.device, stream);
+}
 
 template <class Record>
 [[nodiscard]] Buffer place_records(const std::vector<Record>& records, Device device) {

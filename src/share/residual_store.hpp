@@ -59,6 +59,7 @@ class ResidualStore : public checkpoint::Target {
   /// Fills in the number of steps, and what the codec knows.
   virtual void report(SharerStats& stats, Stream stream) = 0;
   [[nodiscard]] virtual std::int64_t steps(Stream stream) = 0;
+  [[nodiscard]] virtual std::vector<float> usual_factors(Stream stream) = 0;
   /// The caller fills in the snapshot's arrangement.
   [[nodiscard]] virtual Snapshot snapshot(Stream stream) = 0;
   /// Takes over the histories of a snapshot that a checkpoint was loaded into.

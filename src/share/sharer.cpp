@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
 #include "encode/tensors.hpp"
-#include "memory/check_memory.hpp"
-#include "memory/overlaps.hpp"
+#include "memory/checks.hpp"
 #include "share/checkpoint/folder_lock.hpp"
 #include "share/internals.hpp"
 #include "share/plan/handshake.hpp"
@@ -350,6 +349,11 @@ ConstView Sharer::residual(std::string_view name) {
 ConstView Sharer::dropped(std::string_view name) {
   impl_->require_between_steps("dropped");
   return impl_->store->dropped(impl_->index_of(name));
+}
+
+std::vector<float> Sharer::usual_factors(Stream stream) {
+  impl_->wait_to_read("usual_factors", stream);
+  return impl_->store->usual_factors(stream);
 }
 
 SharerStats Sharer::stats(Stream stream) {

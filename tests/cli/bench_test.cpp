@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "cli/bench/codec_rows.hpp"
-#include "cli/bench/ledger.hpp"
+#include "cli/bench/verification.hpp"
 #include "gradwire/sharer.hpp"
 #include "support/devices.hpp"
 
@@ -64,13 +64,13 @@ TEST_P(BenchChecks, FindEachKindOfFault) {
   };
   // `damage` is done on the first `count` ranks.
   const auto fault_after = [&](std::size_t count, const std::function<void(Vectors&)>& damage) {
-    std::vector<Ledger> ledgers;
+    std::vector<Account> accounts;
     for (Vectors rank : real) {
-      if (ledgers.size() < count) damage(rank);
-      ledgers.push_back(
+      if (accounts.size() < count) damage(rank);
+      accounts.push_back(
           {digest(rank.gradient), digest(rank.owed_before), digest(rank.owed_after), digest(rank.result)});
     }
-    return find_fault(ledgers, {.bits = 1, .equal_replicas = true});
+    return find_fault(accounts, {.bits = 1, .equal_replicas = true});
   };
 
   EXPECT_EQ(fault_after(0, {}), "");

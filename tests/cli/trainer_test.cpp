@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "memory/files/file.hpp"
+#include "memory/file.hpp"
 #include "support/devices.hpp"
 #include "support/heap_counter.hpp"
 

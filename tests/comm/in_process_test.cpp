@@ -4,7 +4,7 @@
 #include <fstream>
 #include <limits>
 
-#include "comm/meeting.hpp"
+#include "comm/in_process/rendezvous.hpp"
 #include "comm/tagged.hpp"
 #include "core/fail.hpp"
 
@@ -125,13 +125,13 @@ TEST(InProcessStart, MemoryIsLinearInTheRanks) {
   }
 }
 
-TEST(Meeting, WorkThatFailsOnOneRankFailsAll) {
-  comm::Meeting meeting(3, test_timeout);
+TEST(Rendezvous, WorkThatFailsOnOneRankFailsAll) {
+  comm::Rendezvous rendezvous(3, test_timeout);
   run_threads(in_process_transports(3), [&](Peer transport, Stream /*stream*/) {
     const auto work = [&] {
       if (transport->rank() == 1) fail(ErrorCode::device, "broken");
     };
-    EXPECT_THAT([&] { meeting.attend(transport->rank(), {"call"}, work); },
+    EXPECT_THAT([&] { rendezvous.attend(transport->rank(), {"call"}, work); },
                 fails_with(ErrorCode::device, "rank 1: broken"));
   });
 }

@@ -5,10 +5,10 @@
 #include <limits>
 #include <random>
 
+#include "comm/agreement.hpp"
 #include "comm/nccl/staging.hpp"
 #include "comm/pairs.hpp"
 #include "comm/tagged.hpp"
-#include "comm/together.hpp"
 #include "support/heap_counter.hpp"
 
 namespace gradwire::test {

@@ -5,7 +5,7 @@ mark_as_advanced(GRADWIRE_FUZZ)
 
 function(gradwire_fuzz_settings target)
   target_include_directories(${target} PRIVATE .. "${PROJECT_SOURCE_DIR}/src")
-  target_link_libraries(${target} PRIVATE gradwire_message_file gradwire_share)
+  target_link_libraries(${target} PRIVATE gradwire_message_file gradwire_arrays gradwire_share)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin/tests")
   gradwire_compile_options(${target})
   if(NOT GRADWIRE_FUZZ)

@@ -257,7 +257,7 @@ def search_hyperparameters(rank, folder):
         assert_unbroken(rank, trainer.model)
 
 
-def test_each_model_that_the_trainer_makes_starts_owing_nothing(transformers):
+def test_each_model_that_the_trainer_makes_starts_without_residuals(transformers):
     transformers(search_hyperparameters)
 
 

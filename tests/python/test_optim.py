@@ -1,6 +1,7 @@
 """UpdateSharingAdam."""
 
 import copy
+from pathlib import Path
 
 import pytest
 
@@ -127,6 +128,23 @@ def train_with_a_scaler(rank, unscales_first):
 @pytest.mark.parametrize("unscales_first", [False, True])
 def test_each_rank_may_have_its_own_loss_scale_and_overflow_alone(ranks, unscales_first):
     ranks.run(train_with_a_scaler, unscales_first)
+
+
+def open_the_sample_of_version_2(rank):
+    """It is one step on this gradient, with lr=0.5, beta2=0.75, decay=1, `gather` and step_size=0.375."""
+    gradient = torch.linspace(-1, 1, 1100)
+    weight = torch.nn.Parameter(torch.zeros_like(gradient))
+    optimizer = UpdateSharingAdam([weight], exchange="dense", decay=1.0)
+    state = torch.load(Path(__file__).with_name("samples") / "update_sharing_adam_2.pt", weights_only=True)
+    assert state["gradwire_version"] == 2
+    optimizer.load_state_dict(state)
+    torch.testing.assert_close(optimizer.state[weight]["exp_avg_sq"], 0.25 * gradient**2)
+    optimizer.step()  # Adam's first update was the gradient's sign, of which 0.75 was sent.
+    torch.testing.assert_close(weight.detach(), -0.5 * 0.25 * gradient.sign())
+
+
+def test_the_sample_of_version_2_opens(ranks_of):
+    ranks_of(1).run(open_the_sample_of_version_2)
 
 
 def resume(rank):

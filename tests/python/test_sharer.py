@@ -132,6 +132,22 @@ def test_a_step_can_be_rolled_back_or_given_back():
     np.testing.assert_allclose(sum(with_sharers(body, rollback=True)), 0, atol=1e-4)
 
 
+def test_factors_are_numbers_or_arrays_and_teach_the_usual_one():
+    def body(sharer):
+        step_of(sharer)
+        assert not sharer.usual_factors().any()
+        sharer.applied(np.arange(len(SPECS), dtype=np.float32) / 4)
+        np.testing.assert_array_equal(sharer.usual_factors(), np.arange(len(SPECS)) / 4)
+        assert not sharer.residual("weight").any()
+        step_of(sharer)
+        sharer.applied(2)
+        np.testing.assert_array_equal(sharer.usual_factors(), 2)
+        with pytest.raises(gradwire.Error, match="must be float32, not float64"):
+            sharer.applied(np.ones(1))
+
+    with_sharers(body)
+
+
 def test_a_run_resumes_exactly_from_memory_and_from_files(tmp_path):
     def first(sharer):
         assert sharer.load(tmp_path) is None

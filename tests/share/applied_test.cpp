@@ -40,7 +40,7 @@ class Training {
 
   /// Collective. Expects that what the used results lack is what the ranks owe, at the factor `usual`.
   void expect_nothing_lost(float usual) {
-    rig.sharer.synchronize(rig.stream());
+    EXPECT_THAT(rig.sharer.usual_factors(rig.stream()), testing::Each(usual));
     const Floats owed = mean_over_ranks(*transport_, rig.residuals(), rig.stream());
     std::vector<double> lost = missing_;
     for (std::size_t index = 0; index < lost.size(); ++index) lost[index] -= usual * owed[index];
@@ -161,7 +161,6 @@ TEST_P(Applied, ALossScaleThatWasNotGivenMayBackOff) {
     // This one is followed by no smaller scale.
     training.average(INFINITY);
     for (int step = 0; step < 8; ++step) training.step(0x1p10F, 0x1p-10F);
-    training.rig.sharer.synchronize(stream);
     training.expect_nothing_lost(0x1p-10F);
   });
 }

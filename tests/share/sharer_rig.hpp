@@ -3,7 +3,7 @@
 #include <bit>
 #include <numeric>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/floats.hpp"
 #include "gradwire/sharer.hpp"
 #include "support/gradients.hpp"

@@ -41,7 +41,7 @@ void apply(Context& context, Unary op, ConstMatrix a, Matrix out);
 void apply(Context& context, Binary op, ConstMatrix a, ConstMatrix b, Matrix out);
 void apply(Context& context, Binary op, ConstMatrix a, double b, Matrix out);
 
-/// Of no elements they are 0, +inf, -inf and 0. A sum is added in float64.
+/// With no elements the results are 0, +inf, -inf and 0. A sum is added in float64.
 enum class Reduction : std::uint8_t { sum, min, max, max_magnitude };
 
 /// Whether one NaN makes a reduction NaN, or is left out.

@@ -38,7 +38,9 @@ def warn_of_missing_state(checkpoint: object, fault: str = "holds no state of gr
 
 def clear_residuals(handle: Handle) -> None:
     """Collective. For weights that come back without residuals: the present ones belong to other weights."""
-    handle.load_state_dict({key: _state.owing_nothing(state) for key, state in handle.state_dict().items()})
+    handle.load_state_dict(
+        {key: _state.with_zero_residuals(state) for key, state in handle.state_dict().items()}
+    )
 
 
 def load_folder(handle: Handle, group: dist.ProcessGroup, folder: Path, *, warns: bool = True) -> None:

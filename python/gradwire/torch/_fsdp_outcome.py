@@ -13,7 +13,6 @@ from gradwire import Sharer
 from gradwire.torch import _torch_private
 from gradwire.torch._observer import CARRIED, Observer
 from gradwire.torch._process_group import current_stream
-from gradwire.torch._usual_factors import tensors_with_a_usual_factor
 
 
 class Outcome:
@@ -62,7 +61,7 @@ class Outcome:
         self._optimized = {
             self._rows[name].start + index
             for name, sharer in self._sharers.items()
-            for index in tensors_with_a_usual_factor(sharer, current_stream(self._device))
+            for index in sharer.usual_factors(stream=current_stream(self._device)).nonzero()[0].tolist()
         }
         self._observer.resumed(self._optimized)
 

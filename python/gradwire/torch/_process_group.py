@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gradwire import Collectives, Span, Transport
-from gradwire.torch import _torch_private_state
+from gradwire.torch import _torch_private
 
 _TYPESTRS = {"uint8": "|u1", "float32": "<f4"}
 
@@ -44,7 +44,7 @@ def transport_of(group: dist.ProcessGroup, device: torch.device) -> GroupTranspo
     name = backends.get(device.type)
     if name not in (*_NCCL_NAMES, "gloo"):
         raise ValueError(f"gradwire needs NCCL or gloo for {device}, but the process group has {backends}")
-    timeout = _torch_private_state.group_timeout(group, device)
+    timeout = _torch_private.group_timeout(group, device)
     collectives = _Gloo(group, device, timeout) if name == "gloo" else _Nccl(group, device)
     transport = cast(GroupTransport, GroupTransport.over(collectives, timeout=timeout.total_seconds()))
     transport.first_rank = dist.get_global_rank(group, 0)
@@ -145,7 +145,7 @@ class _Clone:
     def __init__(self, group: dist.ProcessGroup, token: int, timeout: timedelta) -> None:
         # dist.new_group would need all of WORLD. A random prefix also avoids the keys of an earlier attempt,
         # which a store keeps when torchrun restarts the job.
-        store = dist.PrefixStore(f"gradwire-{token:x}/", _torch_private_state.group_store(group))
+        store = dist.PrefixStore(f"gradwire-{token:x}/", _torch_private.group_store(group))
         self.backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
         self.last_tag = 0
         self.has_failed = False

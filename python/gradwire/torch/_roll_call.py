@@ -5,7 +5,7 @@ import time
 
 import torch.distributed as dist
 
-from gradwire.torch import _torch_private_state
+from gradwire.torch import _torch_private
 
 PATIENCE = 20.0  # Seconds for which rank 0 waits for the others. A scheduler may allow only 30 for a save.
 _ALL = "all"
@@ -18,7 +18,7 @@ class RollCall:
         """Collective over the whole job."""
         prefix = [f"gradwire-{secrets.token_hex(8)}/"]
         dist.broadcast_object_list(prefix, src=0)
-        self._store = dist.PrefixStore(prefix[0], _torch_private_state.group_store(dist.group.WORLD))
+        self._store = dist.PrefixStore(prefix[0], _torch_private.group_store(dist.group.WORLD))
         self._calls = 0
 
     def all_are_here(self, step: int, *, in_haste: bool) -> bool:

@@ -72,7 +72,7 @@ def failing_together(sharer: gradwire.Sharer) -> Iterator[None]:
         raise
 
 
-def owing_nothing(state: torch.Tensor) -> torch.Tensor:
+def with_zero_residuals(state: torch.Tensor) -> torch.Tensor:
     """Zeroes the residuals in a value of state_of, in place. docs/formats.md has the offsets."""
     data = state.numpy()
     index_bytes, attachment_bytes = struct.unpack_from("<QQ", data, 40)

@@ -93,7 +93,7 @@ class Averager:
         return self._sharer.stats(stream=self._stream())
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """What this rank still owes. It differs on every rank, and so does its key."""
+        """This rank's residuals. They differ on every rank, and so does the key."""
         self._require_no_round()
         return state_of(self._sharer)
 

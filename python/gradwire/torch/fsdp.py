@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 import gradwire
-from gradwire.torch import _replicas, _state, _torch_private_state
+from gradwire.torch import _replicas, _state
 from gradwire.torch._fsdp_outcome import Outcome, local_part
 from gradwire.torch._process_group import current_stream, transport_of
+from gradwire.torch._torch_private import FsdpGroup, FsdpParameter
 
 __all__ = ["Handle", "attach"]
 
@@ -19,41 +20,38 @@ __all__ = ["Handle", "attach"]
 class _Unit:
     """The parameters of one `fully_shard` call. FSDP needs their mean at once, so each has its own Sharer."""
 
-    def __init__(self, name: str, fsdp_group: Any, names: Mapping[torch.Tensor, str]) -> None:
+    def __init__(self, name: str, group: FsdpGroup, names: Mapping[torch.Tensor, str]) -> None:
         self.name = name
-        self.device: torch.device = fsdp_group.device
-        # FSDP has no public way to tell which parameters a hook's flat tensor holds.
-        self._fsdp_group = fsdp_group
+        self.device = group.device
+        self.group = group
         self._trained = self._trained_now()
-        self.mesh_info = mesh = fsdp_group.mesh_info
         # With the shard in the name, another shard's state is refused.
-        shard = f"shard {mesh.shard_mesh_rank} of {mesh.shard_mesh_size}"
+        shard = f"shard {group.shard_group().rank()} of {group.shard_group().size()}"
         self.tensors = [
-            gradwire.TensorSpec(
-                f"{_state.key_of(names[member.sharded_param], member.sharded_param.shape)}, {shard}",
-                member.padded_sharded_param_size.numel(),
-            )
-            for member in self._trained
+            gradwire.TensorSpec(f"{_state.key_of(names[sharded], sharded.shape)}, {shard}", elements)
+            for sharded, elements in self._trained.values()
         ]
 
-    def _trained_now(self) -> list[Any]:
-        return [member for member in self._fsdp_group.fsdp_params if member.sharded_param.requires_grad]
+    def _trained_now(self) -> dict[int, FsdpParameter]:
+        return {
+            index: each for index, each in enumerate(self.group.parameters()) if each.sharded.requires_grad
+        }
 
     def parameters(self) -> list[torch.Tensor]:
         """The sharded parameter of each of `tensors`."""
-        return [member.sharded_param for member in self._trained]
+        now = self.group.parameters()
+        return [now[index].sharded for index in self._trained]
 
     def _split(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """The part of each of `tensors`."""
-        order = _torch_private_state.fsdp_packing_order(self._fsdp_group)
-        packed = [member for member in order if member.sharded_param.requires_grad]
-        sizes = [member.padded_sharded_param_size.numel() for member in packed]
-        parts = dict(zip(map(id, packed), flat.split(sizes), strict=True))
-        return [parts[id(member)] for member in self._trained]
+        packed = [index for index in self.group.packing_order() if index in self._trained]
+        sizes = [self._trained[index].padded_elements for index in packed]
+        parts = dict(zip(packed, flat.split(sizes), strict=True))
+        return [parts[index] for index in self._trained]
 
     def average(self, sharer: gradwire.Sharer | None, outcome: Outcome | None, flat: torch.Tensor) -> None:
         elements = sum(tensor.elements for tensor in self.tensors)
-        is_as_attached = list(map(id, self._trained_now())) == list(map(id, self._trained))
+        is_as_attached = self._trained_now().keys() == self._trained.keys()
         if sharer is None or not is_as_attached or flat.numel() != elements:
             raise RuntimeError(
                 f"a parameter of {self.name} got no gradient, or was frozen or unfrozen after attach; "
@@ -65,7 +63,7 @@ class _Unit:
         if outcome:
             outcome.before_step(self.name)
         values = flat.float()
-        if _torch_private_state.fsdp_sums_replicas(self._fsdp_group):
+        if self.group.sums_replicas():
             values.mul_(sharer.ranks)  # Beforehand, so that residuals have the unit of the result.
         sharer.average(self._split(values), stream=current_stream(self.device))
         if values is not flat:
@@ -91,7 +89,7 @@ class Handle:
         return {name: sharer.stats(stream=stream) for name, sharer in self._sharers.items()}
 
     def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
-        """What this rank still owes. It differs on every rank, and so do its keys."""
+        """This rank's residuals. They differ on every rank, and so do the keys."""
         if self._outcome:
             self._outcome.update_for_checkpoint()
         return {name: _state.state_of(sharer) for name, sharer in self._sharers.items()}
@@ -111,7 +109,7 @@ class Handle:
 
 
 def _find_units(model: torch.nn.Module) -> dict[Any, _Unit]:
-    """By FSDP module. Those that hold no parameter of their own are left out."""
+    """Maps FSDP's modules to their units. A module without parameters of its own is left out."""
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise TypeError("FullyShardedDataParallel (FSDP1) is not supported; shard the model with fully_shard")
     modules = {name: module for name, module in model.named_modules() if isinstance(module, FSDPModule)}
@@ -126,24 +124,24 @@ def _find_units(model: torch.nn.Module) -> dict[Any, _Unit]:
     unclaimed = dict(names)
     units, seen = {}, set()
     for name, module in modules.items():
-        fsdp_groups = _torch_private_state.fsdp_groups(module)
+        fsdp_groups = FsdpGroup.all_of(module)
         if len(fsdp_groups) > 1:
             raise ValueError(f"{name or 'the model'} is sharded over several meshes, which is not supported")
-        if not fsdp_groups or id(fsdp_groups[0]) in seen:
+        if not fsdp_groups or fsdp_groups[0].identity in seen:
             continue
         fsdp_group = fsdp_groups[0]
-        seen.add(id(fsdp_group))
-        if hasattr(fsdp_group.mesh_info, "replicate_process_group"):
+        seen.add(fsdp_group.identity)
+        if fsdp_group.has_replicas:
             raise ValueError(
                 "FSDP's mesh spans the replicas, so it would send whole gradients across nodes by itself; "
                 "give fully_shard only the dimension inside the node"
             )
-        if _torch_private_state.fsdp_has_hook(fsdp_group):
+        if fsdp_group.has_hook:
             raise RuntimeError("the model has an all-reduce hook already")
-        for member in fsdp_group.fsdp_params:
-            if member.sharded_param not in names:
+        for member in fsdp_group.parameters():
+            if member.sharded not in names:
                 raise RuntimeError("the model is unsharded now; attach before its first forward pass")
-            unclaimed.pop(member.sharded_param, None)
+            unclaimed.pop(member.sharded, None)
         units[module] = _Unit(name or "the root module", fsdp_group, names)
     if strays := [name for parameter, name in unclaimed.items() if parameter.requires_grad]:
         raise ValueError(f"FSDP does not manage {strays}, so nothing would average their gradients")
@@ -171,7 +169,7 @@ def attach(
     units = _find_units(model)
     replicas = set(dist.get_process_group_ranks(group))
     for unit in units.values():
-        both = replicas & set(dist.get_process_group_ranks(unit.mesh_info.shard_process_group))
+        both = replicas & set(dist.get_process_group_ranks(unit.group.shard_group()))
         if both != {dist.get_rank()}:
             raise ValueError(
                 f"the ranks {sorted(both)} hold different shards of {unit.name}, and cannot be averaged; "

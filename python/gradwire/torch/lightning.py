@@ -16,7 +16,7 @@ from gradwire.torch._roll_call import RollCall
 
 __all__ = ["SharingCallback"]
 
-_STATE_VERSION = 1  # Of the callback's entry in a checkpoint.
+_STATE_VERSION = 1  # It versions the callback's entry in a checkpoint.
 
 
 def _callback_bases() -> tuple[type, ...]:

@@ -13,7 +13,7 @@ from gradwire.torch._process_group import current_stream, transport_of
 
 __all__ = ["UpdateSharingAdam"]
 
-_STATE_VERSION = 2  # Of the second moments, the groups, and what the residuals stand for.
+_STATE_VERSION = 2  # It covers the second moments, the groups, and what the residuals stand for.
 
 
 def _local_update(

@@ -1,7 +1,7 @@
 gradwire_module(bench OPENMP
-  SOURCES buckets.cpp gradients.cpp ledger.cpp measurement.cpp native_rows.cpp nd4j_rows.cpp cpu/floors.cpp
+  SOURCES buckets.cpp gradients.cpp verification.cpp measurement.cpp native_rows.cpp nd4j_rows.cpp cpu/floors.cpp
           cpu/machine.cpp
-  CUDA_SOURCES cuda/machine.cu cuda/peers.cu
+  CUDA_SOURCES cuda/machine.cu cuda/baselines.cu
   NO_CUDA_SOURCES cuda/absent.cpp
   USES gradwire_host fmt::fmt)
 

@@ -39,7 +39,7 @@ class BucketCodecs {
     return views;
   }
 
-  /// Of all buckets together.
+  /// The sum over all buckets.
   [[nodiscard]] std::int64_t message_bytes() const;
 
   /// `messages` has room for a whole number of ranks. It holds all their messages for the first bucket, then

@@ -18,7 +18,7 @@ constexpr float largest_input = 1e30F;
 class BenchCodec final : public LocalBench {
  public:
   [[nodiscard]] Help help() const override {
-    return {"bench codec", "Time the codecs beside their floors and peers, and verify each result",
+    return {"bench codec", "Time the codecs beside their floors and baselines, and verify each result",
             "gradwire bench codec\ngradwire bench codec --elements 2^27 --codec native --bits 1 --json"};
   }
 
@@ -28,7 +28,8 @@ class BenchCodec final : public LocalBench {
                   "Only this size, such as 4096, 1e8 or 2^31+5 [default: two sizes, and GPT-2's tensors]");
     flags.text("--input", "FILE", input_, "Take the data from a .npy file or an ND4J stream");
     declare_read_options(flags, read_options_);
-    flags.choice("--codec", codec_, {"all", "native", "nd4j"}, "Only these rows; nd4j includes the peers");
+    flags.choice("--codec", codec_, {"all", "native", "nd4j"},
+                 "Only these rows; nd4j includes the baselines");
     flags.number("--bits", bits_, min_bits, max_bits, "Only this native budget [default: 0.125 to 2]");
   }
 
@@ -89,7 +90,7 @@ class BenchCodec final : public LocalBench {
     if (codec_ != "native" && !with_nd4j(elements)) {
       const std::string why = fmt::format("ND4J's formats hold at most {} elements", nd4j::max_elements);
       if (!with_native()) refuse(why);
-      job.note(why + ", so their rows and the peers' are left out");
+      job.note(why + ", so their rows and the baselines' are left out");
     }
     // Float32 arrays, messages, and on the CPU the copies that wait to be inspected.
     const std::int64_t each = (with_nd4j(elements) ? 24 : 18) + static_cast<std::int64_t>(bits_.value_or(2)) +

@@ -21,7 +21,7 @@ struct Budget {
 void measure_native(Machine& machine, const Gradients& gradients, const Layout& layout,
                     const std::vector<Budget>& budgets, std::vector<Measurement>& rows);
 
-/// Appends encode and decode of 8 in both of ND4J's formats, and the machine's peers, at 1% hits.
+/// Appends encode and decode of 8 in both of ND4J's formats, and the machine's baselines, at 1% hits.
 void measure_nd4j(Machine& machine, const Gradients& gradients, std::int64_t elements,
                   std::vector<Measurement>& rows);
 

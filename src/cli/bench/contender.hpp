@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "cli/bench/ledger.hpp"
+#include "cli/bench/verification.hpp"
 #include "gradwire/sharer.hpp"
 
 namespace gradwire::cli::bench {

@@ -86,8 +86,8 @@ class Trial {
     const View gradient = gradient_.view();
     gradients_.write((row_.calls++ * job_.ranks()) + job_.rank(), gradient);
     synchronize(machine_.device(), machine_.stream());
-    Ledger ledger;
-    if (checked) ledger = {.gradient = machine_.digest(gradient, 0), .owed_before = owed()};
+    Account account;
+    if (checked) account = {.gradient = machine_.digest(gradient, 0), .owed_before = owed()};
 
     const SharerStats before = stats_;
     const Call mine = timed_exchange();
@@ -96,12 +96,12 @@ class Trial {
     if (!checked) return all;
 
     const Shard part = contender_.shard().value_or(Shard{0, gradient.size});
-    ledger.result = machine_.digest(gradient.slice(part.first, part.elements), part.first);
-    ledger.owed_after = owed();
-    ledger.dropped_squares = std::pow(stats_.codec.dropped_norm, 2) - std::pow(before.codec.dropped_norm, 2);
-    const std::vector<Ledger> ledgers = gather(job_, ledger);
-    row_.residual_ratio = residual_ratio(ledgers);
-    if (row_.fault.empty()) row_.fault = find_fault(ledgers, row_.promise);
+    account.result = machine_.digest(gradient.slice(part.first, part.elements), part.first);
+    account.owed_after = owed();
+    account.dropped_squares = std::pow(stats_.codec.dropped_norm, 2) - std::pow(before.codec.dropped_norm, 2);
+    const std::vector<Account> accounts = gather(job_, account);
+    row_.residual_ratio = residual_ratio(accounts);
+    if (row_.fault.empty()) row_.fault = find_fault(accounts, row_.promise);
     return all;
   }
 

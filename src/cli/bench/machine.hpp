@@ -5,18 +5,18 @@
 #include <string>
 #include <vector>
 
-#include "cli/bench/passes.hpp"
+#include "cli/bench/element_ops.hpp"
 #include "gradwire/view.hpp"
 
 namespace gradwire::cli::bench {
 
 /// Another way to do the work of ND4J's threshold encoder, on float32.
-class Peer {
+class Baseline {
  public:
-  Peer() = default;
-  Peer(const Peer&) = delete;
-  Peer& operator=(const Peer&) = delete;
-  virtual ~Peer() = default;
+  Baseline() = default;
+  Baseline(const Baseline&) = delete;
+  Baseline& operator=(const Baseline&) = delete;
+  virtual ~Baseline() = default;
 
   [[nodiscard]] virtual std::string name() const = 0;
 
@@ -59,7 +59,7 @@ class Machine {
   /// For how many elements the answer is yes. It waits.
   [[nodiscard]] virtual std::int64_t count(const Question& question, std::int64_t elements) = 0;
 
-  /// Of values of any gradient type, which are a vector's elements from `first` on, however aligned. It
+  /// Digests values of any gradient type, which are a vector's elements from `first` on, however aligned. It
   /// waits.
   [[nodiscard]] virtual Digest digest(ConstView values, std::int64_t first) = 0;
 
@@ -67,7 +67,7 @@ class Machine {
   [[nodiscard]] virtual std::vector<double> time(int calls, const Prepare& prepare, const Work& work) = 0;
 
   /// They must not outlive this machine.
-  [[nodiscard]] virtual std::vector<std::unique_ptr<Peer>> peers() = 0;
+  [[nodiscard]] virtual std::vector<std::unique_ptr<Baseline>> baselines() = 0;
 };
 
 [[nodiscard]] std::unique_ptr<Machine> make_cpu_machine(int threads);

@@ -31,7 +31,8 @@ struct Measurement {
   double ms = 0;
   double floor_ms = 0;
   bool result_right = false;
-  /// Of the message that was encoded last, or of the first that was decoded. Nothing if it is not right.
+  /// It describes the message that was encoded last, or the first that was decoded. Nothing if it is not
+  /// right.
   std::shared_future<std::optional<Contents>> contents;
 
   /// Waits for the contents.

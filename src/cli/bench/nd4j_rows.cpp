@@ -47,11 +47,11 @@ class Nd4jRows {
         name_of(format), format, [&] { encode_once(format); }, [&] { return codec_.counts(stream()).words; });
   }
 
-  /// A peer's entries get their header afterwards, for free.
-  Measurement encode(Peer& peer) {
+  /// A baseline's entries get their header afterwards, for free.
+  Measurement encode(Baseline& baseline) {
     const View entries = room_.view().slice(nd4j::header_words, size_);
     const auto finish = [&] {
-      const std::int64_t listed = peer.listed();
+      const std::int64_t listed = baseline.listed();
       const std::array header{static_cast<std::int32_t>(listed), static_cast<std::int32_t>(size_),
                               static_cast<std::int32_t>(bits_of(threshold_)), 0};
       copy(view_of(header), room_.view().slice(0, nd4j::header_words), stream());
@@ -59,8 +59,8 @@ class Nd4jRows {
       return nd4j::header_words + listed;
     };
     return time_encode(
-        peer.name(), Format::threshold,
-        [&] { peer.encode(residual_.view(), gradient_.view(), threshold_, entries); }, finish);
+        baseline.name(), Format::threshold,
+        [&] { baseline.encode(residual_.view(), gradient_.view(), threshold_, entries); }, finish);
   }
 
   /// These decoders add, so the target starts from known values, and must end with every rank's steps added.
@@ -165,7 +165,7 @@ class Nd4jRows {
   nd4j::Codec codec_;
   Buffer residual_;
   Buffer gradient_;
-  Buffer sums_;  ///< Of the two above, before an encode.
+  Buffer sums_;  ///< The sum of the two above, before an encode.
   Buffer expected_;
   Buffer room_;
   float threshold_ = 0;
@@ -181,7 +181,8 @@ void measure_nd4j(Machine& machine, const Gradients& gradients, std::int64_t ele
     rows.push_back(original.encode(format));
     rows.push_back(original.decode(format));
   }
-  for (const std::unique_ptr<Peer>& peer : machine.peers()) rows.push_back(original.encode(*peer));
+  for (const std::unique_ptr<Baseline>& baseline : machine.baselines())
+    rows.push_back(original.encode(*baseline));
 }
 
 }  // namespace gradwire::cli::bench

@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "cli/message/message.hpp"
-#include "memory/files/file.hpp"
+#include "memory/file.hpp"
 
 namespace gradwire::cli {
 

@@ -80,7 +80,7 @@ class Replayer {
     std::optional<Resumed> resumed = sharer_.load(directory, stream_.get());
     if (!resumed)
       throw Error(ErrorCode::io, fmt::format("--load '{}' holds no checkpoint", directory.string()));
-    if (!resumed->exact) job_.note(dealt_again_note(resumed->ranks));
+    if (!resumed->exact) job_.note(averaged_residuals_note(resumed->ranks));
     return *std::move(resumed);
   }
 
@@ -161,8 +161,7 @@ class Replay final : public Command {
                         "A .npy or ND4J array of shape (steps, n); {rank} is the rank");
     declare_read_options(flags, read_options_);
     flags.required_text(out_.flag, "FILE", out_.pattern, "Each step's result: float32, (steps, n)");
-    flags.text(residual_.flag, "FILE", residual_.pattern,
-               "What the rank still owes at the end: float32, (n,)");
+    flags.text(residual_.flag, "FILE", residual_.pattern, "The rank's residual at the end: float32, (n,)");
     flags.text("--load", "DIR", load_, "Begin with the residuals of this checkpoint");
     flags.text("--save", "DIR", save_, "Write a checkpoint at the end");
     flags.sharer_options(options_);

@@ -29,7 +29,7 @@ struct Deviation {
 
 struct Step {
   Deviation result;
-  Deviation running_sum;  ///< Of the finite steps up to this one.
+  Deviation running_sum;  ///< It covers the finite steps up to this one.
   std::int64_t bytes_sent = 0;
 };
 

@@ -25,7 +25,7 @@ struct Outcome {
   SharerStats stats;
   Route route;
   std::int64_t parameters = 0;
-  double seconds = 0;  ///< Of the epochs alone, without start-up, checkpoints and the test.
+  double seconds = 0;  ///< The epochs' time, without start-up, checkpoints and the test.
 };
 
 Outcome train_and_test(Trainer& trainer, Job& job, const std::filesystem::path& checkpoint) {

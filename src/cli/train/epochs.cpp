@@ -20,7 +20,7 @@ std::optional<Origin> resume(Trainer& trainer, Job& job, const std::filesystem::
   if (!origin) return origin;
   job.note(fmt::format("resuming from '{}' after step {} of {}", checkpoint.string(), origin->steps,
                        trainer.total_steps()));
-  if (!origin->exact) job.note(dealt_again_note(origin->ranks));
+  if (!origin->exact) job.note(averaged_residuals_note(origin->ranks));
   if (origin->epochs != trainer.settings().epochs) {
     job.note(
         fmt::format("--epochs was {}; the learning rate follows the new schedule from here", origin->epochs));

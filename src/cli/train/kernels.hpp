@@ -24,9 +24,9 @@ struct Batch {
   std::int64_t rows;
 };
 
-/// For each pixel of a batch.
+/// It runs for each pixel of a batch.
 struct GatherInputs {
-  static constexpr float mean = 72.9F;  // Of Fashion-MNIST's training pixels.
+  static constexpr float mean = 72.9F;  // Both are from Fashion-MNIST's training pixels.
   static constexpr float deviation = 90.0F;
 
   Batch batch;
@@ -39,7 +39,7 @@ struct GatherInputs {
   }
 };
 
-/// For each row of a batch. Replaces the logits by `scale` times the gradient of the cross-entropy.
+/// For each row of a batch, it replaces the logits by `scale` times the gradient of the cross-entropy.
 struct SoftmaxLoss {
   static constexpr std::int64_t tally_columns = 2;
 
@@ -69,7 +69,7 @@ struct SoftmaxLoss {
 /// The momentum of a dead unit would decay into subnormal numbers, which are very slow on many CPUs.
 GRADWIRE_TRAIN_HD inline float flush_tiny(float value) { return fabsf(value) < 1e-30F ? 0.0F : value; }
 
-/// For each parameter. Replaces the gradient by the update.
+/// For each parameter, it replaces the gradient by the update.
 struct SgdStep {
   float rate;
   float momentum;
@@ -83,7 +83,7 @@ struct SgdStep {
   }
 };
 
-/// For each parameter. Replaces the gradient by the update.
+/// For each parameter, it replaces the gradient by the update.
 struct AdamwStep {
   static constexpr float beta2 = 0.99F;
   static constexpr float epsilon = 1e-8F;
@@ -105,7 +105,7 @@ struct AdamwStep {
   }
 };
 
-/// For each parameter.
+/// It runs for each parameter.
 struct ApplyUpdate {
   float kept;  ///< What weight decay leaves of a parameter.
   const float* updates;

@@ -22,7 +22,7 @@ struct State {
   std::int64_t epochs = 0;  ///< That were planned.
   std::int64_t steps = 0;   ///< That were taken.
   std::uint64_t random = 0;
-  std::vector<std::int32_t> order;  ///< Of the examples, after the last shuffle.
+  std::vector<std::int32_t> order;  ///< The examples' order after the last shuffle.
   std::vector<float> weights;
   std::vector<float> moments;  ///< The optimizer's.
   double seconds = 0;

@@ -85,7 +85,7 @@ class Trainer {
   [[nodiscard]] bool finished() const { return steps() == total_steps(); }
   [[nodiscard]] bool between_epochs() const { return steps() % steps_per_epoch_ == 0; }
 
-  /// Of the last step, from 1.
+  /// The last step's epoch, counted from 1.
   [[nodiscard]] std::int64_t epoch() const { return (steps() + steps_per_epoch_ - 1) / steps_per_epoch_; }
 
   [[nodiscard]] const Settings& settings() const { return settings_; }

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "comm/keep.hpp"
+#include "comm/leak.hpp"
 #include "core/deadline.hpp"
 #include "core/fail.hpp"
 

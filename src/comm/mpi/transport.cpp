@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "comm/add.hpp"
+#include "comm/agreement.hpp"
 #include "comm/checked_transport.hpp"
-#include "comm/keep.hpp"
-#include "comm/mpi/courier.hpp"
+#include "comm/leak.hpp"
+#include "comm/mpi/chunked_exchange.hpp"
 #include "comm/mpi/info.hpp"
-#include "comm/together.hpp"
 #include "core/divide.hpp"
 #include "core/fail.hpp"
 
@@ -24,7 +24,7 @@ constexpr std::int64_t host_piece_bytes = 63 << 10;
 /// MPI pays for a copy or a registration with each piece in GPU memory, so those are large.
 constexpr std::int64_t gpu_piece_bytes = 1 << 20;
 
-/// Of all_reduce, for all ranks together.
+/// The room for the terms of all_reduce, from all ranks together.
 constexpr std::int64_t pieces_per_round = 64;
 
 /// Every collective is made of messages between pairs of ranks, so a timeout can say who is missing.
@@ -35,8 +35,8 @@ class MpiTransport final : public CheckedTransport {
         comm_(std::move(comm)),
         progress_(any_thread_may_call_mpi() ? Progress::any_thread : Progress::one_thread),
         longest_term_(divide_up(pieces_per_round, ranks()) * pieces.bytes / std::int64_t{sizeof(float)}),
-        courier_(*comm_, options.device, pieces, options.timeout),
-        host_courier_(*comm_, Device::cpu(), {host_piece_bytes}, options.timeout),
+        exchange_(*comm_, options.device, pieces, options.timeout),
+        host_exchange_(*comm_, Device::cpu(), {host_piece_bytes}, options.timeout),
         sent_(static_cast<std::size_t>(ranks())),
         received_(sent_.size()) {}
 
@@ -54,7 +54,7 @@ class MpiTransport final : public CheckedTransport {
     constexpr std::size_t beyond_any_room = std::size_t{1} << 60U;
     bytes = std::min(bytes, beyond_any_room);
     const std::int64_t floats = reserve_terms(static_cast<std::int64_t>(bytes / sizeof(float)));
-    courier_.reserve(2 * std::max(bytes, static_cast<std::size_t>(floats) * sizeof(float)));
+    exchange_.reserve(2 * std::max(bytes, static_cast<std::size_t>(floats) * sizeof(float)));
   }
 
   std::int64_t reserve_terms(std::int64_t summed) {
@@ -65,18 +65,18 @@ class MpiTransport final : public CheckedTransport {
 
   void do_all_to_all(std::span<const ConstView> sent, std::span<const View> received,
                      Stream stream) override {
-    courier_.exchange("all_to_all", sent, received, stream);
+    exchange_.exchange("all_to_all", sent, received, stream);
   }
 
-  void do_all_gather(View data, Stream stream) override { gather(courier_, "all_gather", data, stream); }
-  void do_all_gather_host(View data) override { gather(host_courier_, "all_gather_host", data, nullptr); }
+  void do_all_gather(View data, Stream stream) override { gather(exchange_, "all_gather", data, stream); }
+  void do_all_gather_host(View data) override { gather(host_exchange_, "all_gather_host", data, nullptr); }
 
-  void gather(Courier& courier, const char* call, View data, Stream stream) {
+  void gather(ChunkedExchange& exchange, const char* call, View data, Stream stream) {
     for (int peer = 0; peer < ranks(); ++peer) {
       sent_[peer] = part_of(data, rank()).as_bytes();
       received_[peer] = part_of(data, peer).as_bytes();
     }
-    courier.exchange(call, sent_, received_, stream);
+    exchange.exchange(call, sent_, received_, stream);
   }
 
   /// Each rank sums one part, in rank order, and shares the sum. That sends what a ring would, and gives all
@@ -86,7 +86,7 @@ class MpiTransport final : public CheckedTransport {
     for (std::int64_t done = 0; done < data.size; done += stride) {
       const View stretch = data.slice(done, std::min(stride, data.size - done));
       sum_own_part(stretch, stream);
-      gather(courier_, "all_reduce", stretch, stream);
+      gather(exchange_, "all_reduce", stretch, stream);
     }
   }
 
@@ -97,7 +97,7 @@ class MpiTransport final : public CheckedTransport {
       sent_[peer] = part_of(data, peer).as_bytes();
       received_[peer] = term_of(peer).as_bytes();
     }
-    courier_.exchange("all_reduce", sent_, received_, stream);
+    exchange_.exchange("all_reduce", sent_, received_, stream);
     for (int peer = 1; peer < rank(); ++peer) add(term_of(peer), term_of(0), stream);
     if (rank() > 0) add(term_of(0), sum, stream);
     for (int peer = rank() + 1; peer < ranks(); ++peer) add(term_of(peer), sum, stream);
@@ -105,16 +105,16 @@ class MpiTransport final : public CheckedTransport {
 
   void give_up(const Error& /*cause*/) override {
     comm_->abandon();
-    courier_.abandon();
-    host_courier_.abandon();
+    exchange_.abandon();
+    host_exchange_.abandon();
     keep_until_exit(std::move(terms_));
   }
 
   std::unique_ptr<MpiCommunicator> comm_;
   Progress progress_;
   std::int64_t longest_term_;  ///< In floats: what all_reduce sends a peer in one round.
-  Courier courier_;
-  Courier host_courier_;
+  ChunkedExchange exchange_;
+  ChunkedExchange host_exchange_;
   std::vector<ConstView> sent_;
   std::vector<View> received_;
   Buffer terms_;

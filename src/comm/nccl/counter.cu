@@ -2,7 +2,7 @@
 #include <new>
 #include <utility>
 
-#include "comm/keep.hpp"
+#include "comm/leak.hpp"
 #include "comm/nccl/counter.hpp"
 #include "core/cuda/launch.cuh"
 

@@ -3,9 +3,9 @@
 #include <map>
 #include <string_view>
 
+#include "comm/agreement.hpp"
 #include "comm/checked_transport.hpp"
 #include "comm/nccl/gpu.hpp"
-#include "comm/together.hpp"
 #include "core/fail.hpp"
 #include "gradwire/nccl.hpp"
 

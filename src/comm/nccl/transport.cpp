@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "comm/checked_transport.hpp"
-#include "comm/keep.hpp"
+#include "comm/leak.hpp"
 #include "comm/nccl/communicator.hpp"
 #include "comm/nccl/gpu.hpp"
 #include "comm/nccl/staging.hpp"

@@ -45,7 +45,7 @@ class CpuEncoder {
   const TileKernels& kernels_;
   std::vector<Scratch> scratch_;  ///< One for each worker.
 
-  // Of the call in progress.
+  // These members belong to the call in progress.
   std::span<const ConstView> gradients_;
   Word* message_ = nullptr;
   std::atomic<int> claimed_batches_{0};

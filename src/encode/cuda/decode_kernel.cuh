@@ -28,7 +28,7 @@ struct Messages {
 
 /// One message's tile. Its lists count bits from the aligned group of words in which it starts.
 struct alignas(16) Part {
-  int counts[2];       ///< Of the ones, and of the larger levels.
+  int counts[2];       ///< The number of ones, and of larger levels.
   int unpacked_at[2];  ///< -1 for a list that is not unpacked.
   float weight;
   int staged_groups;  ///< 0 if it is read from global memory.

@@ -31,7 +31,7 @@ __device__ inline void refund_list(const Word* words, const List& list, int lowe
   }
 }
 
-/// One lane's work. What follows from the offsets is written once for the segment, since atomics on one
+/// One lane runs this. What follows from the offsets is written once for the segment, since atomics on one
 /// address are slow.
 __device__ inline void list_tile(const CodecMemory& memory, const Segment& segment, SegmentState& state,
                                  int turn, TileShape shape, int offset, Word* slot) {

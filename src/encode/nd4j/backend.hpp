@@ -35,7 +35,7 @@ struct Encoding {
   DType gradient_type = DType::float32;
   Format format = Format::threshold;
   float threshold = 0;  ///< 0 where it is relative.
-  double share = 0;     ///< Of the peak, for a relative threshold.
+  double share = 0;     ///< The share of the peak, for a relative threshold.
   Word limit = 0;       ///< At most `elements`.
 
   [[nodiscard]] GRADWIRE_HD bool is_relative() const { return threshold == 0; }
@@ -81,7 +81,7 @@ struct Decoding {
   double scale = 1;
   bool takes_lists = true;
   bool takes_bitmaps = true;
-  int first_number = 0;  ///< Of messages[0] in the call.
+  int first_number = 0;  ///< The place of messages[0] in the call.
   int count = 0;
   const Word* messages[most]{};
   std::int64_t sizes[most]{};

@@ -6,9 +6,8 @@
 #include "core/fail.hpp"
 #include "encode/nd4j/backend.hpp"
 #include "gradwire/buffer.hpp"
-#include "memory/check_memory.hpp"
-#include "memory/copy_to_host.hpp"
-#include "memory/overlaps.hpp"
+#include "memory/checks.hpp"
+#include "memory/records.hpp"
 
 namespace gradwire::nd4j {
 namespace {

@@ -26,8 +26,8 @@ struct Join {
   __device__ double operator()(double a, double b) const { return AnyFold::join(a, b); }
 };
 
-/// One launch: the block that ends last joins the totals of all, in an order that does not depend on which
-/// it is. Thrust's reductions would bring the result to the host, and wait without a deadline.
+/// It takes one launch: the block that ends last joins the totals of all, in an order that does not depend on
+/// which it is. Thrust's reductions would bring the result to the host, and wait without a deadline.
 template <class AnyFold>
 __global__ void __launch_bounds__(fold_threads, fold_blocks_per_multiprocessor)
     fold_kernel(const AnyFold fold, volatile double* totals, unsigned* ended) {

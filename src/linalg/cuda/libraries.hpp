@@ -8,7 +8,7 @@
 #include "core/cuda/runtime.hpp"
 #include "core/fail.hpp"
 #include "gradwire/linalg/context.hpp"
-#include "linalg/cuda/late.hpp"
+#include "linalg/cuda/lazy_load.hpp"
 
 // What the users of cuBLAS and cuSOLVER share.
 namespace gradwire::linalg::detail {
@@ -47,7 +47,7 @@ inline cublasFillMode_t cuda_code(Triangle triangle) {
   return triangle == Triangle::lower ? CUBLAS_FILL_MODE_LOWER : CUBLAS_FILL_MODE_UPPER;
 }
 
-/// Of a floating-point type.
+/// CUDA's name for a floating-point type.
 inline cudaDataType cuda_code(DType dtype) {
   if (dtype == DType::float16) return CUDA_R_16F;
   if (dtype == DType::bfloat16) return CUDA_R_16BF;

@@ -1,6 +1,6 @@
 #include "linalg/blas_calls.hpp"
 #include "linalg/cuda/libraries.hpp"
-#include "memory/copy_to_host.hpp"
+#include "memory/records.hpp"
 
 namespace gradwire::linalg::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
+#include "arrays/number.hpp"
 #include "linalg/backend.hpp"
-#include "memory/number.hpp"
 
 // The kernels are written once, for the CPU and the GPU. Their unit of work is 16 bytes of one line.
 namespace gradwire::linalg::detail {

@@ -29,12 +29,4 @@ std::shared_ptr<void> import_memory(Device /*device*/, const IpcHandle& /*handle
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 
-std::int64_t first_misfit(ConstView /*from*/, DType /*to*/, Stream /*stream*/) {
-  fail(ErrorCode::unavailable, built_without_cuda);
-}
-
-void convert(ConstView /*from*/, View /*to*/, Stream /*stream*/) {
-  fail(ErrorCode::unavailable, built_without_cuda);
-}
-
 }  // namespace gradwire::gpu

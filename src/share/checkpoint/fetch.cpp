@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "gradwire/buffer.hpp"
 #include "share/checkpoint/flat_state.hpp"
 

@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "core/fail.hpp"
-#include "memory/files/file.hpp"
+#include "memory/file.hpp"
 
 namespace gradwire::checkpoint {
 namespace {

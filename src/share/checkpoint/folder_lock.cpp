@@ -9,9 +9,9 @@
 #include <random>
 #include <thread>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
-#include "memory/files/file.hpp"
+#include "memory/file.hpp"
 #include "share/checkpoint/folder.hpp"
 
 // Each rank holds a shared lock on one byte of the file ".lock", and the byte's place names the job. So ranks

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/checkpoint/fetch.hpp"

@@ -4,9 +4,9 @@
 #include <set>
 #include <tuple>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
-#include "memory/files/file.hpp"
+#include "memory/file.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/checkpoint/folder.hpp"
 #include "share/checkpoint/index.hpp"

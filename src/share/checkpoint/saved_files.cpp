@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
-#include "memory/files/file.hpp"
+#include "memory/file.hpp"
 #include "share/checkpoint/folder.hpp"
 #include "share/checkpoint/index.hpp"
 

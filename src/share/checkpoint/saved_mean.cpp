@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "share/checkpoint/flat_state.hpp"
 
 namespace gradwire::checkpoint {

@@ -29,6 +29,7 @@ class NativeStore final : public ResidualStore {
   ConstView dropped(std::size_t tensor) override { return state_.dropped(tensor); }
   void report(SharerStats& stats, Stream stream) override;
   std::int64_t steps(Stream stream) override { return state_.steps(stream); }
+  std::vector<float> usual_factors(Stream stream) override;
   Snapshot snapshot(Stream stream) override;
   void resume(const Snapshot& loaded, Stream stream) override;
   void check_histories(const Snapshot& loaded) const override;

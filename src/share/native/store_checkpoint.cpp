@@ -14,16 +14,21 @@ std::ptrdiff_t first_word(const RankPlan& plan, std::size_t tensor) {
 
 }  // namespace
 
+std::vector<float> NativeStore::usual_factors(Stream stream) {
+  std::vector<float> factors(tensors_.size());
+  std::ranges::transform(fetch_records<ResultUse>(uses_, stream), factors.begin(), &ResultUse::usual);
+  return factors;
+}
+
 Snapshot NativeStore::snapshot(Stream stream) {
   const std::vector<native::Word> words = state_.stored_states(stream);
-  const std::vector<ResultUse> uses = fetch_records<ResultUse>(uses_, stream);
+  const std::vector<float> usual = usual_factors(stream);
   Snapshot snapshot{.codec = "native", .stripes = plan_->node.size()};
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
     const OwnedShard stripe = plan_->stripe(index);
     std::vector history(words.begin() + first_word(*plan_, index),
                         words.begin() + first_word(*plan_, index + 1));
-    if (has_rollback_ && !history.empty())
-      history[EncoderState::spare_state_word] = bits_of(uses[index].usual);
+    if (!history.empty()) history[EncoderState::spare_state_word] = bits_of(usual[index]);
     snapshot.tensors.push_back({.name = tensors_[index].name,
                                 .elements = tensors_[index].elements,
                                 .residual = state_.has_residuals() ? state_.residual(index) : View{},

@@ -83,6 +83,8 @@ class Nd4jStore final : public ResidualStore {
 
   std::int64_t steps(Stream /*stream*/) override { return steps_; }
 
+  std::vector<float> usual_factors(Stream /*stream*/) override { return std::vector<float>(tensors_.size()); }
+
   Snapshot snapshot(Stream /*stream*/) override {
     Snapshot snapshot{.codec = "nd4j", .history = policy_.history()};
     for (std::size_t index = 0; index < tensors_.size(); ++index) {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "core/rank_groups.hpp"

@@ -4,7 +4,7 @@
 
 #include "comm/contexts/fixture.hpp"
 #include "gradwire/linalg.hpp"
-#include "linalg/cuda/late.hpp"
+#include "linalg/cuda/lazy_load.hpp"
 
 namespace gradwire {
 

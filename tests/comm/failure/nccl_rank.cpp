@@ -92,6 +92,8 @@ void run(const Folder& folder, const Role& role) {
     if (!sharer) survive(role, transport, data.view(), stream.get());
     while (sharer) step();
   });
+  if (sharer && std::ssize(sharer->state(stream.get())) < data.size())
+    throw std::runtime_error("no residuals");
   // Otherwise the exit of one survivor could free the other.
   folder.meet("end", role.rank, victim);
 }

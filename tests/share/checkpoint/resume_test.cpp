@@ -3,7 +3,7 @@
 #include <limits>
 #include <map>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/checkpoint/format.hpp"

@@ -3,9 +3,9 @@
 #include <array>
 #include <fstream>
 
-#include "comm/together.hpp"
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
-#include "memory/files/file.hpp"
+#include "memory/file.hpp"
 
 namespace gradwire::test {
 

@@ -16,7 +16,7 @@ from gradwire.torch._process_group import current_stream, transport_of
 
 
 class Handle:
-    """What a rank still owes, and its statistics. For use between steps. The model keeps the hook alive."""
+    """A rank's residuals and its statistics. For use between steps. The model keeps the hook alive."""
 
     def __init__(self, sharer: Sharer, hook: Hook, outcome: Outcome, parameters: Sequence[Parameter]) -> None:
         self._sharer = sharer
@@ -74,11 +74,11 @@ class Handle:
         return self._sharer.route()
 
     def residual(self, name: str) -> torch.Tensor:
-        """Local. A float32 copy, on the CPU, of what this rank still owes for a parameter."""
+        """Local. A float32 copy, on the CPU, of this rank's residual for a parameter."""
         return self._read(self._sharer.residual, name)
 
     def dropped(self, name: str) -> torch.Tensor:
-        """Likewise, the sum of what this rank dropped. It needs track_dropped."""
+        """A copy of the sum of what this rank dropped. It needs track_dropped."""
         return self._read(self._sharer.dropped, name)
 
     def _settled_stream(self) -> int:

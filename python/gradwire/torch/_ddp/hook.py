@@ -69,7 +69,7 @@ class Hook:
 
         self._seen: set[int] = set()  # The parameters of the step in progress.
         self._started: list[tuple[Layout, torch.Tensor]] = []
-        self._versions: list[int] = []  # Of the started buffers.
+        self._versions: list[int] = []  # Each started buffer's version.
         self._unsettled: list[tuple[Layout, torch.Tensor]] = []
         self._in_pass = False  # From a pass's first bucket to its end. An error leaves it set.
         self._joined = False

@@ -10,7 +10,6 @@ from gradwire import Sharer
 from gradwire.torch._ddp.parameters import Parameter
 from gradwire.torch._observer import Observer
 from gradwire.torch._process_group import current_stream
-from gradwire.torch._usual_factors import tensors_with_a_usual_factor
 
 
 class Outcome:
@@ -74,7 +73,8 @@ class Outcome:
 
     def resumed(self) -> None:
         if self._observer:
-            self._observer.resumed(tensors_with_a_usual_factor(self._sharer, current_stream(self._device)))
+            usual = self._sharer.usual_factors(stream=current_stream(self._device))
+            self._observer.resumed(set(usual.nonzero()[0].tolist()))
 
     def _report(self, factors: torch.Tensor) -> None:
         self._sharer.applied(factors, stream=current_stream(self._device))

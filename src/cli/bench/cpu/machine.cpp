@@ -25,7 +25,7 @@ void split(int threads, std::int64_t elements, Body body) {
 }
 
 /// A branch for each element. Each thread lists its own hits, and the lists are then joined.
-class PlainLoop final : public Peer {
+class PlainLoop final : public Baseline {
  public:
   explicit PlainLoop(int threads) : lists_(threads) {}
 
@@ -147,8 +147,8 @@ class CpuMachine final : public Machine {
     return times;
   }
 
-  [[nodiscard]] std::vector<std::unique_ptr<Peer>> peers() override {
-    std::vector<std::unique_ptr<Peer>> all;
+  [[nodiscard]] std::vector<std::unique_ptr<Baseline>> baselines() override {
+    std::vector<std::unique_ptr<Baseline>> all;
     all.push_back(std::make_unique<PlainLoop>(threads_));
     return all;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/bench/passes.hpp"
+#include "cli/bench/element_ops.hpp"
 #include "core/cuda/launch.cuh"
 
 namespace gradwire::cli::bench {

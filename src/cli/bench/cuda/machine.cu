@@ -1,5 +1,5 @@
+#include "cli/bench/cuda/baselines.hpp"
 #include "cli/bench/cuda/kernels.cuh"
-#include "cli/bench/cuda/peers.hpp"
 #include "cli/bench/machine.hpp"
 #include "gradwire/buffer.hpp"
 
@@ -129,7 +129,9 @@ class CudaMachine final : public Machine {
     return times;
   }
 
-  [[nodiscard]] std::vector<std::unique_ptr<Peer>> peers() override { return make_cuda_peers(*this); }
+  [[nodiscard]] std::vector<std::unique_ptr<Baseline>> baselines() override {
+    return make_cuda_baselines(*this);
+  }
 
  private:
   Device device_;

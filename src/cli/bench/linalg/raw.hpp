@@ -19,7 +19,7 @@ class RawLibrary {
   virtual void gemm(const float* a, const float* b, float* c) = 0;
   virtual void getrf(float* a, std::int64_t* pivots) = 0;
 
-  /// Of the lower triangle. The vectors replace a.
+  /// It reads the lower triangle. The vectors replace a.
   virtual void syev(float* a, float* values) = 0;
 };
 

@@ -15,7 +15,7 @@ struct LinalgRow {
   std::string routine;
   std::string operands;
   double ms = 0;
-  /// Of the raw library call, or with `bytes`, of moving that many at the speed of a copy.
+  /// The time of the raw library call, or with `bytes`, of moving that many at the speed of a copy.
   double baseline_ms = 0;
   std::optional<std::int64_t> bytes;
   bool verified = false;

@@ -15,7 +15,7 @@ inline constexpr std::size_t requests_a_round = 64;
 
 struct AllocatorRow {
   std::string allocator;
-  double ns = 0;          ///< Of the host's time for one request, with its share of the release.
+  double ns = 0;          ///< The host's time for one request, with its share of the release.
   bool verified = false;  ///< The last round's ranges were aligned, and did not overlap.
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // Only the device sees the formats, so there is a launch for each message, and launches keep them in order.
-// That of a list scatters it. The first of a run of bitmaps adds the whole run in one pass over the target,
+// A list's kernel scatters it. The first of a run of bitmaps adds the whole run in one pass over the target,
 // and the others of the run find nothing to do.
 
 #include "encode/nd4j/cuda/tile.cuh"

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(tile_threads) mark_kernel(const Encoding job, 
   scratch.tile_hits[blockIdx.x] = total;
 }
 
-/// One block. Each warp takes a range of chunks.
+/// It runs as one block. Each warp takes a range of chunks.
 __global__ void __launch_bounds__(scan_threads)
     scan_kernel(const Encoding job, const Scratch scratch, Report* report) {
   __shared__ Word warp_hits[scan_threads / 32];

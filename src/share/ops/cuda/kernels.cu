@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(block_threads)
   });
 }
 
-/// One block.
+/// It runs as one block.
 template <class Op>
 __global__ void control_kernel(const Op op) {
   for (int round = 0; round < Op::rounds; ++round) {
