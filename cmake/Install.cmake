@@ -53,7 +53,7 @@ foreach(launcher cluster mpirun slurm)
   install(FILES "${generated}/gradwire-${launcher}" TYPE BIN)
 endforeach()
 
-install(FILES LICENSE README.md TYPE DOC)
+install(FILES CHANGELOG.md LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -29,6 +29,7 @@ struct Given {
   static constexpr std::int64_t rows = 8;
   static constexpr std::int64_t n = 4;
   static constexpr int steps = 3;
+  static constexpr float clip_factor = 0.5F;
   static constexpr int rank = 0;
   static constexpr int ranks = 1;
   static constexpr int local_rank = 0;
