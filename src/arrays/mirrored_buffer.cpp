@@ -7,8 +7,8 @@
 #include <mutex>
 #include <vector>
 
-#include "core/event.hpp"
 #include "core/fail.hpp"
+#include "core/streams.hpp"
 
 namespace gradwire {
 namespace detail {

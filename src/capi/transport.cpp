@@ -1,8 +1,8 @@
-#include "comm/in_process/transport.hpp"
 #include "capi/callback_transport.hpp"
 #include "capi/conversions.hpp"
 #include "capi/status.hpp"
-#include "core/event.hpp"
+#include "comm/checked_transport.hpp"
+#include "core/streams.hpp"
 #include "memory/gpu_memory.hpp"
 
 namespace gw = gradwire;

@@ -78,4 +78,7 @@ class CheckedTransport : public Transport {
   std::optional<std::string> failure_;
 };
 
+/// Throws unless in_process_transports makes that many.
+void check_in_process_ranks(int ranks);
+
 }  // namespace gradwire::comm

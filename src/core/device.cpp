@@ -1,7 +1,6 @@
 #include "gradwire/device.hpp"
 
 #include "core/deadline.hpp"
-#include "core/event.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
 

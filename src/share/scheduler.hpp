@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "core/event.hpp"
+#include "core/streams.hpp"
 #include "share/residual_store.hpp"
 
 namespace gradwire {

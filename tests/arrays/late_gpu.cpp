@@ -6,7 +6,6 @@
 #include <functional>
 #include <mutex>
 
-#include "core/event.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
 #include "memory/gpu_memory.hpp"

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "comm/mpi/info.hpp"
+#include "comm/mpi/communicator.hpp"
 #include "comm/mpi/transport.hpp"
 #include "comm/pairs.hpp"
 #include "comm/tagged.hpp"

@@ -2,8 +2,7 @@
 #include <cstring>
 
 #include "arrays/convert.hpp"
-#include "arrays/files/nd4j_header.hpp"
-#include "arrays/files/npy_header.hpp"
+#include "arrays/files/headers.hpp"
 #include "memory/file.hpp"
 
 namespace gradwire {

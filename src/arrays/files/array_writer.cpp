@@ -1,8 +1,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "arrays/files/nd4j_header.hpp"
-#include "arrays/files/npy_header.hpp"
+#include "arrays/files/headers.hpp"
 #include "memory/file.hpp"
 #include "memory/records.hpp"
 

@@ -1,4 +1,4 @@
-#include "arrays/files/npy_header.hpp"
+#include "arrays/files/headers.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/event.hpp"
+#include "core/streams.hpp"
 #include "gradwire/workspace.hpp"
 
 namespace gradwire::detail {

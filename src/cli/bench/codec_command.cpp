@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 
-#include "cli/bench/codec_report.hpp"
 #include "cli/bench/codec_rows.hpp"
 #include "cli/bench/local_bench.hpp"
 #include "cli/float_input.hpp"

@@ -1,4 +1,4 @@
-#include "cli/bench/codec_report.hpp"
+#include "cli/bench/codec_rows.hpp"
 
 #include <fmt/core.h>
 

@@ -5,6 +5,7 @@
 #include "cli/bench/buckets.hpp"
 #include "cli/bench/gradients.hpp"
 #include "cli/bench/measurement.hpp"
+#include "cli/report.hpp"
 
 namespace gradwire::cli::bench {
 
@@ -24,5 +25,8 @@ void measure_native(Machine& machine, const Gradients& gradients, const Layout& 
 /// Appends encode and decode of 8 in both of ND4J's formats, and the machine's baselines, at 1% hits.
 void measure_nd4j(Machine& machine, const Gradients& gradients, std::int64_t elements,
                   std::vector<Measurement>& rows);
+
+/// Fills in the JSON and the table, and marks the report as failed if a row is not verified.
+void report_rows(const Machine& machine, const std::vector<Measurement>& rows, Report& report);
 
 }  // namespace gradwire::cli::bench

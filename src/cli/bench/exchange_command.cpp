@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cli/bench/exchange_report.hpp"
+#include "cli/bench/exchange_rows.hpp"
 #include "cli/command.hpp"
 #include "cli/host.hpp"
 

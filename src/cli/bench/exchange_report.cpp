@@ -1,4 +1,4 @@
-#include "cli/bench/exchange_report.hpp"
+#include "cli/bench/exchange_rows.hpp"
 
 #include <fmt/core.h>
 

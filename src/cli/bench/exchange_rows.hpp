@@ -2,9 +2,11 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cli/bench/contender.hpp"
 #include "cli/bench/gradients.hpp"
+#include "cli/connection.hpp"
 #include "cli/job.hpp"
 
 namespace gradwire::cli::bench {
@@ -34,5 +36,9 @@ struct ExchangeRow {
 [[nodiscard]] ExchangeRow measure_exchange(Job& job, Machine& machine, const Gradients& gradients,
                                            Contender& contender, std::int64_t elements,
                                            std::optional<std::int64_t> timed_calls);
+
+/// Fills in the JSON and the table, and marks the report as failed if a row is not verified.
+void report_rows(const Connection& connection, const Machine& machine, const std::vector<ExchangeRow>& rows,
+                 Report& report);
 
 }  // namespace gradwire::cli::bench

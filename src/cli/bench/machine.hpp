@@ -75,4 +75,7 @@ class Machine {
 /// The GPU must be the current one for as long as the machine is used.
 [[nodiscard]] std::unique_ptr<Machine> make_cuda_machine(Device gpu);
 
+/// cub::DeviceSelect and thrust::copy_if.
+[[nodiscard]] std::vector<std::unique_ptr<Baseline>> make_cuda_baselines(Machine& machine);
+
 }  // namespace gradwire::cli::bench

@@ -1,5 +1,3 @@
-#include "comm/in_process/transport.hpp"
-
 #include <utility>
 
 #include "comm/add.hpp"

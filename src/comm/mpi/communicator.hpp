@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "gradwire/device.hpp"
 
@@ -51,5 +52,11 @@ class MpiCommunicator {
   std::shared_ptr<MPI_Comm> comm_;  ///< On the heap, because a copy that timed out may be written later.
   bool abandoned_ = false;
 };
+
+/// The name and the version, from the many lines that MPI_Get_library_version may give.
+[[nodiscard]] std::string short_version(std::string_view description);
+
+/// Why MPI cannot take addresses in GPU memory, or "" if it says that it can. MPI must be running.
+[[nodiscard]] std::string why_not_cuda_aware();
 
 }  // namespace gradwire::comm

@@ -1,5 +1,3 @@
-#include "comm/mpi/info.hpp"
-
 #include <dlfcn.h>
 
 #include <array>

@@ -9,7 +9,7 @@
 #include "comm/checked_transport.hpp"
 #include "comm/leak.hpp"
 #include "comm/mpi/chunked_exchange.hpp"
-#include "comm/mpi/info.hpp"
+#include "comm/mpi/communicator.hpp"
 #include "core/divide.hpp"
 #include "core/fail.hpp"
 

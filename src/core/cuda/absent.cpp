@@ -1,5 +1,4 @@
 #include "core/device_scope.hpp"
-#include "core/event.hpp"
 #include "core/fail.hpp"
 #include "core/streams.hpp"
 #include "core/trace.hpp"

@@ -1,4 +1,4 @@
-#include "core/event.hpp"
+#include "core/streams.hpp"
 
 #include "core/cuda/runtime.hpp"
 

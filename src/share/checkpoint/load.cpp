@@ -6,7 +6,6 @@
 #include "share/checkpoint/fetch.hpp"
 #include "share/checkpoint/flat_state.hpp"
 #include "share/checkpoint/index.hpp"
-#include "share/checkpoint/saved_mean.hpp"
 
 namespace gradwire::checkpoint {
 namespace {

@@ -4,7 +4,7 @@
 #include "capi/callback_transport.hpp"
 #include "comm/calls.hpp"
 #include "comm/contexts/fixture.hpp"
-#include "core/event.hpp"
+#include "core/streams.hpp"
 #include "gradwire/constant_cache.hpp"
 #include "gradwire/gradwire.h"
 #include "gradwire/mirrored_buffer.hpp"

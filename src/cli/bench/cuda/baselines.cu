@@ -10,7 +10,7 @@
 
 #include <cub/device/device_select.cuh>
 
-#include "cli/bench/cuda/baselines.hpp"
+#include "cli/bench/machine.hpp"
 #include "core/cuda/runtime.hpp"
 #include "gradwire/buffer.hpp"
 

@@ -1,4 +1,3 @@
-#include "cli/bench/cuda/baselines.hpp"
 #include "cli/bench/cuda/kernels.cuh"
 #include "cli/bench/machine.hpp"
 #include "gradwire/buffer.hpp"
