@@ -201,11 +201,12 @@ class Sharer {
 
   /// In stream order, on all ranks with the same values. Takes back a result of the last step that the caller
   /// could not use, so that later steps deliver it again. Elements that are not finite are left out. Not with
-  /// reduce_scatter or ND4J's codec.
+  /// reduce_scatter or ND4J's codec. With the dense exchange, capture CUDA graphs after the first call.
   void give_back(std::string_view name, ConstView result, Stream stream = nullptr);
 
   /// Local. Waits for `stream`, and gives the bytes that save would write for this rank. It also works
-  /// once a call has reported a lost peer. With rollback, the step that failed has then been undone.
+  /// once a call has reported a lost peer. With rollback, a step whose own call threw has been undone. NCCL
+  /// reports later, so there call roll_back first.
   [[nodiscard]] std::vector<std::byte> state(Stream stream = nullptr);
 
   /// Collective. Like load, from what state gave after one step. Each rank passes any of those; together they

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/fail.hpp"
-#include "encode/encoder_state.hpp"
+#include "encode/encoder_storage.hpp"
 #include "encode/inspect.hpp"
 #include "encode/message_coder.hpp"
 #include "encode/tensors.hpp"
@@ -18,9 +18,9 @@ using native::Word;
 
 constexpr std::size_t message_alignment = 16;
 
-const native::CodecMemory& with_residuals(native::EncoderState& state) {
-  state.make_residuals();
-  return state.memory();
+const native::CodecMemory& with_residuals(native::EncoderStorage& storage) {
+  storage.make_residuals();
+  return storage.memory();
 }
 
 void check_message_memory(ConstView view, Device device) {
@@ -43,8 +43,8 @@ struct Codec::Impl {
   Impl(Device on, std::vector<TensorSpec> specs, native::Layout layout, const CodecOptions& options)
       : device(on),
         tensors(std::move(specs)),
-        state(device, tensors, static_cast<int>(layout.segments.size()), options),
-        coder(native::make_coder(device, std::move(layout), with_residuals(state), options)),
+        storage(device, tensors, static_cast<int>(layout.segments.size()), options),
+        coder(native::make_coder(device, std::move(layout), with_residuals(storage), options)),
         overlaps(tensors.size()) {}
 
   void check_decode(ConstView messages, std::span<const View> results, float scale) {
@@ -65,7 +65,7 @@ struct Codec::Impl {
 
   Device device;
   std::vector<TensorSpec> tensors;
-  native::EncoderState state;
+  native::EncoderStorage storage;
   std::unique_ptr<native::MessageCoder> coder;
   Overlaps overlaps;
 };
@@ -119,14 +119,14 @@ void Codec::decode_checked(ConstView messages, std::span<const View> results, fl
   decode(messages, results, scale, stream);
 }
 
-void Codec::check() { raise_faults(*impl_->state.memory().faults); }
+void Codec::check() { raise_faults(*impl_->storage.memory().faults); }
 
-ConstView Codec::residual(std::size_t index) const { return impl_->state.residual(index); }
+ConstView Codec::residual(std::size_t index) const { return impl_->storage.residual(index); }
 
-ConstView Codec::dropped(std::size_t index) const { return impl_->state.dropped(index); }
+ConstView Codec::dropped(std::size_t index) const { return impl_->storage.dropped(index); }
 
 CodecStats Codec::stats(Stream stream) {
-  const CodecStats stats = impl_->state.stats(stream);
+  const CodecStats stats = impl_->storage.stats(stream);
   check();
   return stats;
 }

@@ -21,9 +21,9 @@ struct Totals {
   double dropped_squares = 0;
 };
 
-/// The factor by which gradients and results are larger than what residuals and messages hold.
+/// How many times larger gradients and results are than what residuals and messages hold.
 struct LossScale {
-  float factor = 1;
+  float value = 1;
   float inverse = 1;
 };
 
@@ -33,13 +33,14 @@ GRADWIRE_HD LossScale read(const LossScale* scale) { return scale != nullptr ? *
 /// so a CUDA graph can replay the step.
 struct CodecMemory {
   // Several coders may share these fields.
-  SegmentState* states = nullptr;
+  SegmentHistory* histories = nullptr;
   float* residuals = nullptr;
   float* dropped = nullptr;  ///< Laid out like the residuals; null unless it is tracked.
   Totals* totals = nullptr;
   Faults* faults = nullptr;
   const LossScale* loss_scale = nullptr;  ///< May be null.
-  const std::int64_t* resets = nullptr;   ///< On the host. It changes whenever states may have become fresh.
+  const std::int64_t* resets =
+      nullptr;  ///< On the host. It changes whenever histories may have become fresh.
   Method method;
   float dropped_weight = 1;        ///< How many times a result that NaN replaces counts as dropped.
   bool one_message_a_step = true;  ///< Otherwise the owner of the coders counts the steps.
@@ -47,7 +48,7 @@ struct CodecMemory {
   // These fields follow from the coder's layout.
   const Segment* segments = nullptr;
   const int* segment_of_tile = nullptr;
-  const int* state_of_tile = nullptr;  ///< So that a tile's plan can be fetched beside its segment.
+  const int* history_of_tile = nullptr;  ///< So that a tile's rule can be fetched beside its segment.
   std::int64_t message_words = 0;
   std::int64_t elements = 0;
   std::int64_t raw_elements = 0;

@@ -113,7 +113,7 @@ struct Segment {
   int tiles = 0;
   int tiles_before = 0;  ///< In earlier segments.
   int capacity = 0;      ///< Words for tiles. 0 marks a raw segment, whose slot holds float32 values.
-  int state = 0;         ///< Its place among the segment states.
+  int history = 0;       ///< Its place among the segment histories.
   float ceiling = 0;     ///< No level may decode to more.
 
   [[nodiscard]] GRADWIRE_HD bool raw() const { return capacity == 0; }

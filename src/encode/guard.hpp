@@ -3,7 +3,7 @@
 // When to clip a residual that is far larger than the gradients it serves; docs/design.md gives the reasons.
 
 #include "encode/sample.hpp"
-#include "encode/segment_state.hpp"
+#include "encode/segment_history.hpp"
 
 namespace gradwire::native::guard {
 
@@ -30,28 +30,28 @@ GRADWIRE_HD float octave_of(const Histogram& histogram, Search last_of_32) {
 }
 
 /// Notes this step's gradient, and tells whether it is far under recent ones.
-GRADWIRE_HD bool has_fallen(History& history, float octave) {
-  history.recent_octave = std::fmax(octave, history.recent_octave - forgotten_octaves_per_step);
-  return octave <= history.recent_octave - fall_octaves;
+GRADWIRE_HD bool has_fallen(Estimates& estimates, float octave) {
+  estimates.recent_octave = std::fmax(octave, estimates.recent_octave - forgotten_octaves_per_step);
+  return octave <= estimates.recent_octave - fall_octaves;
 }
 
 /// Whether `step_size` is too coarse for a gradient that alone would get `needed`.
-GRADWIRE_HD bool is_stale(const History& history, const Segment& segment, float step_size, float needed) {
-  if (history.stale_steps > 0) return step_size > later_margin * needed;
+GRADWIRE_HD bool is_stale(const Estimates& estimates, const Segment& segment, float step_size, float needed) {
+  if (estimates.stale_steps > 0) return step_size > later_margin * needed;
   // With a residual, a step size settles above what the gradient alone needs: the more so, the fewer the
   // bits.
   return step_size > first_margin * needed * std::fmin(std::fmax(2 / segment.bits(), 1.0F), 8.0F);
 }
 
 /// Counts a stale step, and when patience runs out has the next step clip the residual.
-GRADWIRE_HD void count_stale_step(History& history, Word step_number, float octave, float clip) {
-  if (++history.stale_steps < patience) return;
-  const bool soon = step_number - history.last_strike_step < strike_memory_steps;
-  history.strikes = soon ? history.strikes + 1 : 1;
-  history.last_strike_step = step_number;
-  history.recent_octave = octave;
-  history.stale_steps = 0;
-  if (history.strikes <= max_strikes) history.next_clip = clip;
+GRADWIRE_HD void count_stale_step(Estimates& estimates, Word step_number, float octave, float clip) {
+  if (++estimates.stale_steps < patience) return;
+  const bool soon = step_number - estimates.last_strike_step < strike_memory_steps;
+  estimates.strikes = soon ? estimates.strikes + 1 : 1;
+  estimates.last_strike_step = step_number;
+  estimates.recent_octave = octave;
+  estimates.stale_steps = 0;
+  if (estimates.strikes <= max_strikes) estimates.next_clip = clip;
 }
 
 }  // namespace gradwire::native::guard

@@ -79,10 +79,10 @@ Layout::Layout(std::span<const TensorSpec> tensors, double bits)
   check_tensors(tensors);
   const std::vector<std::int64_t> starts = residual_starts(tensors);
   std::vector<CodedRange> message;
-  int states = 0;
+  int histories = 0;
   for (const TensorSpec& tensor : tensors) {
-    message.push_back({tensor.elements, starts[message.size()], states, ceiling_of(tensor.dtype)});
-    states += segments_of(tensor.elements);
+    message.push_back({tensor.elements, starts[message.size()], histories, ceiling_of(tensor.dtype)});
+    histories += segments_of(tensor.elements);
     hash = hash_in<std::int64_t>(hash, {&tensor.elements, 1});
   }
   add_message(message, bits);
@@ -102,7 +102,7 @@ void Layout::add_message(std::span<const CodedRange> message, double bits) {
       segment.residual = range.residual + segment.start;
       segment.tensor = ranges;
       segment.tiles_before = tiles;
-      segment.state = range.first_state + index;
+      segment.history = range.first_history + index;
       segment.ceiling = range.ceiling;
       words += words_of(segment);
       tiles += segment.tiles;

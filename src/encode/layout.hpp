@@ -13,7 +13,7 @@ namespace gradwire::native {
 struct CodedRange {
   std::int64_t elements = 0;
   std::int64_t residual = 0;  ///< Its first element among the residuals; a multiple of 4.
-  int first_state = 0;
+  int first_history = 0;
   float ceiling = 0;  ///< See ceiling_of.
 };
 

@@ -10,12 +10,12 @@ MessageCoder::MessageCoder(Device device, Layout layout, const CodecMemory& shar
   for (std::size_t index = 0; index < layout_.segments.size(); ++index) {
     tables.insert(tables.end(), layout_.segments[index].tiles, static_cast<int>(index));
   }
-  for (const Segment& segment : layout_.segments) tables.insert(tables.end(), segment.tiles, segment.state);
+  for (const Segment& segment : layout_.segments) tables.insert(tables.end(), segment.tiles, segment.history);
   tile_tables_ = place_records(tables, device);
 
   memory_.segments = records_in<Segment>(segments_);
   memory_.segment_of_tile = records_in<int>(tile_tables_);
-  memory_.state_of_tile = memory_.segment_of_tile + layout_.tiles;
+  memory_.history_of_tile = memory_.segment_of_tile + layout_.tiles;
   memory_.message_words = layout_.message_words;
   memory_.elements = layout_.elements;
   memory_.raw_elements = layout_.raw_elements;

@@ -8,8 +8,8 @@
 
 namespace gradwire::native {
 
-/// Encodes and decodes one layout on one kind of device, with residuals and segment states that it does not
-/// own. It checks no arguments.
+/// Encodes and decodes one layout on one kind of device, with residuals and segment histories that it does
+/// not own. It checks no arguments.
 class MessageCoder {
  public:
   MessageCoder(const MessageCoder&) = delete;

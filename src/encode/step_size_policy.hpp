@@ -76,104 +76,105 @@ GRADWIRE_HD float step_size_that_sends(const Sample& sample, const Segment& segm
 }
 
 /// Learns how far the prediction, which ignores how values cluster, was from the last step's real size.
-GRADWIRE_HD void calibrate(SegmentState& state, int capacity) {
-  const auto wanted = static_cast<float>(state.outcome.wanted_words);
-  if (std::fmin(wanted, state.predicted_words) < static_cast<float>(capacity) / 4) return;
-  const float ratio = std::fmin(std::fmax(wanted / state.predicted_words, 0.5F), 2.0F);
-  state.history.calibration += (ratio - state.history.calibration) * (state.steps == 1 ? 1.0F : 0.25F);
+GRADWIRE_HD void calibrate(SegmentHistory& history, int capacity) {
+  const auto wanted = static_cast<float>(history.measured.wanted_words);
+  if (std::fmin(wanted, history.predicted_words) < static_cast<float>(capacity) / 4) return;
+  const float ratio = std::fmin(std::fmax(wanted / history.predicted_words, 0.5F), 2.0F);
+  history.estimates.calibration +=
+      (ratio - history.estimates.calibration) * (history.steps == 1 ? 1.0F : 0.25F);
 }
 
 /// `budgeted` is the step size that the budget forces, or 0 if there is room for the finest. A step whose
 /// sample holds no gradient is no evidence either way.
 template <class Search>
-GRADWIRE_HD void watch_for_stale_residual(SegmentState& state, const Sample& sample, const Segment& segment,
-                                          const SizeModel& model, float words, float budgeted,
-                                          Search last_of_32) {
+GRADWIRE_HD void watch_for_stale_residual(SegmentHistory& history, const Sample& sample,
+                                          const Segment& segment, const SizeModel& model, float words,
+                                          float budgeted, Search last_of_32) {
   if (sample.gradients.counts[0] == 0) return;
-  History& history = state.history;
+  Estimates& estimates = history.estimates;
   const float octave = guard::octave_of(sample.gradients, last_of_32);
-  if (guard::has_fallen(history, octave)) {
+  if (guard::has_fallen(estimates, octave)) {
     // The last step's largest gradient may be the spike itself.
     const float largest = float_of(sample.gradients.largest_bits);
     const float needed =
         fitting_step_size(sample.gradients, model, words, finest_step_size(largest), last_of_32);
-    if (guard::is_stale(history, segment, budgeted, needed)) {
-      guard::count_stale_step(history, state.steps, octave, std::fmin(needed, largest) / 4);
+    if (guard::is_stale(estimates, segment, budgeted, needed)) {
+      guard::count_stale_step(estimates, history.steps, octave, std::fmin(needed, largest) / 4);
       return;
     }
   }
-  history.stale_steps = 0;
+  estimates.stale_steps = 0;
 }
 
 }  // namespace policy
 
-/// Starts a step, before its sample is taken: sets plan.clip. `skipped_steps` is the count in the totals.
-GRADWIRE_HD void begin_step(SegmentState& state, Word skipped_steps) {
-  const float owed = float_of(state.outcome.largest_residual_bits);
-  const bool skipped = skipped_steps != state.skipped_steps && state.steps > 0;
+/// Starts a step, before its sample is taken: sets rule.clip. `skipped_steps` is the count in the totals.
+GRADWIRE_HD void begin_step(SegmentHistory& history, Word skipped_steps) {
+  const float owed = float_of(history.measured.largest_residual_bits);
+  const bool skipped = skipped_steps != history.skipped_steps && history.steps > 0;
   // Beside an inf there are often huge finite values, whose rounding errors must not reach later steps.
-  const bool blown_up = skipped && owed > policy::blow_up * state.largest_residual_before;
+  const bool blown_up = skipped && owed > policy::blow_up * history.largest_residual_before;
   if (blown_up) {
-    state.history = state.history_before;
-    state.outcome = {.first_deferred_tile = state.outcome.first_deferred_tile};
+    history.estimates = history.estimates_before;
+    history.measured = {.first_deferred_tile = history.measured.first_deferred_tile};
   }
-  state.plan.clip =
-      blown_up ? std::fmax(state.largest_residual_before, min_step_size) : state.history.next_clip;
-  state.plan.clip_by_guard = !blown_up && state.plan.clip > 0;
-  if (state.plan.clip > 0) state.outcome.largest_residual_bits = bits_of(state.plan.clip);
-  if (state.plan.clip_by_guard) state.history.peak = 0;
-  state.history.next_clip = 0;
-  state.history_before = state.history;
-  state.largest_residual_before = state.steps > 0 ? float_of(state.outcome.largest_residual_bits) : 0;
-  state.skipped_steps = skipped_steps;
+  history.rule.clip =
+      blown_up ? std::fmax(history.largest_residual_before, min_step_size) : history.estimates.next_clip;
+  history.rule.clip_by_guard = !blown_up && history.rule.clip > 0;
+  if (history.rule.clip > 0) history.measured.largest_residual_bits = bits_of(history.rule.clip);
+  if (history.rule.clip_by_guard) history.estimates.peak = 0;
+  history.estimates.next_clip = 0;
+  history.estimates_before = history.estimates;
+  history.largest_residual_before = history.steps > 0 ? float_of(history.measured.largest_residual_bits) : 0;
+  history.skipped_steps = skipped_steps;
 }
 
-/// Completes the plan from the step's sample, which saw the residual as it is carried over.
+/// Completes the rule from the step's sample, which saw the residual as it is carried over.
 template <class Search>
-GRADWIRE_HD void plan_step(SegmentState& state, const Sample& sample, const Segment& segment,
-                           float inverse_scale, const Method& method, Search last_of_32) {
-  History& history = state.history;
-  const Outcome last = state.outcome;
-  policy::calibrate(state, segment.capacity);
+GRADWIRE_HD void choose_rule(SegmentHistory& history, const Sample& sample, const Segment& segment,
+                             float inverse_scale, const Method& method, Search last_of_32) {
+  Estimates& estimates = history.estimates;
+  const Measurements last = history.measured;
+  policy::calibrate(history, segment.capacity);
 
   // The sample can miss a few large elements; the last step saw them all. A tensor that gets no gradient
   // keeps its peak, and is ready for the next one.
   const float largest = std::fmax(float_of(sample.sums.largest_bits), float_of(last.largest_residual_bits));
   if (last.largest_gradient_bits != 0) {
-    history.peak = std::fmax(history.peak / 4, float_of(last.largest_gradient_bits));
-    history.sparse = state.sampled_gradients < policy::sparse_sample;
+    estimates.peak = std::fmax(estimates.peak / 4, float_of(last.largest_gradient_bits));
+    estimates.sparse = history.sampled_gradients < policy::sparse_sample;
   }
-  history.peak = std::fmax(history.peak, largest);
-  state.sampled_gradients = sample.gradients.counts[0];
-  const bool blind = history.sparse && state.sampled_gradients < policy::sparse_sample;
+  estimates.peak = std::fmax(estimates.peak, largest);
+  history.sampled_gradients = sample.gradients.counts[0];
+  const bool blind = estimates.sparse && history.sampled_gradients < policy::sparse_sample;
   const float finest =
-      policy::finest_step_size(history.peak, blind ? policy::sparse_peak_level : policy::peak_level);
+      policy::finest_step_size(estimates.peak, blind ? policy::sparse_peak_level : policy::peak_level);
 
   // With few tiles the size is less predictable, and one deferred tile is a large share.
   const float fill = 0.96F - (0.08F / std::sqrt(static_cast<float>(segment.tiles)));
-  const float words = fill * static_cast<float>(segment.capacity) / history.calibration;
+  const float words = fill * static_cast<float>(segment.capacity) / estimates.calibration;
   const SizeModel model(segment, sample.elements, method.toward_zero);
   const float fitting = policy::fitting_step_size(sample.sums, model, words, finest, last_of_32);
   if (method.guard) {
-    policy::watch_for_stale_residual(state, sample, segment, model, words, fitting > finest ? fitting : 0,
+    policy::watch_for_stale_residual(history, sample, segment, model, words, fitting > finest ? fitting : 0,
                                      last_of_32);
   }
 
-  SegmentPlan& plan = state.plan;
+  RoundingRule& rule = history.rule;
   const float ceiling = std::fmax(segment.ceiling * inverse_scale, min_step_size);
   const float chosen =
       std::fmax(policy::step_size_that_sends(sample, segment, fitting, largest, method.toward_zero), finest);
-  plan.step_size = method.fixed_step_size > 0 ? method.fixed_step_size : std::fmin(chosen, ceiling);
-  plan.level_limit = static_cast<int>(std::fmin(std::fmax(ceiling / plan.step_size, 1.0F), float{max_level}));
-  plan.toward_zero = method.toward_zero;
-  plan.inverse_step_size = 1.0F / plan.step_size;
-  plan.first_tile = last.first_deferred_tile;
-  state.predicted_words = model.words(sample.sums, plan.step_size);
+  rule.step_size = method.fixed_step_size > 0 ? method.fixed_step_size : std::fmin(chosen, ceiling);
+  rule.level_limit = static_cast<int>(std::fmin(std::fmax(ceiling / rule.step_size, 1.0F), float{max_level}));
+  rule.toward_zero = method.toward_zero;
+  rule.inverse_step_size = 1.0F / rule.step_size;
+  rule.first_tile = last.first_deferred_tile;
+  history.predicted_words = model.words(sample.sums, rule.step_size);
   const float fitting_share =
-      static_cast<float>(segment.capacity) / (state.predicted_words * history.calibration);
-  plan.likely_tiles = static_cast<int>(std::fmin(fitting_share, 1.0F) * static_cast<float>(segment.tiles));
-  state.outcome = {};
-  ++state.steps;
+      static_cast<float>(segment.capacity) / (history.predicted_words * estimates.calibration);
+  rule.likely_tiles = static_cast<int>(std::fmin(fitting_share, 1.0F) * static_cast<float>(segment.tiles));
+  history.measured = {};
+  ++history.steps;
 }
 
 }  // namespace gradwire::native

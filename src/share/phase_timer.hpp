@@ -13,7 +13,7 @@ class PhaseTimer {
  public:
   explicit PhaseTimer(Device device);
 
-  /// Profilers show the bucket for as long as the result lives.
+  /// Profilers show the bucket for as long as the returned object lives.
   [[nodiscard]] TraceRange begin_bucket(std::int64_t elements, Stream stream) {
     end(Phase::idle, {.elements = elements}, stream);
     return TraceRange("gradwire bucket");

@@ -1,6 +1,7 @@
 #include "share/scheduler.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "core/streams.hpp"
@@ -73,6 +74,7 @@ void BucketScheduler::run(std::size_t number) {
   detail::BucketState& bucket = *buckets_[number];
   bucket.ready.hold(stream_.get());
   if (number == 0) store_.begin_step(stream_.get());
+  has_begun_ = true;
   bucket.exchanger->run(bucket.gradients, stream_.get());
 }
 
@@ -106,6 +108,7 @@ void BucketScheduler::close(bool failed, Stream stream) {
   std::fill_n(buckets_.begin(), started_, nullptr);
   std::fill(started_tensors_.begin(), started_tensors_.end(), false);
   started_ = 0;
+  if (!std::exchange(has_begun_, false)) return;
   failed ? store_.abandon_step(stream_.get()) : store_.end_step(stream_.get());
   finished_.record(stream_.get());
   finished_.hold(stream);

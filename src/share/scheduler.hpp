@@ -58,10 +58,12 @@ class BucketScheduler {
   ResidualStore& store_;
   OwnedStream stream_;
   Event finished_;
-  /// The step's buckets in their order. It has room for one a tensor, since the worker reads it.
+  /// The step's buckets in their order. It has a place for each tensor, so it never moves while the worker
+  /// reads it.
   std::vector<std::shared_ptr<detail::BucketState>> buckets_;
   std::size_t started_ = 0;
   std::vector<bool> started_tensors_;
+  bool has_begun_ = false;  ///< The store has begun the step.
 
   std::mutex mutex_;  ///< It guards the next four members.
   std::size_t handed_over_ = 0;

@@ -131,9 +131,9 @@ struct Sharer::Impl {
 
   /// Runs `work`, and remembers if it tells the caller that the transport has failed.
   template <class Work>
-  void watching_the_group(Work work) {
+  std::invoke_result_t<Work> watching_the_group(Work work) {
     try {
-      work();
+      return work();
     } catch (const Error& error) {
       group_lost = group_lost || error.code() == ErrorCode::transport || error.code() == ErrorCode::timeout;
       throw;
@@ -163,19 +163,20 @@ struct Sharer::Impl {
     return taken;
   }
 
-  /// Collective. Waits for `stream`.
-  [[nodiscard]] Snapshot snapshot_together(const char* call, Stream stream) {
+  /// Collective. Waits for `stream`, and gives `work` a snapshot.
+  template <class Work>
+  auto with_snapshot(const char* call, Stream stream, Work work) {
     require_between_steps(call);
     store->settle(stream);
-    Snapshot taken;
-    watching_the_group([&] {
+    return watching_the_group([&] {
       transport().synchronize(stream);
+      Snapshot taken;
       comm::succeed_or_fail_together(transport(), [&] {
         store->check();
         taken = snapshot(stream);
       });
+      return work(taken);
     });
-    return taken;
   }
 
   [[nodiscard]] std::size_t index_of(std::string_view name) const {
@@ -194,7 +195,8 @@ struct Sharer::Impl {
   std::optional<BucketState> whole;
   Overlaps overlaps;
   checkpoint::FolderLock folder_lock;
-  std::int64_t earlier_steps = 0;  ///< With it, a state counts its steps on from the one that was restored.
+  /// It is added to the store's count of steps, so that state continues from what was restored.
+  std::int64_t earlier_steps = 0;
   bool group_lost = false;
   BucketScheduler scheduler;  ///< It comes last, so that its thread ends first.
 };
@@ -253,7 +255,7 @@ void Sharer::start(const Bucket& bucket, std::span<const View> gradients, Stream
   }
   self.check_gradients(*bucket.state_, gradients);
   self.watching_the_group([&] {
-    // The collectives will go to the scheduler's stream, not to the caller's.
+    // The caller's stream need not suit the transport, since the collectives use the scheduler's.
     if (!self.scheduler.in_progress()) self.check_before_step(nullptr);
     self.prepare(*bucket.state_);
     self.scheduler.start(bucket.state_, gradients, self.transport().progress(), stream);
@@ -306,28 +308,34 @@ std::vector<std::byte> Sharer::state(Stream stream) {
 }
 
 Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stream stream) {
-  Snapshot snapshot = impl_->snapshot_together("restore", stream);
-  checkpoint::Restored restored = checkpoint::restore(impl_->transport(), states, snapshot, *impl_->store);
-  impl_->store->resume(snapshot, stream);
-  impl_->earlier_steps = restored.steps - impl_->store->steps(stream);
-  return std::move(restored.resumed);
+  Impl& self = *impl_;
+  return self.with_snapshot("restore", stream, [&](Snapshot& snapshot) {
+    checkpoint::Restored restored = checkpoint::restore(self.transport(), states, snapshot, *self.store);
+    self.store->resume(snapshot, stream);
+    self.earlier_steps = restored.steps - self.store->steps(stream);
+    return std::move(restored.resumed);
+  });
 }
 
 void Sharer::save(const std::filesystem::path& directory, std::span<const std::byte> attachment,
                   Stream stream) {
-  const Snapshot snapshot = impl_->snapshot_together("save", stream);
-  checkpoint::FolderLock lock(impl_->transport(), directory);
-  checkpoint::save(impl_->transport(), directory, snapshot, attachment);
-  impl_->folder_lock = std::move(lock);
+  Impl& self = *impl_;
+  self.with_snapshot("save", stream, [&](const Snapshot& snapshot) {
+    checkpoint::FolderLock lock(self.transport(), directory);
+    checkpoint::save(self.transport(), directory, snapshot, attachment);
+    self.folder_lock = std::move(lock);
+  });
 }
 
 std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stream stream) {
-  Snapshot snapshot = impl_->snapshot_together("load", stream);
-  checkpoint::FolderLock lock(impl_->transport(), directory);
-  std::optional<Resumed> resumed = checkpoint::load(impl_->transport(), directory, snapshot, *impl_->store);
-  if (resumed) impl_->store->resume(snapshot, stream);
-  impl_->folder_lock = std::move(lock);
-  return resumed;
+  Impl& self = *impl_;
+  return self.with_snapshot("load", stream, [&](Snapshot& snapshot) {
+    checkpoint::FolderLock lock(self.transport(), directory);
+    std::optional<Resumed> resumed = checkpoint::load(self.transport(), directory, snapshot, *self.store);
+    if (resumed) self.store->resume(snapshot, stream);
+    self.folder_lock = std::move(lock);
+    return resumed;
+  });
 }
 
 const Route& Sharer::route() const { return impl_->plan->route; }
@@ -337,7 +345,7 @@ Shard Sharer::shard(std::string_view name, int rank) const {
   const int ranks = impl_->transport().ranks();
   if (rank < 0 || rank >= ranks) fail(invalid, "there is no rank ", rank, " among ", ranks);
   if (route().exchange != Exchange::reduce_scatter) return {0, impl_->tensors[index].elements};
-  const OwnedShard owned = shard_of(impl_->plan->shards[index], rank);
+  const OwnedRange owned = range_of(impl_->plan->shards[index], rank);
   return {owned.first, owned.elements};
 }
 
@@ -377,8 +385,8 @@ void detail::SharerInternals::replan(Sharer& sharer, const std::shared_ptr<Trans
   comm::succeed_or_fail_together(*transport, [&] {
     if (transport->device() != self.device) fail(invalid, "the residuals are on ", name_of(self.device));
     for (std::size_t tensor = 0; tensor < self.tensors.size(); ++tensor) {
-      const OwnedShard had = self.plan->stripe(tensor);
-      const OwnedShard gets = plan->stripe(tensor);
+      const OwnedRange had = self.plan->stripe(tensor);
+      const OwnedRange gets = plan->stripe(tensor);
       if (had.elements == 0 ||
           (gets.first <= had.first && gets.first + gets.elements >= had.first + had.elements))
         continue;

@@ -208,6 +208,20 @@ TEST_P(Applied, ALaterCallReplacesOneThatHasBeenRead) {
   });
 }
 
+TEST_P(Applied, ReadingBetweenItAndGiveBackChangesNoBit) {
+  on_ranks([](Peer transport, Stream stream) {
+    const auto residuals = [&](bool reads) {
+      Training training(transport, stream, rounding_exchanges(*transport).front());
+      for (const float factor : {1.0F, 0.125F}) training.step(1, factor);
+      if (reads) training.rig.sharer.synchronize(stream);
+      training.rig.sharer.give_back("other", training.rig.views[1], stream);
+      training.rig.sharer.synchronize(stream);
+      return training.rig.residuals();
+    };
+    EXPECT_TRUE(same_bits(residuals(false), residuals(true)));
+  });
+}
+
 TEST_P(Applied, AResumeWithAFactorPendingIsBitExact) {
   on_ranks([](Peer transport, Stream stream) {
     for (const SharerOptions& options : rounding_exchanges(*transport)) {

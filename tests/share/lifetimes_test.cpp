@@ -3,6 +3,7 @@
 #include "share/balance.hpp"
 #include "share/internals.hpp"
 #include "support/forwarding_transport.hpp"
+#include "support/temporary_folder.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -65,11 +66,15 @@ TEST_P(NewPlans, AreRefusedWhereARankCouldNotSendItsResidual) {
 
 GRADWIRE_ON_ALL_TRANSPORTS_AND_NODES(NewPlans);
 
-class LostPeer : public testing::TestWithParam<Device> {};
+class LostPeer : public testing::TestWithParam<Device> {
+ protected:
+  void SetUp() override {
+    if (GetParam().is_cuda() && cuda_info().gpus.empty()) GTEST_SKIP() << cuda_info().why_unavailable;
+  }
+};
 
 TEST_P(LostPeer, LeavesTheStateOfTheLastStepToTheSurvivors) {
   const TransportOptions where{GetParam(), test_timeout};
-  if (where.device.is_cuda() && cuda_info().gpus.empty()) GTEST_SKIP() << cuda_info().why_unavailable;
   for (const Exchange exchange : {Exchange::gather, Exchange::sharded}) {
     for (const Grouping& grouping : {Grouping{}, three_buckets()}) {
       std::vector<std::shared_ptr<Transport>> smaller = in_process_transports(2, where);
@@ -79,6 +84,7 @@ TEST_P(LostPeer, LeavesTheStateOfTheLastStepToTheSurvivors) {
         rig.group(grouping);
         Gradients source(Pattern::gaussian, *transport);
         static_cast<void>(rig.result_of(source.next(rig.size())));
+        rig.sharer.applied(1.0F, stream);
         const std::vector<std::byte> before = rig.sharer.state(stream);
         if (transport->rank() == 2) return;
 
@@ -97,6 +103,20 @@ TEST_P(LostPeer, LeavesTheStateOfTheLastStepToTheSurvivors) {
       });
     }
   }
+}
+
+TEST_P(LostPeer, InMidSaveLeavesTheStateToo) {
+  const TemporaryFolder folder;
+  run_threads(in_process_transports(3, {GetParam(), test_timeout}), [&](Peer transport, Stream stream) {
+    Sharer sharer(transport, model(3));
+    const std::vector<std::byte> before = sharer.state(stream);
+    if (transport->rank() == 2) {
+      comm::succeed_or_fail_together(*transport, [] {});  // A save begins with this collective.
+      return;
+    }
+    EXPECT_THAT([&] { sharer.save(folder.path, {}, stream); }, fails_with(ErrorCode::transport, ""));
+    EXPECT_TRUE(sharer.state(stream) == before);
+  });
 }
 
 INSTANTIATE_TEST_SUITE_P(On, LostPeer, testing::Values(Device::cpu(), Device::cuda()),

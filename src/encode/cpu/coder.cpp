@@ -29,7 +29,7 @@ class CpuCoder final : public MessageCoder {
     const int count = count_of(received);
     const Soundness told = headers.withholds() ? Soundness::not_finite : Soundness::good;
     const Soundness soundness = headers.checked_by_caller ? told : check_headers(messages, count);
-    scale *= read(memory_.loss_scale).factor;
+    scale *= read(memory_.loss_scale).value;
     for_each_item(workers_, (layout_.tiles + decode_batch_tiles - 1) / decode_batch_tiles,
                   [&](int batch, int) {
                     const int end = std::min((batch + 1) * decode_batch_tiles, layout_.tiles);

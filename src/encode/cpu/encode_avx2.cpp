@@ -65,11 +65,11 @@ class Prefetcher {
 };
 
 /// Takes two rows of 128 elements at a time, whose groups of four are neighbours by position.
-GRADWIRE_AVX2 void round_levels(float* residual, const SegmentPlan& plan, int limit, Prefetcher& next,
+GRADWIRE_AVX2 void round_levels(float* residual, const RoundingRule& rule, int limit, Prefetcher& next,
                                 TileWork& work) {
-  const bool toward_zero = plan.toward_zero;
-  const __m256 step_size = _mm256_set1_ps(plan.step_size);
-  const __m256 inverse = _mm256_set1_ps(plan.inverse_step_size);
+  const bool toward_zero = rule.toward_zero;
+  const __m256 step_size = _mm256_set1_ps(rule.step_size);
+  const __m256 inverse = _mm256_set1_ps(rule.inverse_step_size);
   const __m256 highest = _mm256_set1_ps(static_cast<float>(limit));
   const __m256 lowest = _mm256_set1_ps(static_cast<float>(-limit));
   __m256i largest = _mm256_setzero_si256();
@@ -169,14 +169,14 @@ GRADWIRE_AVX2 void pack(const List list, const Masks& masks, const std::uint8_t*
   if (rank < list.count) fields.put(field(rank), list.field_bits);
 }
 
-GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source, const SegmentPlan& plan,
+GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source, const RoundingRule& rule,
                          int limit, TileWork& work) {
   if (source.elements < tile_elements) {
-    plain_kernels().round(source, next_source, plan, limit, work);
+    plain_kernels().round(source, next_source, rule, limit, work);
     return;
   }
   Prefetcher next(next_source);
-  round_levels(source.residual, plan, limit, next, work);
+  round_levels(source.residual, rule, limit, next, work);
 
   Masks ones;
   Masks larger;
@@ -198,20 +198,20 @@ GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source
     larger_count += __builtin_popcount(larger[word]);
     if (word % 2 == 0) next.advance();
   }
-  const float top_level = level_of(float_of(work.largest_sum_bits), plan.inverse_step_size,
-                                   static_cast<float>(limit), plan.toward_zero);
+  const float top_level = level_of(float_of(work.largest_sum_bits), rule.inverse_step_size,
+                                   static_cast<float>(limit), rule.toward_zero);
   work.shape = TileShape::of_levels(one_count, larger_count, static_cast<int>(top_level));
   std::fill_n(work.words.begin(), work.shape.words() + 1, 0);
   pack<false>(work.shape.ones_list(), ones, reinterpret_cast<const std::uint8_t*>(signs.data()), next, work);
   pack<true>(work.shape.larger_list(), larger, nullptr, next, work);
 }
 
-GRADWIRE_AVX2 void take_back(const TileSource& source, const SegmentPlan& plan, TileWork& work) {
+GRADWIRE_AVX2 void take_back(const TileSource& source, const RoundingRule& rule, TileWork& work) {
   if (source.elements < tile_elements) {
-    plain_kernels().take_back(source, plan, work);
+    plain_kernels().take_back(source, rule, work);
     return;
   }
-  const __m128 step_size = _mm_set1_ps(plan.step_size);
+  const __m128 step_size = _mm_set1_ps(rule.step_size);
   for (int element = 0; element < tile_elements; element += 4) {
     const __m128i levels = _mm_cvtepi16_epi32(_mm_loadu_si64(&work.levels[transposed(element)]));
     const __m128 sums =

@@ -19,18 +19,18 @@ void make_cumulative(Histogram& histogram) {
 }
 
 template <class T>
-void take_sample(const T* gradient, const float* residual, const Segment& segment, const SegmentState& state,
-                 float decay, float inverse_scale, Sample& sample) {
+void take_sample(const T* gradient, const float* residual, const Segment& segment,
+                 const SegmentHistory& history, float decay, float inverse_scale, Sample& sample) {
   constexpr int prefetch_distance = 16;
   sample = {};
-  const SampledGroups groups(segment, state.steps);
+  const SampledGroups groups(segment, history.steps);
   for (int index = 0; index < groups.count; ++index) {
     const int ahead = groups.element(std::min(index + prefetch_distance, groups.count - 1));
     __builtin_prefetch(gradient + ahead);
     __builtin_prefetch(residual + ahead);
     const int first = groups.element(index);
     for (int element = first; element < std::min(first + group_elements, segment.elements); ++element) {
-      const float owed = carried(residual[element], decay, state.plan.clip);
+      const float owed = carried(residual[element], decay, history.rule.clip);
       const float value = widen(gradient[element]) * inverse_scale;
       ++sample.elements;
       if (magnitude_bits(owed + value) >= overflow_bits) continue;
@@ -81,37 +81,37 @@ CpuEncoder::CpuEncoder(const Layout& layout, const CodecMemory& memory, const Ti
                        int workers)
     : layout_(layout), memory_(memory), kernels_(kernels), scratch_(workers) {}
 
-void CpuEncoder::plan(int index, Sample& sample) {
+void CpuEncoder::rule(int index, Sample& sample) {
   const Segment& segment = memory_.segments[index];
   if (segment.raw()) return;
-  SegmentState& state = memory_.states[segment.state];
+  SegmentHistory& history = memory_.histories[segment.history];
   const float inverse_scale = read(memory_.loss_scale).inverse;
   const ConstView& gradient = gradients_[segment.tensor];
   with_gradient_type(gradient.dtype, [&]<class T>(T /*type*/) {
     const T* values = static_cast<const T*>(gradient.data) + segment.start;
-    if (state.steps == 0) {
-      state.outcome.largest_residual_bits = largest_finite_bits(values, segment.elements, inverse_scale);
+    if (history.steps == 0) {
+      history.measured.largest_residual_bits = largest_finite_bits(values, segment.elements, inverse_scale);
     }
-    begin_step(state, static_cast<Word>(memory_.totals->skipped_steps));
-    take_sample(values, memory_.residuals + segment.residual, segment, state, memory_.method.decay,
+    begin_step(history, static_cast<Word>(memory_.totals->skipped_steps));
+    take_sample(values, memory_.residuals + segment.residual, segment, history, memory_.method.decay,
                 inverse_scale, sample);
   });
-  plan_step(state, sample, segment, inverse_scale, memory_.method, [](auto test) {
+  choose_rule(history, sample, segment, inverse_scale, memory_.method, [](auto test) {
     int candidate = 31;
     while (candidate >= 0 && !test(candidate)) --candidate;
     return candidate;
   });
   Word* slot = message_ + segment.slot;
   std::fill_n(slot, segment.payload_at(), 0);
-  slot[Segment::step_size_at] = bits_of(state.plan.step_size);
-  slot[Segment::first_tile_at] = state.plan.first_tile;
+  slot[Segment::step_size_at] = bits_of(history.rule.step_size);
+  slot[Segment::first_tile_at] = history.rule.first_tile;
 }
 
 CpuEncoder::Rounded CpuEncoder::locate(int turn) const {
   const int index = memory_.segment_of_tile[turn];
   const Segment& segment = memory_.segments[index];
   const int tile =
-      segment.tile_in_turn(memory_.states[segment.state].plan.first_tile, turn - segment.tiles_before);
+      segment.tile_in_turn(memory_.histories[segment.history].rule.first_tile, turn - segment.tiles_before);
   const std::int64_t first = std::int64_t{tile} * tile_elements;
   const ConstView gradient =
       gradients_[segment.tensor].slice(segment.start + first, segment.elements_in(tile));
@@ -123,20 +123,20 @@ CpuEncoder::Rounded CpuEncoder::locate(int turn) const {
 
 void CpuEncoder::round(int turn, const TileSource& next, Rounded& rounded, TileWork& work) const {
   const Segment& segment = memory_.segments[rounded.segment];
-  const SegmentPlan& plan = memory_.states[segment.state].plan;
-  if (plan.clip > 0 || memory_.method.decay < 1) {
+  const RoundingRule& rule = memory_.histories[segment.history].rule;
+  if (rule.clip > 0 || memory_.method.decay < 1) {
     const std::ptrdiff_t first = rounded.source.residual - memory_.residuals;
-    rounded.dropped_squares = carry_over(rounded.source, memory_.method.decay, plan.clip,
+    rounded.dropped_squares = carry_over(rounded.source, memory_.method.decay, rule.clip,
                                          memory_.dropped != nullptr ? memory_.dropped + first : nullptr);
   }
   const LossScale* scale = memory_.loss_scale;
   kernels_.add(scale != nullptr ? unscaled(rounded.source, scale->inverse, work) : rounded.source, work);
   if (segment.raw()) return;
-  kernels_.round(rounded.source, next, plan, plan.level_limit, work);
+  kernels_.round(rounded.source, next, rule, rule.level_limit, work);
   rounded.wanted_words = work.shape.words();
   if (turn == segment.tiles_before && rounded.wanted_words > segment.capacity) {
-    kernels_.take_back(rounded.source, plan, work);
-    kernels_.round(rounded.source, next, plan, level_limit_to_fit(work.shape, segment.capacity), work);
+    kernels_.take_back(rounded.source, rule, work);
+    kernels_.round(rounded.source, next, rule, level_limit_to_fit(work.shape, segment.capacity), work);
   }
 }
 
@@ -144,12 +144,12 @@ void CpuEncoder::claim_room(int turn, Rounded& rounded, const TileWork& work) {
   finite_ = finite_ && work.finite;
   const Segment& segment = memory_.segments[rounded.segment];
   if (segment.raw()) return;
-  SegmentState& state = memory_.states[segment.state];
-  Outcome& outcome = state.outcome;
+  SegmentHistory& history = memory_.histories[segment.history];
+  Measurements& measured = history.measured;
   Totals& totals = *memory_.totals;
   if (turn == segment.tiles_before) {
     claimed_words_ = 0;
-    totals.guard_clips += state.plan.clip_by_guard ? 1 : 0;
+    totals.guard_clips += history.rule.clip_by_guard ? 1 : 0;
   }
   const int offset = claimed_words_;
   const int words = work.shape.words();
@@ -160,14 +160,14 @@ void CpuEncoder::claim_room(int turn, Rounded& rounded, const TileWork& work) {
     totals.entries += work.shape.ones + work.shape.larger;
     totals.used_words += words;
   } else {
-    if (offset <= segment.capacity) outcome.first_deferred_tile = rounded.tile;
+    if (offset <= segment.capacity) measured.first_deferred_tile = rounded.tile;
     totals.deferred_tiles += words > 0 ? 1 : 0;
   }
   totals.dropped_squares += rounded.dropped_squares;
-  outcome.wanted_words += rounded.wanted_words;
-  outcome.largest_gradient_bits = std::max(outcome.largest_gradient_bits, work.largest_gradient_bits);
-  outcome.largest_residual_bits =
-      std::max(outcome.largest_residual_bits, kept ? work.largest_residual_bits : work.largest_sum_bits);
+  measured.wanted_words += rounded.wanted_words;
+  measured.largest_gradient_bits = std::max(measured.largest_gradient_bits, work.largest_gradient_bits);
+  measured.largest_residual_bits =
+      std::max(measured.largest_residual_bits, kept ? work.largest_residual_bits : work.largest_sum_bits);
 
   // The tile that ends the payload clears the rest of it.
   if (offset <= segment.capacity && (!kept || turn + 1 == segment.tiles_before + segment.tiles)) {
@@ -183,7 +183,7 @@ void CpuEncoder::place(const Rounded& rounded, TileWork& work) const {
     std::memcpy(slot, work.sums.data(), segment.elements * sizeof(float));
     std::fill_n(rounded.source.residual, segment.elements, 0.0F);
   } else if (rounded.offset < 0) {
-    kernels_.take_back(rounded.source, memory_.states[segment.state].plan, work);
+    kernels_.take_back(rounded.source, memory_.histories[segment.history].rule, work);
   } else {
     list_in_directory(segment, slot, rounded.tile, work.shape, rounded.offset);
     std::copy_n(work.words.begin(), work.shape.words(), slot + segment.payload_at() + rounded.offset);
@@ -218,7 +218,7 @@ void CpuEncoder::encode(std::span<const ConstView> gradients, Word* message) {
 
   const auto workers = static_cast<int>(scratch_.size());
   for_each_item(workers, static_cast<int>(layout_.segments.size()),
-                [&](int index, int worker) { plan(index, scratch_[worker].sample); });
+                [&](int index, int worker) { rule(index, scratch_[worker].sample); });
   for_each_item(workers, (layout_.tiles + batch_tiles - 1) / batch_tiles,
                 [&](int batch, int worker) { encode_batch(batch, scratch_[worker]); });
 

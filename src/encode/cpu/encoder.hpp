@@ -33,7 +33,7 @@ class CpuEncoder {
     int offset = -1;  ///< In the payload; -1 if it is deferred.
   };
 
-  void plan(int index, Sample& sample);
+  void rule(int index, Sample& sample);
   [[nodiscard]] Rounded locate(int turn) const;
   void round(int turn, const TileSource& next, Rounded& rounded, TileWork& work) const;
   void claim_room(int turn, Rounded& rounded, const TileWork& work);

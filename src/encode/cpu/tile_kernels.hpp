@@ -35,10 +35,10 @@ struct TileKernels {
   void (*add)(const TileSource& source, TileWork& work);
   /// Rounds the sums to levels of at most `limit`, stores the new residual, and fills shape, words and
   /// largest_residual_bits. `next` is only prefetched.
-  void (*round)(const TileSource& source, const TileSource& next, const SegmentPlan& plan, int limit,
+  void (*round)(const TileSource& source, const TileSource& next, const RoundingRule& rule, int limit,
                 TileWork& work);
   /// Takes the levels back into the residual, and into the sums.
-  void (*take_back)(const TileSource& source, const SegmentPlan& plan, TileWork& work);
+  void (*take_back)(const TileSource& source, const RoundingRule& rule, TileWork& work);
   /// Adds `weight` times a tile's levels to a tile of sums. Returns false if the bits contradict the shape.
   /// It may read one word past the tile.
   bool (*accumulate)(const Word* words, TileShape shape, float weight, float* sums);

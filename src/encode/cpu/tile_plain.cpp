@@ -49,7 +49,7 @@ void pack(const List& list, bool larger, TileWork& work) {
   }
 }
 
-void round(const TileSource& source, const TileSource& /*next*/, const SegmentPlan& plan, int limit,
+void round(const TileSource& source, const TileSource& /*next*/, const RoundingRule& rule, int limit,
            TileWork& work) {
   int ones = 0;
   int larger = 0;
@@ -58,8 +58,8 @@ void round(const TileSource& source, const TileSource& /*next*/, const SegmentPl
   work.largest_residual_bits = 0;
   for (int element = 0; element < source.elements; ++element) {
     const float level =
-        level_of(work.sums[element], plan.inverse_step_size, static_cast<float>(limit), plan.toward_zero);
-    source.residual[element] = residual_of(work.sums[element], level, plan.step_size);
+        level_of(work.sums[element], rule.inverse_step_size, static_cast<float>(limit), rule.toward_zero);
+    source.residual[element] = residual_of(work.sums[element], level, rule.step_size);
     work.largest_residual_bits =
         std::max(work.largest_residual_bits, magnitude_bits(source.residual[element]));
     work.levels[transposed(element)] = static_cast<std::int16_t>(level);
@@ -74,10 +74,10 @@ void round(const TileSource& source, const TileSource& /*next*/, const SegmentPl
   pack(work.shape.larger_list(), true, work);
 }
 
-void take_back(const TileSource& source, const SegmentPlan& plan, TileWork& work) {
+void take_back(const TileSource& source, const RoundingRule& rule, TileWork& work) {
   for (int element = 0; element < source.elements; ++element) {
     work.sums[element] = source.residual[element] =
-        refund(source.residual[element], work.levels[transposed(element)], plan.step_size);
+        refund(source.residual[element], work.levels[transposed(element)], rule.step_size);
   }
 }
 

@@ -7,7 +7,7 @@
 #include "encode/cuda/decode_kernel.cuh"
 #include "encode/cuda/encode_kernel.cuh"
 #include "encode/cuda/place_kernel.cuh"
-#include "encode/cuda/plan_kernel.cuh"
+#include "encode/cuda/sample_kernel.cuh"
 #include "gradwire/buffer.hpp"
 
 namespace gradwire::native::gpu {
@@ -17,7 +17,7 @@ using gradwire::gpu::DeviceScope;
 using gradwire::gpu::launch;
 using gradwire::gpu::preload;
 
-/// Their tiles take 20 MB of the L2 cache.
+/// This many blocks prefetch their tiles, which fills 20 MB of the L2 cache.
 constexpr int prefetching_blocks = 640;
 constexpr int norm_threads = 256;
 
@@ -35,7 +35,7 @@ std::int64_t blocks_for(std::int64_t items, int threads, std::int64_t most) {
   return std::clamp<std::int64_t>(items / (std::int64_t{4} * threads), 1, most);
 }
 
-/// There is always a batch, for the work on headers.
+/// Even an empty layout gets one batch, whose launch writes the header.
 std::vector<Batch> cut_into_batches(const Layout& layout) {
   std::vector<Batch> batches(1);
   for (std::size_t index = 0; index < layout.segments.size(); ++index) {
@@ -69,8 +69,8 @@ class CudaCoder final : public MessageCoder {
                              (layout_.tiles / Sampling::pooled_tiles) * std::int64_t{sizeof(PooledSample)})) {
     const DeviceScope scope(device);
     preload(prime_kernel);
-    preload(plan_kernel);
-    // Code compiled for older GPUs would not wait for the plan.
+    preload(sample_kernel);
+    // Code compiled for older GPUs would not wait for the rule.
     can_overlap_ = preload(encode_kernel_).ptxVersion >= 90;
     preload(place_kernel);
     preload(decode_kernel);
@@ -86,15 +86,15 @@ class CudaCoder final : public MessageCoder {
     const bool capturing = gradwire::gpu::is_capturing(device_, stream);
     const bool overlaps = can_overlap_ && !capturing;
     const int prefetching = overlaps ? prefetching_blocks : 0;
-    std::int64_t clearing_blocks = blocks_for(layout_.message_words / 4, plan_threads, 64);
+    std::int64_t clearing_blocks = blocks_for(layout_.message_words / 4, sample_threads, 64);
     for (Batch& batch : batches_) {
       bind(gradients, batch);
       if (primed_at_ != *memory_.resets)
         launch(prime_kernel, {batch.tiles, prime_threads}, stream, memory_, batch);
       const Sampling sampling{static_cast<PooledSample*>(pools_.view().data), sample_shares(batch)};
-      launch(plan_kernel,
+      launch(sample_kernel,
              {.blocks = (batch.segments * sampling.shares) + clearing_blocks,
-              .threads = plan_threads,
+              .threads = sample_threads,
               .overlaps = overlaps},
              stream, memory_, batch, sampling, clearing);
       launch(encode_kernel_, {.blocks = batch.tiles, .threads = encode_threads, .overlaps = overlaps}, stream,
@@ -115,8 +115,8 @@ class CudaCoder final : public MessageCoder {
     const int count = count_of(messages);
     const DeviceScope scope(device_);
     const bool overlaps = can_overlap_ && !gradwire::gpu::is_capturing(device_, stream);
-    // Room for a round of tiles a little larger than average. More would cost resident blocks.
-    const int round = std::min(count, round_messages);
+    // There is room for so many tiles, each a little larger than average. More would cost resident blocks.
+    const int at_once = std::min(count, messages_at_once);
     const auto average =
         static_cast<int>(std::min<std::int64_t>(layout_.capacity / std::max(layout_.tiles, 1), 512));
     const Messages all{
@@ -124,8 +124,8 @@ class CudaCoder final : public MessageCoder {
         .count = count,
         .scale = scale,
         .headers = headers,
-        .staging_groups = (round * ((average * 9 / 32) + 2)) + 16,
-        .unpacked_words = average < 64 ? round * 96 : 0,
+        .staging_groups = (at_once * ((average * 9 / 32) + 2)) + 16,
+        .unpacked_words = average < 64 ? at_once * 96 : 0,
         .groups_per_tile = static_cast<int>(layout_.message_words / std::max(layout_.tiles, 1) / 4) + 1};
     const std::size_t shared_bytes = ((4 * all.staging_groups) + all.unpacked_words + 4) * sizeof(Word);
     for (Batch& batch : batches_) {
@@ -152,7 +152,7 @@ class CudaCoder final : public MessageCoder {
     for (const Segment& segment : std::span(layout_.segments).subspan(batch.first_segment, batch.segments)) {
       if (segment.tiles >= Sampling::pooled_tiles) groups = std::max(groups, SampledGroups(segment, 0).count);
     }
-    return std::max(1, std::min(groups > 4 * plan_threads ? groups / (2 * plan_threads) : 1,
+    return std::max(1, std::min(groups > 4 * sample_threads ? groups / (2 * sample_threads) : 1,
                                 128 / std::max(batch.segments, 1)));
   }
 

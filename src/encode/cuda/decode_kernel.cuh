@@ -13,7 +13,7 @@
 namespace gradwire::native::gpu {
 
 /// How many messages' tiles are looked up and fetched together.
-inline constexpr int round_messages = decode_threads / team_lanes;
+inline constexpr int messages_at_once = decode_threads / team_lanes;
 
 struct Messages {
   const Word* words = nullptr;
@@ -49,8 +49,8 @@ __device__ inline bool find_parts(const Word* slot, int count, const Messages& m
   const int groups = ones.count + larger.count == 0 ? 0 : ((larger.end() + 31) / 128) + 1;
   const int short_ones = ones.count <= max_short_entries ? ones.count : 0;
   const int short_larger = larger.count <= max_short_entries ? larger.count : 0;
-  const Word ends = warp_scan<round_messages>(groups | ((short_ones + short_larger) << 16));
-  if (lane_index() >= round_messages) return true;
+  const Word ends = warp_scan<messages_at_once>(groups | ((short_ones + short_larger) << 16));
+  if (lane_index() >= messages_at_once) return true;
 
   const auto staged_end = static_cast<int>(ends & 0xFFFFU);
   const auto unpacked_end = static_cast<int>(ends >> 16);
@@ -125,13 +125,13 @@ __device__ inline bool is_sound(const Part& part) {
 /// Returns 0, or 1 + the number of a message that this thread found damaged.
 __device__ inline int add_messages(const CodecMemory& memory, const Messages& messages,
                                    const Segment& segment, int tile, float* sums) {
-  __shared__ Part parts[round_messages];
+  __shared__ Part parts[messages_at_once];
   extern __shared__ Group<Word> staging[];
   Word* unpacked = staging[messages.staging_groups].values;
   const int team = static_cast<int>(threadIdx.x) / team_lanes;
   int damaged = 0;
-  for (int first = 0; first < messages.count; first += round_messages) {
-    const int count = min(round_messages, messages.count - first);
+  for (int first = 0; first < messages.count; first += messages_at_once) {
+    const int count = min(messages_at_once, messages.count - first);
     if (warp_index() == 0) {
       const Word* slot =
           messages.words + ((first + min(lane_index(), count - 1)) * memory.message_words) + segment.slot;
@@ -279,7 +279,7 @@ __global__ void __launch_bounds__(decode_threads)
   gradwire::gpu::wait_for_previous_kernel();
   gradwire::gpu::let_next_kernel_start();
   prefetch_ahead(memory, messages, number);
-  messages.scale *= read(memory.loss_scale).factor;
+  messages.scale *= read(memory.loss_scale).value;
   const HeaderFindings findings = check_headers(memory, messages);
 
   int damaged = 0;

@@ -24,7 +24,7 @@ __device__ inline TileMemory locate(const CodecMemory& memory, const Batch& batc
 
 /// Returns false if a sum was not finite. A raw tile's sums go to `raw_slot`, and are not rounded.
 template <bool TowardZero>
-__device__ bool stream_tile(const TileMemory& at, const SegmentPlan& plan, const LossScale* scale, bool hold,
+__device__ bool stream_tile(const TileMemory& at, const RoundingRule& rule, const LossScale* scale, bool hold,
                             Word* raw_slot, ThreadFindings& found, EncodeShared& shared) {
   bool finite = true;
 #pragma unroll 1
@@ -41,7 +41,7 @@ __device__ bool stream_tile(const TileMemory& at, const SegmentPlan& plan, const
     }
     finite &= add_finite(sums, gradients, found);
     if (raw_slot == nullptr) {
-      round_groups<TowardZero>(sums, first, at, plan, hold, found, shared);
+      round_groups<TowardZero>(sums, first, at, rule, hold, found, shared);
       continue;
     }
 #pragma unroll
@@ -55,18 +55,18 @@ __device__ bool stream_tile(const TileMemory& at, const SegmentPlan& plan, const
 
 /// Rounds again, to levels at which the tile fits its slot.
 template <bool TowardZero>
-__device__ RankedTile clamp_tile(const TileMemory& at, SegmentPlan plan, int level_limit,
+__device__ RankedTile clamp_tile(const TileMemory& at, RoundingRule rule, int level_limit,
                                  ThreadFindings& found, EncodeShared& shared) {
   __syncthreads();
-  add_levels(at, plan.step_size, shared);
-  plan.level_limit = level_limit;
+  add_levels(at, rule.step_size, shared);
+  rule.level_limit = level_limit;
   found = {.largest_sum = found.largest_sum, .largest_gradient = found.largest_gradient};
 #pragma unroll 1
   for (int group = 0; group < thread_groups; ++group) {
     const Group<float> sums[]{at.load(at.residual, group)};
-    round_groups<TowardZero>(sums, group, at, plan, false, found, shared);
+    round_groups<TowardZero>(sums, group, at, rule, false, found, shared);
   }
-  return rank_tile(plan, found, shared);
+  return rank_tile(rule, found, shared);
 }
 
 __device__ inline void copy_words(const EncodeShared& shared, int words, Word* target) {
@@ -81,14 +81,14 @@ inline constexpr int resident_encode_blocks = 1024 / encode_threads;
 inline constexpr int resident_encode_blocks = 1280 / encode_threads;
 #endif
 
-/// `prefetching` blocks fetch their tile into the L2 cache while the plan is still being made.
+/// `prefetching` blocks fetch their tile into the L2 cache while the rule is still being made.
 template <bool TowardZero>
 __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
     encode_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch,
                   const Scratch scratch, int prefetching, Word* message) {
   __shared__ EncodeShared shared;
   const int number = batch.first_tile + static_cast<int>(blockIdx.x);
-  const int index = memory.state_of_tile[number];
+  const int index = memory.history_of_tile[number];
   const Segment segment = memory.segments[memory.segment_of_tile[number]];
   const int turn = number - segment.tiles_before;
   if (threadIdx.x == 0 && static_cast<int>(blockIdx.x) < prefetching) {
@@ -98,28 +98,28 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
   }
   gradwire::gpu::wait_for_previous_kernel();
   gradwire::gpu::let_next_kernel_start();
-  const SegmentPlan plan = memory.states[index].plan;
-  const TileMemory at = locate(memory, batch, segment, segment.tile_in_turn(plan.first_tile, turn));
+  const RoundingRule rule = memory.histories[index].rule;
+  const TileMemory at = locate(memory, batch, segment, segment.tile_in_turn(rule.first_tile, turn));
 
-  if (plan.clip > 0 || memory.method.decay < 1) carry_over(memory, at, plan.clip);
+  if (rule.clip > 0 || memory.method.decay < 1) carry_over(memory, at, rule.clip);
   // Holding on to the sums saves a refund. It must give the same bits, so it is only for exact refunds.
-  bool holds = !TowardZero && turn > plan.likely_tiles;
+  bool holds = !TowardZero && turn > rule.likely_tiles;
   ThreadFindings found;
-  if (!stream_tile<TowardZero>(at, plan, memory.loss_scale, holds,
+  if (!stream_tile<TowardZero>(at, rule, memory.loss_scale, holds,
                                segment.raw() ? message + segment.slot : nullptr, found, shared)) {
     atomicOr(&reinterpret_cast<MessageHeader*>(message)->flags, not_finite_flag);
   }
   if (segment.raw()) return;
 
-  Outcome& outcome = memory.states[index].outcome;
-  RankedTile ranked = rank_tile(plan, found, shared);
+  Measurements& measured = memory.histories[index].measured;
+  RankedTile ranked = rank_tile(rule, found, shared);
   if (const int wanted = ranked.shape.words(); turn == 0 && wanted > segment.capacity) {
     ranked =
-        clamp_tile<TowardZero>(at, plan, level_limit_to_fit(ranked.shape, segment.capacity), found, shared);
-    if (threadIdx.x == 0) outcome.wanted_words = wanted - ranked.shape.words();
+        clamp_tile<TowardZero>(at, rule, level_limit_to_fit(ranked.shape, segment.capacity), found, shared);
+    if (threadIdx.x == 0) measured.wanted_words = wanted - ranked.shape.words();
   }
   if (holds && ranked.saturated) {
-    add_levels(at, -plan.step_size, shared);
+    add_levels(at, -rule.step_size, shared);
     holds = false;
   }
 
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
     }
     __syncthreads();
     kept = shared.offset + words <= segment.capacity;
-    if (kept == holds) add_levels(at, kept ? -plan.step_size : plan.step_size, shared);
+    if (kept == holds) add_levels(at, kept ? -rule.step_size : rule.step_size, shared);
     if (kept && holds) {
       pack_tile(ranked, found, shared);
       __syncthreads();
@@ -157,8 +157,8 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
     atomicAdd(kept ? &memory.totals->entries : &memory.totals->deferred_tiles,
               static_cast<Counter>(kept ? ranked.shape.ones + ranked.shape.larger : 1));
   }
-  atomicMax(&outcome.largest_gradient_bits, largest_of(shared.largest_gradient));
-  atomicMax(&outcome.largest_residual_bits, largest_of(kept ? shared.largest_residual : shared.largest_sum));
+  atomicMax(&measured.largest_gradient_bits, largest_of(shared.largest_gradient));
+  atomicMax(&measured.largest_residual_bits, largest_of(kept ? shared.largest_residual : shared.largest_sum));
 }
 
 }  // namespace gradwire::native::gpu

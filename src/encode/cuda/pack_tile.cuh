@@ -16,7 +16,7 @@ struct RankedTile {
   Word ranks;      ///< Entries before this thread's, packed like the counts.
 };
 
-__device__ inline RankedTile rank_tile(const SegmentPlan& plan, const ThreadFindings& found,
+__device__ inline RankedTile rank_tile(const RoundingRule& rule, const ThreadFindings& found,
                                        EncodeShared& shared) {
   share_findings(found, shared);
   __syncthreads();
@@ -29,11 +29,11 @@ __device__ inline RankedTile rank_tile(const SegmentPlan& plan, const ThreadFind
   }
   const Word inclusive = warp_scan(in_lane);
   const Word total = __shfl_sync(whole_warp, inclusive, 31);
-  const float top_level = level_of(float_of(largest_of(shared.largest_sum)), plan.inverse_step_size,
-                                   static_cast<float>(plan.level_limit), plan.toward_zero);
+  const float top_level = level_of(float_of(largest_of(shared.largest_sum)), rule.inverse_step_size,
+                                   static_cast<float>(rule.level_limit), rule.toward_zero);
   return {TileShape::of_levels(static_cast<int>(total & 0xFFFFU), static_cast<int>(total >> 16),
                                static_cast<int>(top_level)),
-          top_level == static_cast<float>(plan.level_limit), inclusive - in_lane + in_earlier_warps};
+          top_level == static_cast<float>(rule.level_limit), inclusive - in_lane + in_earlier_warps};
 }
 
 __device__ inline void or_bits(Word* words, Word start, Word value) {

@@ -33,24 +33,24 @@ __device__ inline void refund_list(const Word* words, const List& list, int lowe
 
 /// One lane runs this. What follows from the offsets is written once for the segment, since atomics on one
 /// address are slow.
-__device__ inline void list_tile(const CodecMemory& memory, const Segment& segment, SegmentState& state,
+__device__ inline void list_tile(const CodecMemory& memory, const Segment& segment, SegmentHistory& history,
                                  int turn, TileShape shape, int offset, Word* slot) {
-  const int tile = segment.tile_in_turn(state.plan.first_tile, turn);
+  const int tile = segment.tile_in_turn(history.rule.first_tile, turn);
   const int end = offset + shape.words();
   const bool last = turn + 1 == segment.tiles;
   if (turn == 0) {
-    slot[Segment::step_size_at] = bits_of(state.plan.step_size);
-    slot[Segment::first_tile_at] = state.plan.first_tile;
-    if (state.plan.clip_by_guard) atomicAdd(&memory.totals->guard_clips, Counter{1});
+    slot[Segment::step_size_at] = bits_of(history.rule.step_size);
+    slot[Segment::first_tile_at] = history.rule.first_tile;
+    if (history.rule.clip_by_guard) atomicAdd(&memory.totals->guard_clips, Counter{1});
   }
   if (end <= segment.capacity) {
     list_in_directory(segment, slot, tile, shape, offset);
     if (last) atomicAdd(&memory.totals->used_words, static_cast<Counter>(end));
   } else if (offset <= segment.capacity) {
-    state.outcome.first_deferred_tile = tile;
+    history.measured.first_deferred_tile = tile;
     atomicAdd(&memory.totals->used_words, static_cast<Counter>(offset));
   }
-  if (last) state.outcome.wanted_words += end;
+  if (last) history.measured.wanted_words += end;
 }
 
 __global__ void __launch_bounds__(32 * place_warps)
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(32 * place_warps)
   gradwire::gpu::let_next_kernel_start();
   if (number == first_tile + tiles || segment.raw()) return;
 
-  SegmentState& state = memory.states[segment.state];
+  SegmentHistory& history = memory.histories[segment.history];
   const int turn = number - segment.tiles_before;
   const TileRecord record = scratch.records[number];
   const int offset = scratch.sizes.words_before(segment, turn);
@@ -77,19 +77,19 @@ __global__ void __launch_bounds__(32 * place_warps)
 #pragma unroll 4
       for (int word = lane_index(); word < words; word += 32) target[word] = stashed[word];
     } else {
-      const int start = segment.tile_in_turn(state.plan.first_tile, turn) * tile_elements;
-      refund_list(stashed, shape.ones_list(), 1, state.plan.step_size,
+      const int start = segment.tile_in_turn(history.rule.first_tile, turn) * tile_elements;
+      refund_list(stashed, shape.ones_list(), 1, history.rule.step_size,
                   memory.residuals + segment.residual + start);
-      refund_list(stashed, shape.larger_list(), 2, state.plan.step_size,
+      refund_list(stashed, shape.larger_list(), 2, history.rule.step_size,
                   memory.residuals + segment.residual + start);
       if (lane_index() == 0) {
         atomicAdd(&memory.totals->entries, -static_cast<Counter>(shape.ones + shape.larger));
         atomicAdd(&memory.totals->deferred_tiles, Counter{1});
-        atomicMax(&state.outcome.largest_residual_bits, record.largest_sum);
+        atomicMax(&history.measured.largest_residual_bits, record.largest_sum);
       }
     }
   }
-  if (lane_index() == 0) list_tile(memory, segment, state, turn, shape, offset, slot);
+  if (lane_index() == 0) list_tile(memory, segment, history, turn, shape, offset, slot);
 }
 
 }  // namespace gradwire::native::gpu

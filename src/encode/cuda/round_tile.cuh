@@ -139,7 +139,7 @@ __device__ bool add_finite(Group<float> (&sums)[Count], Group<float> (&gradients
 /// shared memory.
 template <bool TowardZero, int Count>
 __device__ void round_groups(const Group<float> (&sums)[Count], int first_group, const TileMemory& tile,
-                             const SegmentPlan& plan, bool hold, ThreadFindings& found,
+                             const RoundingRule& rule, bool hold, ThreadFindings& found,
                              EncodeShared& shared) {
   Word ones = 0;
   Word larger = 0;
@@ -152,8 +152,8 @@ __device__ void round_groups(const Group<float> (&sums)[Count], int first_group,
     for (int index = 0; index < 4; ++index) {
       const float sum = sums[group].values[index];
       const float level =
-          level_of(sum, plan.inverse_step_size, static_cast<float>(plan.level_limit), TowardZero);
-      left.values[index] = residual_of(sum, level, plan.step_size);
+          level_of(sum, rule.inverse_step_size, static_cast<float>(rule.level_limit), TowardZero);
+      left.values[index] = residual_of(sum, level, rule.step_size);
       found.largest_residual = fmaxf(found.largest_residual, fabsf(left.values[index]));
       levels.values[index] = static_cast<std::int16_t>(bits_of(level + integer_grid));
       const Word bit = 1U << ((4 * group) + index);

@@ -63,6 +63,7 @@ std::string file_name(const SaveId& save, int rank, Stage stage) {
 }
 
 std::vector<Entry> list_folder(const fs::path& folder) {
+  if (folder.empty()) fail(ErrorCode::invalid_argument, "the name of the checkpoint folder is empty");
   std::vector<Entry> entries;
   std::error_code error;
   fs::directory_iterator next(folder, error);

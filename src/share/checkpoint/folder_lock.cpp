@@ -113,13 +113,13 @@ FolderLock::~FolderLock() = default;
 FolderLock::FolderLock(Transport& transport, const fs::path& folder) {
   bool is_new = false;
   comm::succeed_or_fail_together(transport, [&] {
-    if (folder.empty()) fail(ErrorCode::invalid_argument, "the name of the checkpoint folder is empty");
     refuse_url(folder);
     std::error_code unknown;
     is_new = !fs::exists(fs::symlink_status(folder, unknown));
   });
   const off_t job = comm::gather_records(transport, process_number()).front();
   comm::succeed_or_fail_together(transport, [&] {
+    if (folder.empty()) return;  // The save or the load refuses it.
     file_ = std::make_unique<File>(folder);
     if (file_->take(job, is_new)) return;
     fail(ErrorCode::io, "another job is using the checkpoint folder '", folder.string(),

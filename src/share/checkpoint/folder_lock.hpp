@@ -12,8 +12,8 @@ namespace gradwire::checkpoint {
 class FolderLock {
  public:
   FolderLock();
-  /// Collective. Makes the folder if need be. All ranks throw if another job holds it, or if its name is
-  /// empty or a URL. A folder that cannot be written, or whose file system has no locks, is left unlocked.
+  /// Collective. Makes the folder if need be. All ranks throw if another job holds it, or if its name is a
+  /// URL. A folder that cannot be written, or whose file system has no locks, is left unlocked.
   FolderLock(Transport& transport, const std::filesystem::path& folder);
   FolderLock(FolderLock&&) noexcept;
   FolderLock& operator=(FolderLock&&) noexcept;

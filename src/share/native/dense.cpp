@@ -8,17 +8,17 @@ class Dense final : public Exchanger {
  public:
   explicit Dense(const ExchangeContext& context)
       : context_(context),
-        packed_(
+        flat_(
             Buffer::zeros(context.device(), DType::float32, context.elements + context.transport().ranks())),
         stamps_(context, context.plan.across,
-                [&](int rank) { return packed_.view().slice(context.elements + rank, 1); }) {
+                [&](int rank) { return flat_.view().slice(context.elements + rank, 1); }) {
     std::int64_t start = 0;
     for (const std::size_t tensor : context.tensors) {
       const std::int64_t length = context.store.tensor(tensor).elements;
       ranges_.push_back({ranges_.size(), 0, length, start, context.store.residual_start(tensor)});
       start += length;
     }
-    context.transport().reserve(packed_.view().bytes());
+    context.transport().reserve(flat_.view().bytes());
   }
 
   void run(std::span<const View> gradients, Stream stream) override {
@@ -26,27 +26,27 @@ class Dense final : public Exchanger {
     const Device device = context_.device();
     const NativeStore& store = context_.store;
     const Stamp stamp = store.stamp(context_.hash);
-    auto* packed = packed_.view().as<float>();
+    auto* flat = flat_.view().as<float>();
     context_.timer.time(Phase::encode, stream, [&] {
       // Dividing first keeps the sum from overflowing.
-      launch_op(device, store.pack_with_residuals(context_.mean_factor(), packed), ranges_, gradients,
+      launch_op(device, store.flatten_with_residuals(context_.mean_weight(), flat), ranges_, gradients,
                 stream);
       launch_op(device,
                 WriteStamps{transport.ranks(), stamps_.places(), transport.rank(), stamp, store.status()},
                 stream);
     });
-    context_.timer.time(Phase::exchange, stream, [&] { transport.all_reduce(packed_.view(), stream); },
-                        {.bytes_sent = ring_bytes(packed_.size(), transport.ranks())});
+    context_.timer.time(Phase::exchange, stream, [&] { transport.all_reduce(flat_.view(), stream); },
+                        {.bytes_sent = ring_bytes(flat_.size(), transport.ranks())});
     context_.timer.time(Phase::decode, stream, [&] {
       launch_op(device, CheckStamps{transport.ranks(), stamps_.places(), stamp, stamps_.sink()}, stream);
-      launch_op(device, store.unpack_or_drop(packed), ranges_, gradients, stream);
+      launch_op(device, store.unflatten_or_drop(flat), ranges_, gradients, stream);
     });
   }
 
  private:
   const ExchangeContext& context_;
   std::vector<ViewRange> ranges_;
-  Buffer packed_;
+  Buffer flat_;
   PeerHeaders<float> stamps_;
 };
 

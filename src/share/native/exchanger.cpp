@@ -8,8 +8,8 @@ namespace {
 /// Every rank decodes every message, in rank order, and so gets the same bits.
 class Gather final : public Exchanger {
  public:
-  Gather(const ExchangeContext& context, const std::vector<OwnerBatch>& whole)
-      : mean_factor_(context.mean_factor()),
+  Gather(const ExchangeContext& context, const std::vector<OwnerShards>& whole)
+      : mean_weight_(context.mean_weight()),
         ranges_(whole.front().ranges),
         leg_(context, CodedLeg::Pattern::all_gather, whole, context.bits),
         inputs_(ranges_.size()),
@@ -19,11 +19,11 @@ class Gather final : public Exchanger {
     for (std::size_t index = 0; index < ranges_.size(); ++index) {
       inputs_[index] = results_[index] = ranges_[index].in(gradients);
     }
-    leg_.run(inputs_, results_, mean_factor_, stream);
+    leg_.run(inputs_, results_, mean_weight_, stream);
   }
 
  private:
-  float mean_factor_;
+  float mean_weight_;
   std::vector<ViewRange> ranges_;
   CodedLeg leg_;
   std::vector<ConstView> inputs_;
@@ -35,7 +35,7 @@ std::unique_ptr<Exchanger> make_for_route(const ExchangeContext& context) {
   if (route.exchange == Exchange::dense) return make_dense(context);
   std::unique_ptr<Exchanger> across =
       route.across_nodes == Exchange::gather
-          ? std::make_unique<Gather>(context, batches_of(context, 1, context.plan.node.size()))
+          ? std::make_unique<Gather>(context, shards_by_owner(context, 1, context.plan.node.size()))
           : make_sharded(context);
   return route.exchange == Exchange::two_level ? make_two_level(context, std::move(across))
                                                : std::move(across);
@@ -45,20 +45,20 @@ std::unique_ptr<Exchanger> make_for_route(const ExchangeContext& context) {
 class NativeExchanger final : public Exchanger {
  public:
   explicit NativeExchanger(ExchangeContext context)
-      : context_(std::move(context)), exchange_(make_for_route(context_)) {
+      : context_(std::move(context)), inner_(make_for_route(context_)) {
     const std::vector<std::int32_t> indices(context_.tensors.begin(), context_.tensors.end());
     tensors_ = Buffer::copy_of(view_of(indices), context_.device());
   }
 
   void run(std::span<const View> gradients, Stream stream) override {
     const TraceRange range = context_.timer.begin_bucket(context_.elements, stream);
-    exchange_->run(gradients, stream);
+    inner_->run(gradients, stream);
     context_.store.end_bucket(tensors_.view(), stream);
   }
 
  private:
   ExchangeContext context_;
-  std::unique_ptr<Exchanger> exchange_;
+  std::unique_ptr<Exchanger> inner_;
   Buffer tensors_;
 };
 
@@ -88,25 +88,25 @@ ExchangeContext::ExchangeContext(const NativeStore& of_store, const RankPlan& of
   }
 }
 
-std::vector<OwnerBatch> batches_of(const ExchangeContext& context, int owners, int summed_ranks) {
+std::vector<OwnerShards> shards_by_owner(const ExchangeContext& context, int owners, int summed_ranks) {
   const RankPlan& plan = context.plan;
-  std::vector<OwnerBatch> batches(static_cast<std::size_t>(owners));
+  std::vector<OwnerShards> by_owner(static_cast<std::size_t>(owners));
   for (std::size_t view = 0; view < context.tensors.size(); ++view) {
     const std::size_t tensor = context.tensors[view];
     const std::int64_t stripe_start = context.store.residual_start(tensor) + plan.stripe(tensor).first;
     const float ceiling =
         native::ceiling_of(context.store.tensor(tensor).dtype) * static_cast<float>(summed_ranks);
-    int state = plan.state_starts[tensor];
-    for (const OwnedShard& shard : plan.shards[tensor]) {
-      OwnerBatch& batch = batches[shard.owner];
+    int history = plan.history_starts[tensor];
+    for (const OwnedRange& shard : plan.shards[tensor]) {
+      OwnerShards& shards = by_owner[shard.owner];
       const std::int64_t residual_at = stripe_start + shard.first;
-      batch.coded.push_back({shard.elements, residual_at, state, ceiling});
-      batch.ranges.push_back({view, shard.first, shard.elements, batch.packed_elements, residual_at});
-      batch.packed_elements += stripe_floats(shard.elements);
-      state += native::segments_of(shard.elements);
+      shards.coded.push_back({shard.elements, residual_at, history, ceiling});
+      shards.ranges.push_back({view, shard.first, shard.elements, shards.flat_elements, residual_at});
+      shards.flat_elements += aligned_floats(shard.elements);
+      history += native::segments_of(shard.elements);
     }
   }
-  return batches;
+  return by_owner;
 }
 
 AllToAll::AllToAll(const ExchangeContext& context, bool in_node)
@@ -128,11 +128,11 @@ void AllToAll::run(Stream stream) const {
       in_node_ ? Traffic{.in_node_bytes = bytes_sent_} : Traffic{.bytes_sent = bytes_sent_});
 }
 
-CodedLeg::CodedLeg(const ExchangeContext& context, Pattern pattern, const std::vector<OwnerBatch>& batches,
+CodedLeg::CodedLeg(const ExchangeContext& context, Pattern pattern, const std::vector<OwnerShards>& by_owner,
                    double bits)
     : context_(context), group_(context.plan.across), pattern_(pattern) {
-  std::vector<std::vector<native::CodedRange>> messages(batches.size());
-  std::ranges::transform(batches, messages.begin(), &OwnerBatch::coded);
+  std::vector<std::vector<native::CodedRange>> messages(by_owner.size());
+  std::ranges::transform(by_owner, messages.begin(), &OwnerShards::coded);
   const auto coder_for = [&](std::span<const std::vector<native::CodedRange>> some) {
     return context.store.make_coder(native::Layout(some, bits, context.hash));
   };
@@ -205,7 +205,7 @@ void CodedLeg::run(std::span<const ConstView> inputs, std::span<const View> resu
       for (const View& sum : results) zero(sum, stream);
       return;
     }
-    // An owner's sums go on even if they are to be withheld, so that they are counted as dropped just once.
+    // Owners get real sums even if the bucket is not finite. The next leg then counts them as dropped, once.
     const native::HeaderPolicy headers{.checked_by_caller = true,
                                        .withhold = to_owners ? nullptr : &status->not_finite};
     decoder_->decode(received_.view(), results, scale, headers, stream);

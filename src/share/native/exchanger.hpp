@@ -15,7 +15,7 @@ struct ExchangeContext {
 
   [[nodiscard]] Transport& transport() const { return *plan.transport; }
   [[nodiscard]] Device device() const { return transport().device(); }
-  [[nodiscard]] float mean_factor() const { return 1.0F / static_cast<float>(transport().ranks()); }
+  [[nodiscard]] float mean_weight() const { return 1.0F / static_cast<float>(transport().ranks()); }
 
   const NativeStore& store;
   const RankPlan& plan;
@@ -29,23 +29,23 @@ struct ExchangeContext {
 /// The exchanger for the plan's route.
 std::unique_ptr<Exchanger> make_native_exchanger(ExchangeContext context);
 
-// These run one way of exchanging, and leave it to make_native_exchanger's to begin and end the bucket. The
-// context must outlive them. Sharded takes views of this rank's stripe, and also serves reduce_scatter.
+// These exchangers only move data, and make_native_exchanger wraps them. The context must outlive them.
+// Sharded takes views of this rank's stripe, and also serves reduce_scatter.
 std::unique_ptr<Exchanger> make_sharded(const ExchangeContext& context);
 std::unique_ptr<Exchanger> make_two_level(const ExchangeContext& context,
                                           std::unique_ptr<Exchanger> across_nodes);
 std::unique_ptr<Exchanger> make_dense(const ExchangeContext& context);
 
 /// A bucket's shards that one owner sums. The view ranges count from the start of this rank's stripe.
-struct OwnerBatch {
+struct OwnerShards {
   std::vector<native::CodedRange> coded;
   std::vector<ViewRange> ranges;
-  std::int64_t packed_elements = 0;
+  std::int64_t flat_elements = 0;
 };
 
-/// Gives a batch for each owner. Each value that is encoded is a sum over `summed_ranks`.
-[[nodiscard]] std::vector<OwnerBatch> batches_of(const ExchangeContext& context, int owners,
-                                                 int summed_ranks);
+/// Gives each owner's shards. Each value that is encoded is a sum over `summed_ranks`.
+[[nodiscard]] std::vector<OwnerShards> shards_by_owner(const ExchangeContext& context, int owners,
+                                                       int summed_ranks);
 
 /// One all-to-all between fixed buffers.
 class AllToAll {
@@ -73,7 +73,7 @@ class PeerHeaders {
   PeerHeaders() = default;
   /// `place_of(member)` is a view that starts with that member's header.
   template <class PlaceOf>
-  PeerHeaders(const ExchangeContext& context, const Group& group, PlaceOf place_of)
+  PeerHeaders(const ExchangeContext& context, const Subgroup& group, PlaceOf place_of)
       : ranks_(place_records(group.ranks, context.device())),
         sink_{records_in<int>(ranks_), context.store.status(), context.store.faults()} {
     std::vector<Header*> places(group.ranks.size());
@@ -97,12 +97,12 @@ class PeerHeaders {
 class CodedLeg {
  public:
   enum class Pattern : std::uint8_t {
-    all_gather,   ///< Every rank encodes the one batch, and decodes the sum of all messages.
-    to_owners,    ///< A rank encodes the batches of the others, and decodes the sum of theirs for its own.
-    from_owners,  ///< A rank encodes its own batch, and decodes all batches.
+    all_gather,   ///< Every rank encodes its whole stripe, and decodes the sum of all messages.
+    to_owners,    ///< A rank encodes the shards of the others, and decodes the sum of theirs for its own.
+    from_owners,  ///< A rank encodes its own shards, and decodes all shards.
   };
 
-  CodedLeg(const ExchangeContext& context, Pattern pattern, const std::vector<OwnerBatch>& batches,
+  CodedLeg(const ExchangeContext& context, Pattern pattern, const std::vector<OwnerShards>& by_owner,
            double bits);
 
   /// There is a view for each range that is encoded, and for each that is decoded.
@@ -113,7 +113,7 @@ class CodedLeg {
   [[nodiscard]] View message_from(int member) const;
 
   const ExchangeContext& context_;
-  const Group& group_;
+  const Subgroup& group_;
   Pattern pattern_;
   std::shared_ptr<native::MessageCoder> encoder_;
   std::shared_ptr<native::MessageCoder> decoder_;

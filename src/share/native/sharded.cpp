@@ -5,11 +5,11 @@
 namespace gradwire {
 namespace {
 
-std::vector<ViewRange> ranges_of(const std::vector<OwnerBatch>& batches, int left_out = -1) {
+std::vector<ViewRange> ranges_of(const std::vector<OwnerShards>& by_owner, int left_out = -1) {
   std::vector<ViewRange> ranges;
-  for (int owner = 0; std::cmp_less(owner, batches.size()); ++owner) {
+  for (int owner = 0; std::cmp_less(owner, by_owner.size()); ++owner) {
     if (owner == left_out) continue;
-    ranges.insert(ranges.end(), batches[owner].ranges.begin(), batches[owner].ranges.end());
+    ranges.insert(ranges.end(), by_owner[owner].ranges.begin(), by_owner[owner].ranges.end());
   }
   return ranges;
 }
@@ -17,16 +17,15 @@ std::vector<ViewRange> ranges_of(const std::vector<OwnerBatch>& batches, int lef
 /// The first leg: each owner gets the sum of its shards over all ranks, with its own gradient unrounded.
 class SumAtOwners {
  public:
-  SumAtOwners(const ExchangeContext& context, const std::vector<OwnerBatch>& batches, double bits)
+  SumAtOwners(const ExchangeContext& context, const std::vector<OwnerShards>& by_owner, double bits)
       : context_(context),
-        own_(batches[context.plan.across.me].ranges),
-        foreign_(ranges_of(batches, context.plan.across.me)),
-        leg_(context, CodedLeg::Pattern::to_owners, batches, bits),
+        own_(by_owner[context.plan.across.me].ranges),
+        foreign_(ranges_of(by_owner, context.plan.across.me)),
+        leg_(context, CodedLeg::Pattern::to_owners, by_owner, bits),
         sums_(
-            Buffer::zeros(context.device(), DType::float32, batches[context.plan.across.me].packed_elements)),
+            Buffer::zeros(context.device(), DType::float32, by_owner[context.plan.across.me].flat_elements)),
         inputs_(foreign_.size()) {
-    for (const ViewRange& range : own_)
-      sum_views_.push_back(sums_.view().slice(range.packed, range.elements));
+    for (const ViewRange& range : own_) sum_views_.push_back(sums_.view().slice(range.flat, range.elements));
   }
 
   void run(std::span<const View> gradients, Stream stream) {
@@ -52,16 +51,16 @@ class SumAtOwners {
 
 class ReduceScatter final : public Exchanger {
  public:
-  ReduceScatter(const ExchangeContext& context, const std::vector<OwnerBatch>& batches)
-      : context_(context), first_leg_(context, batches, context.bits) {}
+  ReduceScatter(const ExchangeContext& context, const std::vector<OwnerShards>& by_owner)
+      : context_(context), first_leg_(context, by_owner, context.bits) {}
 
   void run(std::span<const View> gradients, Stream stream) override {
     const NativeStore& store = context_.store;
-    // There is no second leg, so the first one's headers must also speak for this rank's own shards.
+    // This rank's own shards are never encoded, and only this leg's headers can tell peers of a NaN in them.
     launch_op(context_.device(), Scan{store.status()}, first_leg_.own(), gradients, stream);
     first_leg_.run(gradients, stream);
     context_.timer.time(Phase::decode, stream, [&] {
-      launch_op(context_.device(), store.finish_shard(context_.mean_factor(), first_leg_.sums()),
+      launch_op(context_.device(), store.finish_shard(context_.mean_weight(), first_leg_.sums()),
                 first_leg_.own(), gradients, stream);
     });
   }
@@ -74,10 +73,10 @@ class ReduceScatter final : public Exchanger {
 /// An owner encodes its sums with its own residual, which thus takes the error of the second rounding.
 class Sharded final : public Exchanger {
  public:
-  Sharded(const ExchangeContext& context, const std::vector<OwnerBatch>& batches,
-          const std::vector<OwnerBatch>& summed, LegBits bits)
-      : mean_factor_(context.mean_factor()),
-        first_leg_(context, batches, bits.out),
+  Sharded(const ExchangeContext& context, const std::vector<OwnerShards>& by_owner,
+          const std::vector<OwnerShards>& summed, LegBits bits)
+      : mean_weight_(context.mean_weight()),
+        first_leg_(context, by_owner, bits.out),
         second_leg_(context, CodedLeg::Pattern::from_owners, summed, bits.back),
         ranges_(ranges_of(summed)),
         sums_(first_leg_.sum_views().begin(), first_leg_.sum_views().end()),
@@ -87,11 +86,11 @@ class Sharded final : public Exchanger {
     for (std::size_t index = 0; index < ranges_.size(); ++index)
       results_[index] = ranges_[index].in(gradients);
     first_leg_.run(gradients, stream);
-    second_leg_.run(sums_, results_, mean_factor_, stream);
+    second_leg_.run(sums_, results_, mean_weight_, stream);
   }
 
  private:
-  float mean_factor_;
+  float mean_weight_;
   SumAtOwners first_leg_;
   CodedLeg second_leg_;
   std::vector<ViewRange> ranges_;
@@ -104,10 +103,11 @@ class Sharded final : public Exchanger {
 std::unique_ptr<Exchanger> make_sharded(const ExchangeContext& context) {
   const RankPlan& plan = context.plan;
   const int owners = plan.across.size();
-  const std::vector<OwnerBatch> batches = batches_of(context, owners, plan.node.size());
+  const std::vector<OwnerShards> by_owner = shards_by_owner(context, owners, plan.node.size());
   if (plan.route.exchange == Exchange::reduce_scatter)
-    return std::make_unique<ReduceScatter>(context, batches);
-  return std::make_unique<Sharded>(context, batches, batches_of(context, owners, context.transport().ranks()),
+    return std::make_unique<ReduceScatter>(context, by_owner);
+  return std::make_unique<Sharded>(context, by_owner,
+                                   shards_by_owner(context, owners, context.transport().ranks()),
                                    leg_bits(Exchange::sharded, plan.shards, owners, context.bits));
 }
 

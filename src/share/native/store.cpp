@@ -9,14 +9,15 @@
 namespace gradwire {
 namespace {
 
-using Moment = PlanBlends::Moment;
+using Moment = ChooseBlends::Moment;
 
-std::vector<BlendChunk> chunks_of(const native::EncoderState& state, std::span<const TensorSpec> tensors) {
+std::vector<BlendChunk> chunks_of(const native::EncoderStorage& storage,
+                                  std::span<const TensorSpec> tensors) {
   std::vector<BlendChunk> chunks;
   for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
     const std::int64_t elements = round_up(tensors[tensor].elements, 4);
     for (std::int64_t first = 0; first < elements; first += BlendChunk::most_elements) {
-      chunks.push_back({state.residual_start(tensor) + first,
+      chunks.push_back({storage.residual_start(tensor) + first,
                         static_cast<int>(std::min<std::int64_t>(elements - first, BlendChunk::most_elements)),
                         static_cast<int>(tensor)});
     }
@@ -31,32 +32,32 @@ NativeStore::NativeStore(Device device, std::span<const TensorSpec> tensors, con
       tensors_(tensors),
       options_(native_options(options)),
       loss_scale_(options.loss_scale ? options.loss_scale->as<float>() : nullptr),
-      state_(device, tensors, 0, options_),
+      storage_(device, tensors, 0, options_),
       statuses_(place_records(std::vector<StepStatus>(2), device)),
       has_rollback_(options.rollback || options.loss_scale) {
   if (!has_rollback_) return;
   uses_ = place_records(std::vector<ResultUse>(tensors.size()), device);
-  chunks_ = place_records(chunks_of(state_, tensors), device);
+  chunks_ = place_records(chunks_of(storage_, tensors), device);
   dropped_before_ =
-      Buffer::zeros(device, DType::float32, options.track_dropped ? state_.padded_elements() : 0);
+      Buffer::zeros(device, DType::float32, options.track_dropped ? storage_.padded_elements() : 0);
   dropped_squares_before_ = Buffer::zeros(device, DType::float64, 1);
 }
 
 void NativeStore::follow(const RankPlan& plan) {
   if (plan.route.exchange != Exchange::dense) make_residuals();
-  const int states = plan.state_starts.back();
-  Buffer starts = place_records(plan.state_starts, device_);
-  Buffer before = place_records(std::vector<native::SegmentState>(has_rollback_ ? states : 0), device_);
-  state_.reset_states(states);
-  state_starts_ = std::move(starts);
-  states_before_ = std::move(before);
+  const int histories = plan.history_starts.back();
+  Buffer starts = place_records(plan.history_starts, device_);
+  Buffer before = place_records(std::vector<native::SegmentHistory>(has_rollback_ ? histories : 0), device_);
+  storage_.reset_histories(histories);
+  history_starts_ = std::move(starts);
+  histories_before_ = std::move(before);
   plan_ = &plan;
 }
 
 void NativeStore::make_residuals() {
-  if (state_.has_residuals()) return;
-  residuals_before_ = Buffer::zeros(device_, DType::float32, has_rollback_ ? state_.padded_elements() : 0);
-  state_.make_residuals();
+  if (storage_.has_residuals()) return;
+  residuals_before_ = Buffer::zeros(device_, DType::float32, has_rollback_ ? storage_.padded_elements() : 0);
+  storage_.make_residuals();
 }
 
 std::unique_ptr<Exchanger> NativeStore::make_exchanger(std::span<const std::size_t> tensors, double bits,
@@ -68,21 +69,22 @@ void NativeStore::begin_step(Stream stream) {
   if (loss_scale_ != nullptr) launch_op(device_, ReadLossScale{{}, status(), loss_scale_}, stream);
   if (!has_rollback_) return;
   blend(Moment::before_step, stream);
-  // The host never learns whether the last step was undone, and that may have been a segment's first.
-  state_.note_reset();
+  // Undoing a segment's first step erases its history, and the host cannot tell. So the coders must look.
+  storage_.note_reset();
   has_step_ = true;
+  just_applied_ = false;
 }
 
 void NativeStore::end_bucket(ConstView tensors, Stream stream) const {
   launch_op(device_,
             EndBucket{static_cast<int>(tensors.size), tensors.as<std::int32_t>(),
-                      records_in<int>(state_starts_), state_.memory().states, status()},
+                      records_in<int>(history_starts_), storage_.memory().histories, status()},
             stream);
 }
 
 void NativeStore::end_step(Stream stream) {
   if (has_rollback_) blend(Moment::after_step, stream);
-  launch_op(device_, EndStep{{}, status(), state_.memory().totals}, stream);
+  launch_op(device_, EndStep{{}, status(), storage_.memory().totals}, stream);
 }
 
 void NativeStore::abandon_step(Stream stream) {
@@ -101,6 +103,7 @@ void NativeStore::applied(Factors factors, Stream stream) {
   }
   launch_op(device_, op, stream);
   ever_applied_ = true;
+  just_applied_ = true;
 }
 
 void NativeStore::roll_back(Stream stream) {
@@ -112,16 +115,17 @@ void NativeStore::roll_back(Stream stream) {
 
 void NativeStore::settle(Stream stream) {
   if (ever_applied_) blend(Moment::between_steps, stream);
+  just_applied_ = false;
 }
 
 void NativeStore::blend(Moment moment, Stream stream) {
-  const native::CodecMemory& memory = state_.memory();
+  const native::CodecMemory& memory = storage_.memory();
   auto* uses = records_in<ResultUse>(uses_);
   launch_op(device_,
-            PlanBlends{static_cast<int>(tensors_.size()), moment, loss_scale_ != nullptr, uses,
-                       records_in<int>(state_starts_), memory.states,
-                       records_in<native::SegmentState>(states_before_), status(), memory.totals,
-                       records_in<double>(dropped_squares_before_)},
+            ChooseBlends{static_cast<int>(tensors_.size()), moment, loss_scale_ != nullptr, uses,
+                         records_in<int>(history_starts_), memory.histories,
+                         records_in<native::SegmentHistory>(histories_before_), status(), memory.totals,
+                         records_in<double>(dropped_squares_before_)},
             stream);
   const auto blend_array = [&](float* values, const Buffer& before) {
     if (values == nullptr) return;
@@ -139,40 +143,41 @@ void NativeStore::give_back(std::size_t tensor, ConstView result, Stream stream)
     fail(ErrorCode::invalid_argument, "reduce-scatter cannot take a result back");
   }
   make_residuals();
-  const OwnedShard stripe = plan_->stripe(tensor);
+  if (just_applied_) settle(stream);  // Otherwise the factor would scale what is given back.
+  const OwnedRange stripe = plan_->stripe(tensor);
   const ViewRange range{0, stripe.first, stripe.elements, 0, residual_start(tensor) + stripe.first};
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): this operation only reads.
   const View values{const_cast<void*>(result.data), result.size, result.dtype, result.device};
   launch_op(device_,
             GiveBack{status() + 1, status(), has_rollback_ ? records_in<ResultUse>(uses_) + tensor : nullptr,
-                     static_cast<float>(plan_->node.size()), state_.memory().residuals},
+                     static_cast<float>(plan_->node.size()), storage_.memory().residuals},
             {&range, 1}, {&values, 1}, stream);
 }
 
 std::unique_ptr<native::MessageCoder> NativeStore::make_coder(native::Layout layout) const {
-  native::CodecMemory memory = state_.memory();
+  native::CodecMemory memory = storage_.memory();
   memory.loss_scale = loss_scale_ != nullptr ? &status()->loss_scale : nullptr;
   memory.dropped_weight = static_cast<float>(plan_->node.size());
   memory.one_message_a_step = false;
   return native::make_coder(device_, std::move(layout), memory, options_);
 }
 
-Pack NativeStore::pack_with_residuals(float factor, float* packed) const {
-  return {status(), infinity_bits, factor, packed, state_.memory().residuals};
+Flatten NativeStore::flatten_with_residuals(float weight, float* flat) const {
+  return {status(), infinity_bits, weight, flat, storage_.memory().residuals};
 }
 
-Unpack NativeStore::unpack_or_drop(const float* packed) const {
-  return {status(), packed, state_.memory().dropped};
+Unflatten NativeStore::unflatten_or_drop(const float* flat) const {
+  return {status(), flat, storage_.memory().dropped};
 }
 
-FinishShard NativeStore::finish_shard(float factor, const float* sums) const {
-  return {status(), factor, sums, state_.memory().residuals, state_.memory().dropped};
+FinishShard NativeStore::finish_shard(float weight, const float* sums) const {
+  return {status(), weight, sums, storage_.memory().residuals, storage_.memory().dropped};
 }
 
 void NativeStore::check() {
   const std::optional<native::TakenFault> fault = native::take_fault(*faults());
   if (!fault) return;
-  // A decoder knows a message's place in its group, but not the rank that sent it.
+  // This error names no rank, since the decoder knows only the message's index.
   if (!fault->header)
     fail(ErrorCode::bad_message, "a peer's message is damaged: a tile contradicts its slot");
   const native::HeaderCheck& header = *fault->header;
@@ -188,14 +193,14 @@ void NativeStore::check() {
 }
 
 ConstView NativeStore::residual(std::size_t tensor) {
-  if (state_.has_residuals()) return state_.residual(tensor);
+  if (storage_.has_residuals()) return storage_.residual(tensor);
   const std::int64_t longest = std::ranges::max(tensors_, {}, &TensorSpec::elements).elements;
   if (zeros_.size() < longest) zeros_ = Buffer::zeros(device_, DType::float32, longest);
   return zeros_.view().slice(0, tensors_[tensor].elements);
 }
 
 void NativeStore::report(SharerStats& stats, Stream stream) {
-  stats.codec = state_.stats(stream);
+  stats.codec = storage_.stats(stream);
   stats.codec.skipped_steps =
       static_cast<std::int64_t>(fetch_records<StepStatus>(statuses_, stream).front().skipped_steps);
   if (plan_->route.exchange == Exchange::dense) stats.codec.density = 1;

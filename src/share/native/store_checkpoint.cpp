@@ -1,4 +1,4 @@
-// The NativeStore's calls that take its state to a checkpoint and back.
+// The NativeStore's calls that take its contents to a checkpoint and back.
 
 #include "core/fail.hpp"
 #include "share/native/store.hpp"
@@ -6,10 +6,10 @@
 namespace gradwire {
 namespace {
 
-using native::EncoderState;
+using native::EncoderStorage;
 
 std::ptrdiff_t first_word(const RankPlan& plan, std::size_t tensor) {
-  return plan.state_starts[tensor] * std::ptrdiff_t{EncoderState::stored_state_words};
+  return plan.history_starts[tensor] * std::ptrdiff_t{EncoderStorage::stored_history_words};
 }
 
 }  // namespace
@@ -21,18 +21,18 @@ std::vector<float> NativeStore::usual_factors(Stream stream) {
 }
 
 Snapshot NativeStore::snapshot(Stream stream) {
-  const std::vector<native::Word> words = state_.stored_states(stream);
+  const std::vector<native::Word> words = storage_.stored_histories(stream);
   const std::vector<float> usual = usual_factors(stream);
   Snapshot snapshot{.codec = "native", .stripes = plan_->node.size()};
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
-    const OwnedShard stripe = plan_->stripe(index);
+    const OwnedRange stripe = plan_->stripe(index);
     std::vector history(words.begin() + first_word(*plan_, index),
                         words.begin() + first_word(*plan_, index + 1));
-    if (!history.empty()) history[EncoderState::spare_state_word] = bits_of(usual[index]);
+    if (!history.empty()) history[EncoderStorage::spare_history_word] = bits_of(usual[index]);
     snapshot.tensors.push_back({.name = tensors_[index].name,
                                 .elements = tensors_[index].elements,
-                                .residual = state_.has_residuals() ? state_.residual(index) : View{},
-                                .dropped = state_.tracks_dropped() ? state_.dropped(index) : View{},
+                                .residual = storage_.has_residuals() ? storage_.residual(index) : View{},
+                                .dropped = storage_.tracks_dropped() ? storage_.dropped(index) : View{},
                                 .stripe = {stripe.first, stripe.elements},
                                 .history = std::move(history)});
   }
@@ -42,7 +42,7 @@ Snapshot NativeStore::snapshot(Stream stream) {
 void NativeStore::add_residuals(Snapshot& snapshot) {
   make_residuals();
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
-    snapshot.tensors[index].residual = state_.residual(index);
+    snapshot.tensors[index].residual = storage_.residual(index);
   }
 }
 
@@ -51,13 +51,13 @@ void NativeStore::check_histories(const Snapshot& loaded) const {
 }
 
 void NativeStore::resume(const Snapshot& loaded, Stream stream) {
-  const Histories histories = parse_histories(loaded);
-  state_.restore_states(histories.states, stream);
-  if (has_rollback_) store_records(histories.uses, uses_, stream);
+  const Parsed parsed = parse_histories(loaded);
+  storage_.restore_histories(parsed.histories, stream);
+  if (has_rollback_) store_records(parsed.uses, uses_, stream);
   has_step_ = false;
 }
 
-NativeStore::Histories NativeStore::parse_histories(const Snapshot& loaded) const {
+NativeStore::Parsed NativeStore::parse_histories(const Snapshot& loaded) const {
   std::vector<native::Word> words(first_word(*plan_, tensors_.size()));
   std::vector<ResultUse> uses(tensors_.size());
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
@@ -69,11 +69,11 @@ NativeStore::Histories NativeStore::parse_histories(const Snapshot& loaded) cons
     if (std::ssize(history) != first_word(*plan_, index + 1) - first_word(*plan_, index)) {
       refuse("does not fit its arrangement");
     }
-    const float usual = uses[index].usual = float_of(history[EncoderState::spare_state_word]);
+    const float usual = uses[index].usual = float_of(history[EncoderStorage::spare_history_word]);
     if (usual != 0 && !native::is_step_size(usual)) refuse("has the factor ", usual);
     std::ranges::copy(history, words.begin() + first_word(*plan_, index));
   }
-  return {EncoderState::parse_states(words, plan_->state_tiles), std::move(uses)};
+  return {EncoderStorage::parse_histories(words, plan_->history_tiles), std::move(uses)};
 }
 
 }  // namespace gradwire

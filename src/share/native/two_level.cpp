@@ -4,7 +4,7 @@ namespace gradwire {
 namespace {
 
 /// Sums each stripe inside the node in float32, has another exchanger average it across nodes, and hands the
-/// results around. Each stripe is packed as a stamp, followed by its share of each tensor.
+/// results around. Each stripe is laid out as a stamp, followed by its share of each tensor.
 class TwoLevel final : public Exchanger {
  public:
   TwoLevel(const ExchangeContext& context, std::unique_ptr<Exchanger> across_nodes)
@@ -16,20 +16,20 @@ class TwoLevel final : public Exchanger {
         outward_(context, true) {
     std::vector<Shard> own(context.tensors.size());
     for (int member = 0; member < node_.size(); ++member) {
-      std::int64_t end = stripe_starts_.back() + stripe_alignment;
+      std::int64_t end = stripe_starts_.back() + float_alignment;
       for (std::size_t view = 0; view < context.tensors.size(); ++view) {
-        const OwnedShard share = shard_of(context.plan.stripes[context.tensors[view]], member);
+        const OwnedRange share = range_of(context.plan.stripes[context.tensors[view]], member);
         if (share.elements > 0) ranges_.push_back({view, share.first, share.elements, end});
         if (member == node_.me) own[view] = {end, share.elements};
-        end += stripe_floats(share.elements);
+        end += aligned_floats(share.elements);
       }
       stripe_starts_.push_back(end);
     }
-    packed_ = Buffer::zeros(context.device(), DType::float32, stripe_starts_.back());
+    flat_ = Buffer::zeros(context.device(), DType::float32, stripe_starts_.back());
     received_ = Buffer::zeros(context.device(), DType::float32, stripe(node_.me).size * (node_.size() - 1));
-    for (const Shard& share : own) own_views_.push_back(packed_.view().slice(share.first, share.elements));
+    for (const Shard& share : own) own_views_.push_back(flat_.view().slice(share.first, share.elements));
 
-    packed_stamps_ = {context, node_, [&](int member) { return stripe(member); }};
+    flat_stamps_ = {context, node_, [&](int member) { return stripe(member); }};
     received_stamps_ = {context, node_, [&](int member) { return own_stripe_from(member); }};
     for (int member = 0; member < node_.size(); ++member) {
       if (member == node_.me) continue;
@@ -44,33 +44,33 @@ class TwoLevel final : public Exchanger {
     const Device device = context_.device();
     PhaseTimer& timer = context_.timer;
     StepStatus* status = context_.store.status();
-    auto* packed = packed_.view().as<float>();
+    auto* flat = flat_.view().as<float>();
     timer.time(Phase::encode, stream, [&] {
-      // What passes cannot overflow a node's sum, so all ranks agree on what is finite before they encode.
+      // Values from this size on count as not finite, so that a node's sum cannot overflow.
       const float limit = float_of(native::overflow_bits) / static_cast<float>(node_.size());
-      launch_op(device, Pack{status, bits_of(limit), 1, packed, nullptr}, ranges_, gradients, stream);
-      launch_op(device, WriteStamps{node_.size(), packed_stamps_.places(), -1, stamp_, status}, stream);
+      launch_op(device, Flatten{status, bits_of(limit), 1, flat, nullptr}, ranges_, gradients, stream);
+      launch_op(device, WriteStamps{node_.size(), flat_stamps_.places(), -1, stamp_, status}, stream);
     });
     inward_.run(stream);
     timer.time(Phase::encode, stream, [&] {
       check(received_stamps_, stream);
       const View own = stripe(node_.me);
-      const ViewRange values{0, stripe_alignment, own.size - stripe_alignment, stripe_alignment};
+      const ViewRange values{0, float_alignment, own.size - float_alignment, float_alignment};
       launch_op(device, SumStripes{own.as<float>(), received_.view().as<float>(), own.size, node_.size() - 1},
                 {&values, 1}, {&own, 1}, stream);
     });
     across_nodes_->run(own_views_, stream);
-    launch_op(device, WriteStamps{node_.size(), packed_stamps_.places(), node_.me, stamp_, status}, stream);
+    launch_op(device, WriteStamps{node_.size(), flat_stamps_.places(), node_.me, stamp_, status}, stream);
     outward_.run(stream);
     timer.time(Phase::decode, stream, [&] {
-      check(packed_stamps_, stream);
-      launch_op(device, Unpack{status, packed, nullptr}, ranges_, gradients, stream);
+      check(flat_stamps_, stream);
+      launch_op(device, Unflatten{status, flat, nullptr}, ranges_, gradients, stream);
     });
   }
 
  private:
   [[nodiscard]] View stripe(int member) const {
-    return packed_.view().slice(stripe_starts_[member], stripe_starts_[member + 1] - stripe_starts_[member]);
+    return flat_.view().slice(stripe_starts_[member], stripe_starts_[member + 1] - stripe_starts_[member]);
   }
 
   /// Where this rank gets a member's gradients for its own stripe.
@@ -85,15 +85,15 @@ class TwoLevel final : public Exchanger {
   }
 
   const ExchangeContext& context_;
-  const Group& node_;
+  const Subgroup& node_;
   Stamp stamp_;
   std::unique_ptr<Exchanger> across_nodes_;
   std::vector<ViewRange> ranges_;
   std::vector<std::int64_t> stripe_starts_{0};
-  Buffer packed_;
+  Buffer flat_;
   Buffer received_;
   std::vector<View> own_views_;
-  PeerHeaders<float> packed_stamps_;
+  PeerHeaders<float> flat_stamps_;
   PeerHeaders<float> received_stamps_;
   AllToAll inward_;
   AllToAll outward_;

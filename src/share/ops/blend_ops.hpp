@@ -48,7 +48,7 @@ struct ResultUse {
     pending = true;
   }
 
-  /// Plans to blend in a pending factor, in place of any earlier one for the same step.
+  /// Sets `next` to blend in a pending factor, in place of any earlier one for the same step.
   GRADWIRE_HD void settle() {
     next = {};
     saves = false;
@@ -69,7 +69,7 @@ struct ResultUse {
     done = wanted;
   }
 
-  /// Plans to settle, and to save what the coming step may be undone to.
+  /// Settles, and has the next pass save what the coming step may be undone to.
   GRADWIRE_HD void begin_step() {
     settle();
     if (stage == Stage::kept && !reported && usual == 0) usual = 1;
@@ -77,8 +77,8 @@ struct ResultUse {
     saves = !carried;
   }
 
-  /// Plans to undo the step if it was not finite. A loss scale is halved after such a step, and the residual
-  /// with it. A wrong guess loses nothing, since the usual factor doubles.
+  /// Sets `next` to undo the step if it was not finite. A loss scale is halved after such a step, and the
+  /// residual with it. A wrong guess loses nothing, since the usual factor doubles.
   GRADWIRE_HD void end_step(bool finite, bool knows_loss_scale) {
     const bool backs_off = !finite && !knows_loss_scale && usual > 0 && usual <= loss_scale_factor;
     const float now_usual = backs_off ? 2 * usual : usual;
@@ -87,63 +87,65 @@ struct ResultUse {
   }
 };
 
-/// Makes the magnitudes that a segment's state remembers fit its blended residual.
-GRADWIRE_HD void blend_state(native::SegmentState& state, const native::SegmentState& before, Blend blend) {
-  if (blend.now == 0) state = before;
+/// Makes the magnitudes that a segment's history remembers fit its blended residual.
+GRADWIRE_HD void blend_history(native::SegmentHistory& history, const native::SegmentHistory& before,
+                               Blend blend) {
+  if (blend.now == 0) history = before;
   const Blend sizes{blend.now, std::fabs(blend.before)};
   const auto blend_bits = [&](native::Word& bits, native::Word bits_before) {
     bits = bits_of(sizes.of(float_of(bits), float_of(bits_before)));
   };
-  blend_bits(state.outcome.largest_residual_bits, before.outcome.largest_residual_bits);
-  blend_bits(state.outcome.largest_gradient_bits, before.outcome.largest_gradient_bits);
-  state.history.peak = sizes.of(state.history.peak, before.history.peak);
+  blend_bits(history.measured.largest_residual_bits, before.measured.largest_residual_bits);
+  blend_bits(history.measured.largest_gradient_bits, before.measured.largest_gradient_bits);
+  history.estimates.peak = sizes.of(history.estimates.peak, before.estimates.peak);
 }
 
 /// Notes the arguments of Sharer::applied.
 struct ReportFactors {
-  static constexpr int rounds = 1;
+  static constexpr int sweeps = 1;
   int count;
   ResultUse* uses;
   const float* factors;  ///< If it is null, all tensors get `value`.
   bool one_each;
   float value;
 
-  GRADWIRE_HD void operator()(int /*round*/, int index) const {
+  GRADWIRE_HD void operator()(int /*sweep*/, int index) const {
     uses[index].report(factors == nullptr ? value : factors[one_each ? index : 0]);
   }
 };
 
-/// Plans the next pass over the residuals, and does to the segment states what that pass will do.
-struct PlanBlends {
+/// Chooses the weights of the next pass over the residuals, and does to the segment histories what that pass
+/// will do.
+struct ChooseBlends {
   enum class Moment : std::uint8_t { before_step, after_step, after_failure, between_steps };
 
-  static constexpr int rounds = 2;
+  static constexpr int sweeps = 2;
   int count;  ///< The number of tensors.
   Moment moment;
   bool knows_loss_scale;
   ResultUse* uses;
-  const int* state_starts;
-  native::SegmentState* states;
-  native::SegmentState* states_before;
+  const int* history_starts;
+  native::SegmentHistory* histories;
+  native::SegmentHistory* histories_before;
   const StepStatus* status;
   native::Totals* totals;
   double* dropped_squares_before;
 
-  GRADWIRE_HD void operator()(int round, int index) const {
-    if (round == 0) plan(index);
-    if (round == 1 && index == 0) follow_with_totals();
+  GRADWIRE_HD void operator()(int sweep, int index) const {
+    if (sweep == 0) choose(index);
+    if (sweep == 1 && index == 0) follow_with_totals();
   }
 
  private:
-  GRADWIRE_HD void plan(int tensor) const {
+  GRADWIRE_HD void choose(int tensor) const {
     ResultUse& use = uses[tensor];
     if (moment == Moment::before_step) use.begin_step();
     if (moment == Moment::after_step) use.end_step(status->step_not_finite == 0, knows_loss_scale);
     if (moment == Moment::after_failure) use.end_step(false, true);
     if (moment == Moment::between_steps) use.settle();
-    for (int state = state_starts[tensor]; state < state_starts[tensor + 1]; ++state) {
-      if (use.next.changes()) blend_state(states[state], states_before[state], use.next);
-      if (use.saves) states_before[state] = states[state];
+    for (int history = history_starts[tensor]; history < history_starts[tensor + 1]; ++history) {
+      if (use.next.changes()) blend_history(histories[history], histories_before[history], use.next);
+      if (use.saves) histories_before[history] = histories[history];
     }
   }
 
@@ -151,7 +153,7 @@ struct PlanBlends {
     int undone = 0;
     while (undone < count && uses[undone].stage == ResultUse::Stage::undone) ++undone;
     if (undone == count) totals->dropped_squares = *dropped_squares_before;
-    if (moment == Moment::before_step) *dropped_squares_before = totals->dropped_squares;
+    if (count > 0 && uses[0].saves) *dropped_squares_before = totals->dropped_squares;
   }
 };
 
@@ -164,7 +166,7 @@ struct BlendChunk {
   int tensor;
 };
 
-/// Does to an array of the residuals' layout, and to its saved copy, what PlanBlends has planned.
+/// Does to an array of the residuals' layout, and to its saved copy, what ChooseBlends has chosen.
 struct BlendOp {
   const BlendChunk* chunks;
   std::int64_t count;

@@ -3,7 +3,7 @@
 // The bookkeeping between a step's phases. It runs on the device, in stream order, so that the host never
 // waits and a CUDA graph can replay it. The CPU and the GPU run the same functors.
 //
-// An operation is called for each of its `rounds` and each index under `count`. A round sees all of the one
+// An operation is called for each of its `sweeps` and each index under `count`. A sweep sees all of the one
 // before.
 
 #include <array>
@@ -23,13 +23,13 @@ struct Traffic {
 };
 
 struct Readings {
-  std::int64_t last_mark = 0;
+  std::int64_t last_time = 0;
   std::array<std::int64_t, 4> nanoseconds{};  ///< By Phase.
   Traffic traffic;
 };
 
 struct SingleThreadOp {
-  static constexpr int rounds = 1;
+  static constexpr int sweeps = 1;
   static constexpr int count = 1;
 };
 
@@ -38,15 +38,15 @@ struct EndPhase : SingleThreadOp {
   Phase phase;
   Traffic traffic;
 
-  GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
+  GRADWIRE_HD void operator()(int /*sweep*/, int /*index*/) const {
     std::int64_t now = 0;
 #ifdef __CUDA_ARCH__
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
 #else
     now = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 #endif
-    readings->nanoseconds[static_cast<int>(phase)] += now - readings->last_mark;
-    readings->last_mark = now;
+    readings->nanoseconds[static_cast<int>(phase)] += now - readings->last_time;
+    readings->last_time = now;
     readings->traffic.bytes_sent += traffic.bytes_sent;
     readings->traffic.in_node_bytes += traffic.in_node_bytes;
     readings->traffic.elements += traffic.elements;
@@ -57,10 +57,10 @@ struct ReadLossScale : SingleThreadOp {
   StepStatus* status;
   const float* loss_scale;
 
-  GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
-    const float factor = *loss_scale;
-    const bool usable = native::is_step_size(factor);
-    status->loss_scale = usable ? native::LossScale{factor, 1 / factor} : native::LossScale{};
+  GRADWIRE_HD void operator()(int /*sweep*/, int /*index*/) const {
+    const float scale = *loss_scale;
+    const bool usable = native::is_step_size(scale);
+    status->loss_scale = usable ? native::LossScale{scale, 1 / scale} : native::LossScale{};
     status->not_finite = usable ? 0 : 1;
   }
 };
@@ -68,19 +68,20 @@ struct ReadLossScale : SingleThreadOp {
 /// Passes the bucket's status on to the step, and to the segments of its tensors: if it was not finite, a
 /// blow-up may lie in their residuals.
 struct EndBucket {
-  static constexpr int rounds = 2;
+  static constexpr int sweeps = 2;
   int count;
   const std::int32_t* tensors;
-  const int* state_starts;
-  native::SegmentState* states;
+  const int* history_starts;
+  native::SegmentHistory* histories;
   StepStatus* status;
 
-  GRADWIRE_HD void operator()(int round, int index) const {
-    if (round == 0 && status->not_finite != 0) {
+  GRADWIRE_HD void operator()(int sweep, int index) const {
+    if (sweep == 0 && status->not_finite != 0) {
       const int tensor = tensors[index];
-      for (int at = state_starts[tensor]; at < state_starts[tensor + 1]; ++at) states[at].note_skipped_step();
+      for (int at = history_starts[tensor]; at < history_starts[tensor + 1]; ++at)
+        histories[at].note_skipped_step();
     }
-    if (round == 1 && index == 0) {
+    if (sweep == 1 && index == 0) {
       status->step_not_finite |= status->not_finite;
       status->not_finite = 0;
       status->disagreed = 0;
@@ -93,7 +94,7 @@ struct EndStep : SingleThreadOp {
   StepStatus* status;
   native::Totals* totals;  ///< It is null for a step that was abandoned, which does not count.
 
-  GRADWIRE_HD void operator()(int /*round*/, int /*index*/) const {
+  GRADWIRE_HD void operator()(int /*sweep*/, int /*index*/) const {
     if (totals != nullptr) {
       ++totals->steps;
       status->skipped_steps += status->step_not_finite;
@@ -105,14 +106,14 @@ struct EndStep : SingleThreadOp {
 /// Completes the headers of the messages that this rank sends. The encoder writes only the first, and knows
 /// only of the values that it saw.
 struct WriteHeaders {
-  static constexpr int rounds = 2;
+  static constexpr int sweeps = 2;
   int count;
   native::MessageHeader* const* headers;
   const StepStatus* status;
 
-  GRADWIRE_HD void operator()(int round, int index) const {
-    if (round == 0 && index == 0 && status->not_finite != 0) headers[0]->flags |= native::not_finite_flag;
-    if (round == 1 && index > 0) *headers[index] = *headers[0];
+  GRADWIRE_HD void operator()(int sweep, int index) const {
+    if (sweep == 0 && index == 0 && status->not_finite != 0) headers[0]->flags |= native::not_finite_flag;
+    if (sweep == 1 && index > 0) *headers[index] = *headers[0];
   }
 };
 
@@ -127,7 +128,7 @@ struct FaultSink {
     if (found.fault != native::HeaderFault::none || !finite) status->not_finite = 1;
   }
 
-  /// Tells the host of the first peer that `check` finds fault with, unless it has yet to hear of another.
+  /// Tells the host of the first peer that fails `check`, unless an earlier fault is still unread.
   template <class Check>
   GRADWIRE_HD void report(int count, Check check) const {
     if (status->disagreed == 0 || faults->bad_header != 0) return;
@@ -146,16 +147,16 @@ struct FaultSink {
 
 /// Takes the headers of a group's messages into the bucket's status.
 struct CheckHeaders {
-  static constexpr int rounds = 2;
+  static constexpr int sweeps = 2;
   int count;
   const native::MessageHeader* const* headers;
   std::uint64_t hash;
   FaultSink sink;
 
-  GRADWIRE_HD void operator()(int round, int index) const {
+  GRADWIRE_HD void operator()(int sweep, int index) const {
     const auto check = [&](int peer) { return native::check_header(*headers[peer], *headers[0], hash); };
-    if (round == 0) sink.note(check(index), (headers[index]->flags & native::not_finite_flag) == 0);
-    if (round == 1 && index == 0) sink.report(count, check);
+    if (sweep == 0) sink.note(check(index), (headers[index]->flags & native::not_finite_flag) == 0);
+    if (sweep == 1 && index == 0) sink.report(count, check);
   }
 };
 
@@ -169,14 +170,14 @@ struct Stamp {
 };
 
 struct WriteStamps {
-  static constexpr int rounds = 1;
+  static constexpr int sweeps = 1;
   int count;
   float* const* places;
   int only;  ///< If not -1, the other places get 0.
   Stamp stamp;
   const StepStatus* status;
 
-  GRADWIRE_HD void operator()(int /*round*/, int index) const {
+  GRADWIRE_HD void operator()(int /*sweep*/, int index) const {
     const auto number = static_cast<float>(stamp.number());
     const bool blank = status->disagreed != 0 || (only >= 0 && index != only);
     *places[index] = blank ? 0 : std::copysign(number, status->not_finite != 0 ? -1.0F : 1.0F);
@@ -184,25 +185,25 @@ struct WriteStamps {
 };
 
 struct CheckStamps {
-  static constexpr int rounds = 2;
+  static constexpr int sweeps = 2;
   int count;
   float* const* places;
   Stamp stamp;
   FaultSink sink;
 
-  GRADWIRE_HD void operator()(int round, int index) const {
+  GRADWIRE_HD void operator()(int sweep, int index) const {
     const auto check = [&](int peer) {
       const auto found = static_cast<std::uint64_t>(std::fmin(std::fabs(*places[peer]), 0x1p24F));
       return found == stamp.number()
                  ? native::HeaderCheck{}
                  : native::HeaderCheck{native::HeaderFault::layout, stamp.number(), found};
     };
-    if (round == 0) sink.note(check(index), *places[index] > 0);
-    if (round == 1 && index == 0) sink.report(count, check);
+    if (sweep == 0) sink.note(check(index), *places[index] > 0);
+    if (sweep == 1 && index == 0) sink.report(count, check);
   }
 };
 
-using ControlOp = std::variant<EndPhase, ReadLossScale, ReportFactors, PlanBlends, EndBucket, EndStep,
+using ControlOp = std::variant<EndPhase, ReadLossScale, ReportFactors, ChooseBlends, EndBucket, EndStep,
                                WriteHeaders, CheckHeaders, WriteStamps, CheckStamps>;
 
 }  // namespace gradwire

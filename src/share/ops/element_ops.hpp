@@ -2,7 +2,7 @@
 
 // The element-wise work around the codec. The CPU and the GPU run the same functors.
 //
-// An operation maps a gradient's element, and its places among the packed values and the residuals, to its
+// An operation maps a gradient's element, and its places among the flat values and the residuals, to its
 // result. If it `reads`, it gets 0 in place of a magnitude of `limit_bits` or more, and the bucket is then
 // not finite.
 
@@ -13,35 +13,35 @@
 namespace gradwire {
 
 /// Copies into the float32 array that is summed, and empties the residuals into it.
-struct Pack {
+struct Flatten {
   static constexpr bool reads = true;
   static constexpr bool writes = false;
   StepStatus* status;
   native::Word limit_bits;
-  float factor;
-  float* packed;
+  float weight;
+  float* flat;
   float* residuals;  ///< May be null.
 
   GRADWIRE_HD float operator()(float value, std::int64_t at, std::int64_t residual_at) const {
     if (residuals != nullptr) {
-      value += residuals[residual_at] * status->loss_scale.factor;
+      value += residuals[residual_at] * status->loss_scale.value;
       residuals[residual_at] = 0;
     }
-    return packed[at] = value * factor;
+    return flat[at] = value * weight;
   }
 };
 
 /// Copies the float32 sums back. If the bucket is not finite it gives NaN, and may count them as dropped.
-struct Unpack {
+struct Unflatten {
   static constexpr bool reads = false;
   static constexpr bool writes = true;
   const StepStatus* status;
-  const float* packed;
+  const float* flat;
   float* dropped;  ///< May be null.
 
   GRADWIRE_HD float operator()(float /*value*/, std::int64_t at, std::int64_t residual_at) const {
-    if (status->not_finite == 0) return packed[at];
-    if (dropped != nullptr) dropped[residual_at] += packed[at] * status->loss_scale.inverse;
+    if (status->not_finite == 0) return flat[at];
+    if (dropped != nullptr) dropped[residual_at] += flat[at] * status->loss_scale.inverse;
     return float_of(nan_bits);
   }
 };
@@ -76,7 +76,7 @@ struct FinishShard {
   static constexpr bool reads = false;
   static constexpr bool writes = true;
   const StepStatus* status;
-  float factor;
+  float weight;
   const float* sums;
   float* residuals;
   float* dropped;  ///< May be null.
@@ -86,9 +86,9 @@ struct FinishShard {
       if (dropped != nullptr) dropped[residual_at] += sums[at] * status->loss_scale.inverse;
       return float_of(nan_bits);
     }
-    const float sum = sums[at] + (residuals[residual_at] * status->loss_scale.factor);
+    const float sum = sums[at] + (residuals[residual_at] * status->loss_scale.value);
     residuals[residual_at] = 0;
-    return sum * factor;
+    return sum * weight;
   }
 };
 
@@ -126,6 +126,6 @@ struct GiveBack {
   }
 };
 
-using ElementOp = std::variant<GiveBack, Pack, Unpack, Scan, AddOwn, FinishShard, SumStripes>;
+using ElementOp = std::variant<GiveBack, Flatten, Unflatten, Scan, AddOwn, FinishShard, SumStripes>;
 
 }  // namespace gradwire

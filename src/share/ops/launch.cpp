@@ -17,7 +17,7 @@ void run_on_cpu(const Op op, const ViewRange range, T* data) {
       not_finite |= refused;
       value = float_of(bits & ~refused);
     }
-    [[maybe_unused]] const float result = op(value, range.packed + index, range.residual_at + index);
+    [[maybe_unused]] const float result = op(value, range.flat + index, range.residual_at + index);
     if constexpr (Op::writes) data[index] = narrow<T>(result);
   }
   if constexpr (Op::reads) op.status->not_finite |= not_finite & 1U;
@@ -46,8 +46,8 @@ void launch_op(Device device, const ControlOp& op, Stream stream) {
   }
   std::visit(
       []<class Op>(const Op& chosen) {
-        for (int round = 0; round < Op::rounds; ++round) {
-          for (int index = 0; index < chosen.count; ++index) chosen(round, index);
+        for (int sweep = 0; sweep < Op::sweeps; ++sweep) {
+          for (int index = 0; index < chosen.count; ++index) chosen(sweep, index);
         }
       },
       op);

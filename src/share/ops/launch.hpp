@@ -9,12 +9,12 @@
 // Runs the operations of this folder on either kind of device, in stream order.
 namespace gradwire {
 
-/// Some elements of one of a bucket's views, and where they start among the packed values and the residuals.
+/// Some elements of one of a bucket's views, and where they start among the flat values and the residuals.
 struct ViewRange {
   std::size_t view = 0;
   std::int64_t first = 0;
   std::int64_t elements = 0;
-  std::int64_t packed = 0;
+  std::int64_t flat = 0;
   std::int64_t residual_at = 0;
 
   [[nodiscard]] View in(std::span<const View> views) const { return views[view].slice(first, elements); }

@@ -135,7 +135,7 @@ std::vector<int> find_nodes(Transport& transport, std::optional<int> given) {
 }
 
 std::string describe_codec(SharerOptions options) {
-  options.guard = true;  // Histories are valid with and without it, so the format fixes these words.
+  options.guard = true;  // The text always says "on", so that this option does not make a resume inexact.
   std::string text;
   for (const Setting& setting : codec_settings(options)) {
     text += concat(text.empty() ? "" : ", ", setting.name, " ", setting.value);

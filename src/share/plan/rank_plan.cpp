@@ -30,14 +30,14 @@ RankPlan::RankPlan(std::shared_ptr<Transport> over, std::span<const TensorSpec> 
   const int owners = route.across_nodes == Exchange::gather ? 1 : across.size();
   shards = route.exchange == Exchange::dense
                ? Ownership(tensors.size())
-               : assign_owners(shards_of(tensors, stripes, node.me), owners, options.bits);
-  for (const std::vector<OwnedShard>& of_tensor : shards) {
-    for (const OwnedShard& shard : of_tensor) {
+               : assign_owners(tensors_of(tensors, stripes, node.me), owners, options.bits);
+  for (const std::vector<OwnedRange>& of_tensor : shards) {
+    for (const OwnedRange& shard : of_tensor) {
       for (int index = 0; index < native::segments_of(shard.elements); ++index) {
-        state_tiles.push_back(native::tiles_of_segment(shard.elements, index));
+        history_tiles.push_back(native::tiles_of_segment(shard.elements, index));
       }
     }
-    state_starts.push_back(static_cast<int>(state_tiles.size()));
+    history_starts.push_back(static_cast<int>(history_tiles.size()));
   }
 
   // These words are part of the checkpoint format, which calls a stripe a lane.

@@ -30,8 +30,8 @@ std::int64_t busiest(const std::vector<std::int64_t>& out, const std::vector<std
 
 std::vector<std::int64_t> message_bytes_by_owner(const Ownership& ownership, int owners, double bits) {
   std::vector<std::int64_t> sizes(static_cast<std::size_t>(owners));
-  for (const std::vector<OwnedShard>& shards : ownership) {
-    for (const OwnedShard& shard : shards) sizes[shard.owner] += native::slot_words(shard.elements, bits);
+  for (const std::vector<OwnedRange>& shards : ownership) {
+    for (const OwnedRange& shard : shards) sizes[shard.owner] += native::slot_words(shard.elements, bits);
   }
   std::ranges::transform(sizes, sizes.begin(), framed_bytes);
   return sizes;
@@ -43,7 +43,7 @@ std::int64_t busiest_of_legs(const Ownership& ownership, int owners, LegBits leg
                                : std::vector<std::int64_t>(owners));
 }
 
-Route one_level(Exchange exchange, Tensors tensors, int ranks, double bits) {
+Route flat_route(Exchange exchange, Tensors tensors, int ranks, double bits) {
   Route route{.exchange = exchange, .across_nodes = exchange};
   std::int64_t total = 0;
   if (exchange == Exchange::dense) {
@@ -60,17 +60,17 @@ Route one_level(Exchange exchange, Tensors tensors, int ranks, double bits) {
   return route;
 }
 
-Route two_levels(Tensors tensors, int nodes, int stripes, double bits) {
+Route two_level_route(Tensors tensors, int nodes, int stripes, double bits) {
   const Ownership ownership = assign_owners(tensors, stripes, bits);
   std::vector<std::int64_t> part_bytes;
   std::int64_t gather = 0;
   std::int64_t sharded = 0;
   for (int stripe = 0; stripe < stripes; ++stripe) {
-    const std::vector<TensorSpec> parts = shards_of(tensors, ownership, stripe);
-    gather = std::max(gather, one_level(Exchange::gather, parts, nodes, bits).bytes_sent);
-    sharded = std::max(sharded, one_level(Exchange::sharded, parts, nodes, bits).bytes_sent);
-    std::int64_t floats = stripe_alignment;
-    for (const TensorSpec& part : parts) floats += stripe_floats(part.elements);
+    const std::vector<TensorSpec> parts = tensors_of(tensors, ownership, stripe);
+    gather = std::max(gather, flat_route(Exchange::gather, parts, nodes, bits).bytes_sent);
+    sharded = std::max(sharded, flat_route(Exchange::sharded, parts, nodes, bits).bytes_sent);
+    std::int64_t floats = float_alignment;
+    for (const TensorSpec& part : parts) floats += aligned_floats(part.elements);
     part_bytes.push_back(floats * std::int64_t{sizeof(float)});
   }
   return {.exchange = Exchange::two_level,
@@ -91,12 +91,12 @@ Route choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels,
   const std::size_t most = size_of_node(*std::ranges::max_element(groups, {}, size_of_node));
   const bool has_two_levels = fewest == most && groups.size() > 1 && most > 1;
   const auto two = [&] {
-    return two_levels(tensors, static_cast<int>(groups.size()), static_cast<int>(most), bits);
+    return two_level_route(tensors, static_cast<int>(groups.size()), static_cast<int>(most), bits);
   };
   if (has_two_levels && wants_two_levels) return two();
 
   const auto one = [&](Exchange exchange) {
-    return one_level(exchange, tensors, static_cast<int>(nodes.size()), bits);
+    return flat_route(exchange, tensors, static_cast<int>(nodes.size()), bits);
   };
   Route route = cheapest({one(Exchange::dense), one(Exchange::gather), one(Exchange::sharded)});
   if (has_two_levels) return cheapest({route, two()});
@@ -114,8 +114,8 @@ Route choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels,
 LegBits leg_bits(Exchange exchange, const Ownership& ownership, int owners, double bits) {
   if (exchange == Exchange::reduce_scatter) return {bits, 0};
   double allowed_bytes = 0;
-  for (const std::vector<OwnedShard>& shards : ownership) {
-    for (const OwnedShard& shard : shards)
+  for (const std::vector<OwnedRange>& shards : ownership) {
+    for (const OwnedRange& shard : shards)
       allowed_bytes += 3 * bits * static_cast<double>(shard.elements) / 8;
   }
   constexpr int trials = 8;
@@ -169,7 +169,7 @@ Route find_route(Tensors tensors, std::span<const int> nodes, const SharerOption
   if (options.exchange == Exchange::automatic || options.exchange == Exchange::two_level) {
     return choose(tensors, nodes, options.exchange == Exchange::two_level, options.bits);
   }
-  return one_level(options.exchange, tensors, static_cast<int>(nodes.size()), options.bits);
+  return flat_route(options.exchange, tensors, static_cast<int>(nodes.size()), options.bits);
 }
 
 Route plan_route(Tensors tensors, std::span<const int> nodes, const SharerOptions& options) {

@@ -15,17 +15,16 @@ struct LegBits {
   double back;
 };
 
-/// Rounding twice costs quality, so sharded spends what keeps a rank's traffic, padding included, under three
-/// times the budget. No rank sends its own shard, which leaves up to P/(P - 1) for the others. Under 8 ranks
-/// that factor is at most 8/7: there much of each sum is the owner's and unrounded, and more would buy
-/// little.
+/// Rounding twice costs quality, so sharded may send three times the budget, padding included. The first leg
+/// gets the budget, and the second 1.875 times that. No rank sends its own shard, so both are raised by up to
+/// P/(P - 1), and at most 8/7, for as long as the busiest rank stays within that limit.
 [[nodiscard]] LegBits leg_bits(Exchange exchange, const Ownership& ownership, int owners, double bits);
 
-/// In two_level's packed stripes, each tensor's share starts at a multiple of this, and the first follows a
+/// In two_level's flat stripes, each tensor's share starts at a multiple of this, and the first follows a
 /// stamp.
-inline constexpr std::int64_t stripe_alignment = 4;
+inline constexpr std::int64_t float_alignment = 4;
 
-inline std::int64_t stripe_floats(std::int64_t elements) { return round_up(elements, stripe_alignment); }
+inline std::int64_t aligned_floats(std::int64_t elements) { return round_up(elements, float_alignment); }
 
 /// What each rank sends in a ring all-reduce of float32 elements.
 inline std::int64_t ring_bytes(std::int64_t elements, int ranks) {

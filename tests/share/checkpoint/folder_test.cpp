@@ -178,8 +178,8 @@ TEST_P(CheckpointFolder, RanksThatMovedBetweenLocalFoldersResumeExactly) {
       KnownState state(*transport, 2, many_elements());
       expect_refusal(*transport, host(root, 0), state, ErrorCode::io, concat("-rank2of", ranks(), ".gwc"));
     }
-    KnownState(*transport, 3).save(*transport, host(root, reversed / 2));
-    EXPECT_EQ(version_in(*transport, host(root, reversed / 2), 3), 3);
+    KnownState(*transport, 3, many_elements()).save(*transport, host(root, reversed / 2));
+    EXPECT_EQ(version_in(*transport, host(root, reversed / 2), 3, many_elements()), 3);
     EXPECT_EQ(files_in(host(root, 0)).size(), std::min(ranks(), 2));
   });
 }

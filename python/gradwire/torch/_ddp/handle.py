@@ -32,7 +32,7 @@ class Handle:
         0 says that they were discarded, and a negative factor that the next pass adds to them. A tensor on
         the model's device is read there, with no wait for the GPU.
         """
-        self._hook.settle()
+        self._hook.finish_last_step()
         self._outcome.override(factor)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
@@ -48,7 +48,7 @@ class Handle:
 
         If one is missing, damaged or of another model, all ranks raise and nothing has changed.
         """
-        self._hook.settle()
+        self._hook.finish_last_step()
         resumed = _state.restore(self._sharer, state_dict)
         self._outcome.resumed()
         return resumed
@@ -82,11 +82,11 @@ class Handle:
         return self._read(self._sharer.dropped, name)
 
     def _settled_stream(self) -> int:
-        self._hook.settle()
+        self._hook.finish_last_step()
         return current_stream(self._device)
 
     def _update(self, *, for_checkpoint: bool) -> None:
-        self._hook.settle()
+        self._hook.finish_last_step()
         self._outcome.update(for_checkpoint=for_checkpoint)
 
     def _read(self, reader: Callable[..., Any], name: str) -> torch.Tensor:

@@ -108,7 +108,7 @@ class Hook:
                 self._end_step()
         return future
 
-    def settle(self) -> None:
+    def finish_last_step(self) -> None:
         """Between steps. Deals with what the last step left open, in a failed pass or on a joined rank."""
         if self._in_pass and threading.get_ident() == self._thread and not _torch_private.in_backward():
             self._abandon_step()
@@ -119,7 +119,7 @@ class Hook:
         if _torch_private.in_backward():  # An activation checkpoint holds the whole model.
             return
         self._thread = threading.get_ident()
-        self.settle()
+        self.finish_last_step()
         if torch.is_grad_enabled():
             wiring.check(ddp.module)
 

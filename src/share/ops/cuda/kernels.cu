@@ -15,7 +15,7 @@ struct Batch {
   struct Entry {
     void* data;
     std::int64_t elements;
-    std::int64_t packed;
+    std::int64_t flat;
     std::int64_t residual_at;
     int first_block;
     DType dtype;
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(block_threads)
           op.status->not_finite = 1;
         }
       }
-      values[load] = op(values[load], entry.packed + index, entry.residual_at + index);
+      values[load] = op(values[load], entry.flat + index, entry.residual_at + index);
     }
 #pragma unroll
     for (int load = 0; load < thread_loads; ++load) {
@@ -72,10 +72,10 @@ __global__ void __launch_bounds__(block_threads)
 /// It runs as one block.
 template <class Op>
 __global__ void control_kernel(const Op op) {
-  for (int round = 0; round < Op::rounds; ++round) {
+  for (int sweep = 0; sweep < Op::sweeps; ++sweep) {
     for (auto index = static_cast<int>(threadIdx.x); index < op.count;
          index += static_cast<int>(blockDim.x)) {
-      op(round, index);
+      op(sweep, index);
     }
     __syncthreads();
   }
@@ -135,7 +135,7 @@ void launch_op(Device device, const ElementOp& op, std::span<const ViewRange> ra
   Batch batch{};
   for (const ViewRange& range : ranges) {
     const View view = range.in(views);
-    batch.entries[batch.count++] = {view.data,         view.size,    range.packed,
+    batch.entries[batch.count++] = {view.data,         view.size,    range.flat,
                                     range.residual_at, batch.blocks, view.dtype};
     batch.blocks += static_cast<int>((view.size + block_elements - 1) / block_elements);
     if (batch.count < Batch::max_ranges && &range != &ranges.back()) continue;
@@ -161,7 +161,7 @@ void launch_op(Device device, const ControlOp& op, Stream stream) {
 }
 
 void launch_op(Device device, const BlendOp& op, Stream stream) {
-  // Most passes after a op find nothing to do, and then cost only the start of their blocks.
+  // After a finite step there is nothing to blend, so a limit on the blocks keeps that launch cheap.
   constexpr std::int64_t max_blocks = 4096;
   const DeviceScope scope(device);
   launch(blend_kernel, {std::min(op.count, max_blocks), block_threads}, stream, op);

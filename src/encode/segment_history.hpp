@@ -7,7 +7,7 @@
 namespace gradwire::native {
 
 /// What encoding found out about the whole segment, for the next step.
-struct Outcome {
+struct Measurements {
   Word wanted_words = 0;
   Word largest_gradient_bits = 0;
   Word largest_residual_bits = 0;
@@ -15,7 +15,7 @@ struct Outcome {
 };
 
 /// What the tiles of a segment need to know.
-struct SegmentPlan {
+struct RoundingRule {
   float step_size = 0;
   float inverse_step_size = 0;
   int level_limit = 0;
@@ -27,7 +27,7 @@ struct SegmentPlan {
 };
 
 /// What past steps have taught.
-struct History {
+struct Estimates {
   float calibration = 1;  ///< Real size over predicted size, smoothed.
   float peak = 0;         ///< The largest recent magnitude.
   bool sparse = false;    ///< The last gradient that was not all zero left the sample nearly empty.
@@ -39,16 +39,16 @@ struct History {
   float next_clip = 0;
 };
 
-struct SegmentState {
-  SegmentPlan plan;
-  Outcome outcome;
-  History history;
+struct SegmentHistory {
+  RoundingRule rule;
+  Measurements measured;
+  Estimates estimates;
   Word steps = 0;
-  float predicted_words = 0;  ///< For the step in `plan`.
+  float predicted_words = 0;  ///< The prediction for `rule`.
   Word sampled_gradients = 0;
 
   /// Without rollback, these undo what a skipped step taught, and what it left in the residual.
-  History history_before;
+  Estimates estimates_before;
   float largest_residual_before = 0;
   Word skipped_steps = 0;  ///< The count in the totals when its last step began.
 

@@ -6,18 +6,19 @@
 namespace gradwire::native {
 
 /// The memory that a rank's encoders keep between steps, however its tensors are grouped into messages.
-class EncoderState {
+class EncoderStorage {
  public:
-  /// It has `states` fresh segment states, and no residuals yet.
-  EncoderState(Device device, std::span<const TensorSpec> tensors, int states, const CodecOptions& options);
-  EncoderState(const EncoderState&) = delete;
-  EncoderState& operator=(const EncoderState&) = delete;
-  ~EncoderState() = default;
+  /// It has `histories` fresh segment histories, and no residuals yet.
+  EncoderStorage(Device device, std::span<const TensorSpec> tensors, int histories,
+                 const CodecOptions& options);
+  EncoderStorage(const EncoderStorage&) = delete;
+  EncoderStorage& operator=(const EncoderStorage&) = delete;
+  ~EncoderStorage() = default;
 
   // Coders that were made before one of these two calls must not run after it.
   void make_residuals();
-  /// Replaces the segment states by `count` fresh ones.
-  void reset_states(int count);
+  /// Replaces the segment histories by `count` fresh ones.
+  void reset_histories(int count);
 
   [[nodiscard]] bool has_residuals() const { return memory_.residuals != nullptr; }
 
@@ -31,25 +32,25 @@ class EncoderState {
 
   /// The length of the array that holds all residuals, with their padding.
   [[nodiscard]] std::int64_t padded_elements() const { return starts_.back(); }
-  /// Call it when segment states may have been put back to before their first step.
+  /// Call it when segment histories may have been put back to before their first step.
   void note_reset() { ++resets_; }
 
-  /// The reverse of stored_states. Throws ErrorCode::bad_message if a state does not fit its segment's
+  /// The reverse of stored_histories. Throws ErrorCode::bad_message if a history does not fit its segment's
   /// `tiles`.
-  [[nodiscard]] static std::vector<SegmentState> parse_states(std::span<const Word> words,
-                                                              std::span<const int> tiles);
+  [[nodiscard]] static std::vector<SegmentHistory> parse_histories(std::span<const Word> words,
+                                                                   std::span<const int> tiles);
 
   // These four wait for `stream`.
-  /// Each segment's state, as a checkpoint stores it, end to end.
-  [[nodiscard]] std::vector<Word> stored_states(Stream stream) const;
-  void restore_states(const std::vector<SegmentState>& states, Stream stream);
+  /// Each segment's history, as a checkpoint stores it, end to end.
+  [[nodiscard]] std::vector<Word> stored_histories(Stream stream) const;
+  void restore_histories(const std::vector<SegmentHistory>& histories, Stream stream);
   [[nodiscard]] std::int64_t steps(Stream stream) const;
   [[nodiscard]] CodecStats stats(Stream stream) const;
 
-  /// All zeros are a fresh state.
-  static constexpr std::size_t stored_state_words = 25;
-  /// A stored state has no use for its last word, which is 0, and leaves it to this object's owner.
-  static constexpr std::size_t spare_state_word = stored_state_words - 1;
+  /// All zeros are a fresh history.
+  static constexpr std::size_t stored_history_words = 25;
+  /// A stored history has no use for its last word, which is 0, and leaves it to this object's owner.
+  static constexpr std::size_t spare_history_word = stored_history_words - 1;
 
  private:
   [[nodiscard]] View part_of(const Buffer& all, std::size_t tensor) const;
@@ -60,7 +61,7 @@ class EncoderState {
   std::vector<std::int64_t> lengths_;
   Buffer residuals_;
   Buffer dropped_;
-  Buffer states_;
+  Buffer histories_;
   Buffer totals_;
   Buffer faults_;
   Buffer squares_;

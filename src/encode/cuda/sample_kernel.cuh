@@ -1,6 +1,6 @@
 #pragma once
 
-// The first launch of a step: a few blocks sample each segment, and the last of them plans its step, while
+// The first launch of a step: a few blocks sample each segment, and the last of them chooses its rule, while
 // further blocks clear the message and the size counters.
 
 #include "core/cuda/overlap.cuh"
@@ -10,7 +10,7 @@
 
 namespace gradwire::native::gpu {
 
-inline constexpr int plan_threads = 1024;
+inline constexpr int sample_threads = 1024;
 inline constexpr int prime_threads = 256;
 
 /// Before a segment's first step, finds the true largest magnitude, which later steps inherit. A block a
@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(prime_threads)
     prime_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch) {
   const int turn = batch.first_tile + static_cast<int>(blockIdx.x);
   const Segment segment = memory.segments[memory.segment_of_tile[turn]];
-  SegmentState& state = memory.states[segment.state];
-  if (segment.raw() || state.steps > 0) return;
+  SegmentHistory& history = memory.histories[segment.history];
+  if (segment.raw() || history.steps > 0) return;
   const int tile = turn - segment.tiles_before;
   const float inverse_scale = read(memory.loss_scale).inverse;
   Word largest = 0;
@@ -33,21 +33,21 @@ __global__ void __launch_bounds__(prime_threads)
     }
   });
   largest = warp_max(largest);
-  if (lane_index() == 0) atomicMax(&state.outcome.largest_residual_bits, largest);
+  if (lane_index() == 0) atomicMax(&history.measured.largest_residual_bits, largest);
 }
 
 /// Adds this thread's part of share `share` of the sample to a zeroed `sample` in shared memory.
 template <class T>
 __device__ void take_sample(const T* gradient, const float* residual, const Segment& segment,
-                            const SegmentState& state, float decay, float inverse_scale, int share,
+                            const SegmentHistory& history, float decay, float inverse_scale, int share,
                             int shares, Sample& sample) {
-  const SampledGroups groups(segment, state.steps);
+  const SampledGroups groups(segment, history.steps);
   Word largest_sum = 0;
   Word largest_gradient = 0;
   Word elements = 0;
   constexpr int loads = 4;
-  const int stride = shares * plan_threads;
-  for (int base = (share * plan_threads) + static_cast<int>(threadIdx.x); base < groups.count;
+  const int stride = shares * sample_threads;
+  for (int base = (share * sample_threads) + static_cast<int>(threadIdx.x); base < groups.count;
        base += loads * stride) {
     Group<float> owed[loads]{};
     Group<T> values[loads]{};
@@ -63,7 +63,7 @@ __device__ void take_sample(const T* gradient, const float* residual, const Segm
     for (int index = 0; index < loads * group_elements; ++index) {
       const float value = widen(values[index / 4].values[index % 4]) * inverse_scale;
       const Word sum_bits =
-          magnitude_bits(carried(owed[index / 4].values[index % 4], decay, state.plan.clip) + value);
+          magnitude_bits(carried(owed[index / 4].values[index % 4], decay, history.rule.clip) + value);
       const Word gradient_bits = magnitude_bits(value);
       if (sum_bits >= overflow_bits) continue;
       if (sum_bits != 0) atomicAdd(&sample.sums.counts[sum_bits >> Histogram::bin_shift], 1U);
@@ -108,7 +108,7 @@ inline constexpr int sample_words = sizeof(Sample) / sizeof(Word);
 __device__ inline bool pool_sample(Sample& sample, PooledSample& pool, int shares) {
   auto* mine = reinterpret_cast<Word*>(&sample);
   auto* pooled = reinterpret_cast<Word*>(&pool.sample);
-  for (auto index = static_cast<int>(threadIdx.x); index < sample_words; index += plan_threads) {
+  for (auto index = static_cast<int>(threadIdx.x); index < sample_words; index += sample_threads) {
     if (mine[index] == 0) continue;
     if (mine + index == &sample.sums.largest_bits || mine + index == &sample.gradients.largest_bits) {
       atomicMax(pooled + index, mine[index]);
@@ -125,16 +125,16 @@ __device__ inline bool pool_sample(Sample& sample, PooledSample& pool, int share
   }
   if (__syncthreads_or(last) == 0) return false;
 
-  constexpr int loads = (sample_words + plan_threads - 1) / plan_threads;
+  constexpr int loads = (sample_words + sample_threads - 1) / sample_threads;
   Word words[loads];
 #pragma unroll
   for (int load = 0; load < loads; ++load) {
-    const int index = (load * plan_threads) + static_cast<int>(threadIdx.x);
+    const int index = (load * sample_threads) + static_cast<int>(threadIdx.x);
     words[load] = index < sample_words ? __ldcg(pooled + index) : 0;
   }
 #pragma unroll
   for (int load = 0; load < loads; ++load) {
-    const int index = (load * plan_threads) + static_cast<int>(threadIdx.x);
+    const int index = (load * sample_threads) + static_cast<int>(threadIdx.x);
     if (words[load] == 0) continue;
     mine[index] = words[load];
     pooled[index] = 0;
@@ -146,9 +146,9 @@ __device__ inline bool pool_sample(Sample& sample, PooledSample& pool, int share
 
 /// Half of the block takes each histogram, from its highest bin down.
 __device__ inline void make_cumulative(Sample& sample) {
-  constexpr int half = plan_threads / 2;
+  constexpr int half = sample_threads / 2;
   constexpr int bins = Histogram::bins / half;
-  __shared__ Word warp_totals[plan_threads / 32];
+  __shared__ Word warp_totals[sample_threads / 32];
   Histogram& histogram = threadIdx.x < half ? sample.sums : sample.gradients;
   Word* mine = histogram.counts + Histogram::bins - (bins * ((threadIdx.x % half) + 1));
   Word running[bins];
@@ -175,8 +175,8 @@ struct Clearing {
 
 __device__ inline void clear(const CodecMemory& memory, const Clearing& clearing, int block, int blocks) {
   static_assert(header_words <= 8);
-  const std::int64_t first = (std::int64_t{block} * plan_threads) + threadIdx.x;
-  const std::int64_t stride = std::int64_t{blocks} * plan_threads;
+  const std::int64_t first = (std::int64_t{block} * sample_threads) + threadIdx.x;
+  const std::int64_t stride = std::int64_t{blocks} * sample_threads;
   auto* groups = reinterpret_cast<Group<Word>*>(clearing.message);
   for (std::int64_t index = first + 2; index < memory.message_words / 4; index += stride) groups[index] = {};
   for (std::int64_t index = first; index < clearing.counter_words; index += stride)
@@ -187,9 +187,9 @@ __device__ inline void clear(const CodecMemory& memory, const Clearing& clearing
   }
 }
 
-__global__ void __launch_bounds__(plan_threads)
-    plan_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch,
-                const Sampling sampling, const Clearing clearing) {
+__global__ void __launch_bounds__(sample_threads)
+    sample_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch,
+                  const Sampling sampling, const Clearing clearing) {
   const auto block = static_cast<int>(blockIdx.x);
   const int samplers = batch.segments * sampling.shares;
   if (block >= samplers) {
@@ -201,19 +201,19 @@ __global__ void __launch_bounds__(plan_threads)
   const int share = block % sampling.shares;
   const Segment segment = memory.segments[batch.first_segment + (block / sampling.shares)];
   __shared__ Sample sample;
-  for (auto word = static_cast<int>(threadIdx.x); word < sample_words; word += plan_threads)
+  for (auto word = static_cast<int>(threadIdx.x); word < sample_words; word += sample_threads)
     reinterpret_cast<Word*>(&sample)[word] = 0;
   gradwire::gpu::wait_for_previous_kernel();
   const int shares = segment.tiles >= Sampling::pooled_tiles ? sampling.shares : 1;
   if (segment.raw() || share >= shares) return;
 
-  SegmentState state = memory.states[segment.state];
+  SegmentHistory history = memory.histories[segment.history];
   const float inverse_scale = read(memory.loss_scale).inverse;
-  begin_step(state, static_cast<Word>(memory.totals->skipped_steps));
+  begin_step(history, static_cast<Word>(memory.totals->skipped_steps));
   __syncthreads();
   with_gradient_type(batch.dtype_of(segment), [&](auto type) {
     take_sample(batch.elements_of<const decltype(type)>(segment), memory.residuals + segment.residual,
-                segment, state, memory.method.decay, inverse_scale, share, shares, sample);
+                segment, history, memory.method.decay, inverse_scale, share, shares, sample);
   });
   __syncthreads();
   gradwire::gpu::let_next_kernel_start();
@@ -222,9 +222,9 @@ __global__ void __launch_bounds__(plan_threads)
   if (warp_index() > 0) return;
 
   // Every lane runs the policy, and tries another candidate in its searches.
-  plan_step(state, sample, segment, inverse_scale, memory.method,
-            [](auto test) { return bit_length(__ballot_sync(whole_warp, test(lane_index()))) - 1; });
-  if (lane_index() == 0) memory.states[segment.state] = state;
+  choose_rule(history, sample, segment, inverse_scale, memory.method,
+              [](auto test) { return bit_length(__ballot_sync(whole_warp, test(lane_index()))) - 1; });
+  if (lane_index() == 0) memory.histories[segment.history] = history;
 }
 
 }  // namespace gradwire::native::gpu
