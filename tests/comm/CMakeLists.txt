@@ -13,6 +13,7 @@ endif()
 # name gets the label gpu.
 function(gradwire_mpi_properties test)
   set(environment
+    GTEST_COLOR=no  # mpirun gives each rank a terminal, and colours would hide the names of skipped cases.
     OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
     OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
     OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_mpi_yield_when_idle=1
