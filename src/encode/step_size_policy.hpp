@@ -18,9 +18,11 @@ inline constexpr Word sparse_sample = 64;
 /// A step size above this many times the largest magnitude gives way to that magnitude.
 inline constexpr float overshoot = 1.25F;
 /// Under this many bits an element, deferred tiles wait so long that training suffers. There a step size
-/// gives way only if it sends nothing, or `stale_margin` times as many entries as the gradient explains.
+/// gives way only if it sends nothing.
 inline constexpr float low_budget = 0.75F;
-inline constexpr float stale_margin = 8;
+/// A residual is drained while rounding to nearest would send this many times the entries that the gradient
+/// explains.
+inline constexpr float drain_margin = 2;
 /// A skipped step that raised the largest residual this many times was a blow-up.
 inline constexpr float blow_up = 4;
 
@@ -65,14 +67,17 @@ GRADWIRE_HD float entries_caused_by(const Histogram& gradients, float step_size)
 
 /// A step size that fits only by sending next to nothing new gives way to one that sends the largest
 /// magnitude.
-GRADWIRE_HD float step_size_that_sends(const Sample& sample, const Segment& segment, float fitting,
-                                       float largest, bool toward_zero) {
+GRADWIRE_HD float step_size_that_sends(const Segment& segment, float fitting, float largest,
+                                       bool toward_zero) {
   constexpr float just_under = 1 - 0x1p-10F;
   if (toward_zero) return std::fmin(fitting, just_under * largest);
-  if (fitting <= overshoot * largest) return fitting;
-  if (segment.bits() >= low_budget || fitting >= 2 * largest) return largest;
-  const float caused = entries_caused_by(sample.gradients, fitting);
-  return stale_margin * caused > sample.sums.above(fitting / 2) ? fitting : largest;
+  return fitting < (segment.bits() >= low_budget ? overshoot : 2) * largest ? fitting : largest;
+}
+
+/// Whether most of what `step_size` would send is old rounding error. Rounding that to nearest only turns its
+/// sign, while rounding toward zero removes it.
+GRADWIRE_HD bool needs_draining(const Sample& sample, float step_size) {
+  return sample.sums.above(step_size / 2) > drain_margin * entries_caused_by(sample.gradients, step_size);
 }
 
 /// Learns how far the prediction, which ignores how values cluster, was from the last step's real size.
@@ -153,20 +158,26 @@ GRADWIRE_HD void choose_rule(SegmentHistory& history, const Sample& sample, cons
   // With few tiles the size is less predictable, and one deferred tile is a large share.
   const float fill = 0.96F - (0.08F / std::sqrt(static_cast<float>(segment.tiles)));
   const float words = fill * static_cast<float>(segment.capacity) / estimates.calibration;
-  const SizeModel model(segment, sample.elements, method.toward_zero);
-  const float fitting = policy::fitting_step_size(sample.sums, model, words, finest, last_of_32);
+  SizeModel model(segment, sample.elements, method.toward_zero);
+  float fitting = policy::fitting_step_size(sample.sums, model, words, finest, last_of_32);
   if (method.guard) {
     policy::watch_for_stale_residual(history, sample, segment, model, words, fitting > finest ? fitting : 0,
                                      last_of_32);
   }
 
   RoundingRule& rule = history.rule;
+  rule.toward_zero = method.toward_zero;
+  if (!rule.toward_zero && method.fixed_step_size == 0 && fitting > finest &&
+      policy::needs_draining(sample, fitting)) {
+    rule.toward_zero = true;
+    model = SizeModel(segment, sample.elements, true);
+    fitting = policy::fitting_step_size(sample.sums, model, words, finest, last_of_32);
+  }
   const float ceiling = std::fmax(segment.ceiling * inverse_scale, min_step_size);
   const float chosen =
-      std::fmax(policy::step_size_that_sends(sample, segment, fitting, largest, method.toward_zero), finest);
+      std::fmax(policy::step_size_that_sends(segment, fitting, largest, rule.toward_zero), finest);
   rule.step_size = method.fixed_step_size > 0 ? method.fixed_step_size : std::fmin(chosen, ceiling);
   rule.level_limit = static_cast<int>(std::fmin(std::fmax(ceiling / rule.step_size, 1.0F), float{max_level}));
-  rule.toward_zero = method.toward_zero;
   rule.inverse_step_size = 1.0F / rule.step_size;
   rule.first_tile = last.first_deferred_tile;
   history.predicted_words = model.words(sample.sums, rule.step_size);

@@ -50,13 +50,19 @@ TEST_P(StepSize, FollowsALastingRise) {
   expect_recovery([](int step) { return step < 30 ? 1.0F : 1000.0F; });
 }
 
-TEST_P(StepSize, ByDefaultASpikeIsDeliveredWhole) {
-  CodecRig rig(device(), stream(), elements);
-  const std::vector<double> all =
-      errors(rig, Pattern::gaussian, 90, [](int step) { return step == 30 ? 1000.0F : 1.0F; });
-  EXPECT_GT(all[40], 10 * all[29]);
-  EXPECT_LT(all.back(), 1.5 * all[29]);
-  EXPECT_EQ(rig.stats().dropped_norm, 0);
+TEST_P(StepSize, ByDefaultASpikeOrAFallDrainsWholeWithinFortySteps) {
+  for (const Pattern pattern : {Pattern::gaussian, Pattern::heavy_tailed, Pattern::uneven_rows}) {
+    for (const float earlier : {1.0F, 1000.0F}) {
+      CodecRig rig(device(), stream(), elements);
+      const std::vector<double> all = errors(rig, pattern, 75, [&](int step) {
+        return step == 30 ? 1000.0F : std::max(step < 30 ? earlier : 0, 1.0F);
+      });
+      const double before = *std::max_element(all.begin() + 10, all.begin() + 30);
+      EXPECT_GT(all[32], 10 * before);
+      EXPECT_LT(*std::max_element(all.begin() + 70, all.end()), 1.5 * before) << name_of(pattern);
+      EXPECT_EQ(rig.stats().dropped_norm, 0);
+    }
+  }
 }
 
 TEST_P(StepSize, TheGuardLeavesOrdinaryGradientsAlone) {

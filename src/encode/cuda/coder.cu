@@ -60,7 +60,6 @@ class CudaCoder final : public MessageCoder {
   CudaCoder(Layout layout, const CodecMemory& shared, Device device)
       : MessageCoder(device, std::move(layout), shared),
         device_(device),
-        encode_kernel_(shared.method.toward_zero ? encode_kernel<true> : encode_kernel<false>),
         batches_(cut_into_batches(layout_)),
         counters_(device, DType::int32, std::int64_t{SizeCounters::words_per_tile} * layout_.tiles),
         records_(device, DType::uint8, layout_.tiles * std::int64_t{sizeof(TileRecord)}),
@@ -71,7 +70,7 @@ class CudaCoder final : public MessageCoder {
     preload(prime_kernel);
     preload(sample_kernel);
     // Code compiled for older GPUs would not wait for the rule.
-    can_overlap_ = preload(encode_kernel_).ptxVersion >= 90;
+    can_overlap_ = preload(encode_kernel).ptxVersion >= 90;
     preload(place_kernel);
     preload(decode_kernel);
   }
@@ -97,7 +96,7 @@ class CudaCoder final : public MessageCoder {
               .threads = sample_threads,
               .overlaps = overlaps},
              stream, memory_, batch, sampling, clearing);
-      launch(encode_kernel_, {.blocks = batch.tiles, .threads = encode_threads, .overlaps = overlaps}, stream,
+      launch(encode_kernel, {.blocks = batch.tiles, .threads = encode_threads, .overlaps = overlaps}, stream,
              memory_, batch, scratch, prefetching, message);
       launch(place_kernel,
              {.blocks = (batch.tiles + place_warps - 1) / place_warps,
@@ -157,7 +156,6 @@ class CudaCoder final : public MessageCoder {
   }
 
   Device device_;
-  decltype(&encode_kernel<true>) encode_kernel_;
   std::vector<Batch> batches_;
   Buffer counters_;
   Buffer records_;

@@ -23,9 +23,8 @@ __device__ inline TileMemory locate(const CodecMemory& memory, const Batch& batc
 }
 
 /// Returns false if a sum was not finite. A raw tile's sums go to `raw_slot`, and are not rounded.
-template <bool TowardZero>
-__device__ bool stream_tile(const TileMemory& at, const RoundingRule& rule, const LossScale* scale, bool hold,
-                            Word* raw_slot, ThreadFindings& found, EncodeShared& shared) {
+__device__ inline bool stream_tile(const TileMemory& at, const RoundingRule& rule, const LossScale* scale,
+                                   bool hold, Word* raw_slot, ThreadFindings& found, EncodeShared& shared) {
   bool finite = true;
 #pragma unroll 1
   for (int first = 0; first < thread_groups; first += loaded_groups) {
@@ -41,7 +40,7 @@ __device__ bool stream_tile(const TileMemory& at, const RoundingRule& rule, cons
     }
     finite &= add_finite(sums, gradients, found);
     if (raw_slot == nullptr) {
-      round_groups<TowardZero>(sums, first, at, rule, hold, found, shared);
+      round_groups(sums, first, at, rule, hold, found, shared);
       continue;
     }
 #pragma unroll
@@ -54,9 +53,8 @@ __device__ bool stream_tile(const TileMemory& at, const RoundingRule& rule, cons
 }
 
 /// Rounds again, to levels at which the tile fits its slot.
-template <bool TowardZero>
-__device__ RankedTile clamp_tile(const TileMemory& at, RoundingRule rule, int level_limit,
-                                 ThreadFindings& found, EncodeShared& shared) {
+__device__ inline RankedTile clamp_tile(const TileMemory& at, RoundingRule rule, int level_limit,
+                                        ThreadFindings& found, EncodeShared& shared) {
   __syncthreads();
   add_levels(at, rule.step_size, shared);
   rule.level_limit = level_limit;
@@ -64,7 +62,7 @@ __device__ RankedTile clamp_tile(const TileMemory& at, RoundingRule rule, int le
 #pragma unroll 1
   for (int group = 0; group < thread_groups; ++group) {
     const Group<float> sums[]{at.load(at.residual, group)};
-    round_groups<TowardZero>(sums, group, at, rule, false, found, shared);
+    round_groups(sums, group, at, rule, false, found, shared);
   }
   return rank_tile(rule, found, shared);
 }
@@ -82,7 +80,6 @@ inline constexpr int resident_encode_blocks = 1280 / encode_threads;
 #endif
 
 /// `prefetching` blocks fetch their tile into the L2 cache while the rule is still being made.
-template <bool TowardZero>
 __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
     encode_kernel(const __grid_constant__ CodecMemory memory, const __grid_constant__ Batch batch,
                   const Scratch scratch, int prefetching, Word* message) {
@@ -103,10 +100,10 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
 
   if (rule.clip > 0 || memory.method.decay < 1) carry_over(memory, at, rule.clip);
   // Holding on to the sums saves a refund. It must give the same bits, so it is only for exact refunds.
-  bool holds = !TowardZero && turn > rule.likely_tiles;
+  bool holds = !rule.toward_zero && turn > rule.likely_tiles;
   ThreadFindings found;
-  if (!stream_tile<TowardZero>(at, rule, memory.loss_scale, holds,
-                               segment.raw() ? message + segment.slot : nullptr, found, shared)) {
+  if (!stream_tile(at, rule, memory.loss_scale, holds, segment.raw() ? message + segment.slot : nullptr,
+                   found, shared)) {
     atomicOr(&reinterpret_cast<MessageHeader*>(message)->flags, not_finite_flag);
   }
   if (segment.raw()) return;
@@ -114,8 +111,7 @@ __global__ void __launch_bounds__(encode_threads, resident_encode_blocks)
   Measurements& measured = memory.histories[index].measured;
   RankedTile ranked = rank_tile(rule, found, shared);
   if (const int wanted = ranked.shape.words(); turn == 0 && wanted > segment.capacity) {
-    ranked =
-        clamp_tile<TowardZero>(at, rule, level_limit_to_fit(ranked.shape, segment.capacity), found, shared);
+    ranked = clamp_tile(at, rule, level_limit_to_fit(ranked.shape, segment.capacity), found, shared);
     if (threadIdx.x == 0) measured.wanted_words = wanted - ranked.shape.words();
   }
   if (holds && ranked.saturated) {

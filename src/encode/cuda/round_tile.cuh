@@ -138,9 +138,9 @@ __device__ bool add_finite(Group<float> (&sums)[Count], Group<float> (&gradients
 /// Rounds groups of sums, and stores what is left of them, or with `hold` the sums. Their levels wait in
 /// shared memory.
 template <bool TowardZero, int Count>
-__device__ void round_groups(const Group<float> (&sums)[Count], int first_group, const TileMemory& tile,
-                             const RoundingRule& rule, bool hold, ThreadFindings& found,
-                             EncodeShared& shared) {
+__device__ void round_groups_by(const Group<float> (&sums)[Count], int first_group, const TileMemory& tile,
+                                const RoundingRule& rule, bool hold, ThreadFindings& found,
+                                EncodeShared& shared) {
   Word ones = 0;
   Word larger = 0;
   Word negative = 0;
@@ -171,6 +171,18 @@ __device__ void round_groups(const Group<float> (&sums)[Count], int first_group,
   found.ones |= ones << (4 * first_group);
   found.larger |= larger << (4 * first_group);
   found.negative |= negative << (4 * first_group);
+}
+
+/// The whole block takes one branch, so neither way of rounding pays for the other.
+template <int Count>
+__device__ void round_groups(const Group<float> (&sums)[Count], int first_group, const TileMemory& tile,
+                             const RoundingRule& rule, bool hold, ThreadFindings& found,
+                             EncodeShared& shared) {
+  if (rule.toward_zero) {
+    round_groups_by<true>(sums, first_group, tile, rule, hold, found, shared);
+  } else {
+    round_groups_by<false>(sums, first_group, tile, rule, hold, found, shared);
+  }
 }
 
 /// Adds the tile's levels, times `step_size`, to its residual.
