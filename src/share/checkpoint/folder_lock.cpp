@@ -1,13 +1,17 @@
 #include "share/checkpoint/folder_lock.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <chrono>
+#include <mutex>
 #include <random>
+#include <set>
 #include <thread>
+#include <utility>
 
 #include "comm/agreement.hpp"
 #include "core/fail.hpp"
@@ -30,23 +34,44 @@ off_t process_number() {
   return static_cast<off_t>(((drawn + getpid()) % (std::uint64_t{1} << 62)) + 1);
 }
 
+/// The descriptors of all locks. A forked child closes its copies at once, or it would keep a folder locked
+/// after this process has been killed.
+struct OpenLocks {
+  static OpenLocks& all() {
+    static auto* const locks = [] {
+      pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); },
+                     [] {
+                       for (int* descriptor : all().descriptors) close(std::exchange(*descriptor, -1));
+                       all().mutex.unlock();
+                     });
+      return new OpenLocks;
+    }();
+    return *locks;
+  }
+
+  std::mutex mutex;
+  std::set<int*> descriptors;
+};
+
 }  // namespace
 
 class FolderLock::File {
  public:
-  explicit File(const fs::path& folder) : path_(fs::absolute(folder) / ".lock") {}
+  explicit File(const fs::path& folder) : path_(fs::absolute(folder) / ".lock") {
+    const std::scoped_lock lock(OpenLocks::all().mutex);
+    OpenLocks::all().descriptors.insert(&descriptor_);
+  }
   File(const File&) = delete;
   File& operator=(const File&) = delete;
 
   ~File() {
+    const std::scoped_lock lock(OpenLocks::all().mutex);
+    OpenLocks::all().descriptors.erase(&descriptor_);
     if (descriptor_ < 0) return;
-    // A forked child shares the lock, and must not end it.
-    if (getpid() == owner_) {
-      set(F_UNLCK, 0, 0);
-      if (set(F_WRLCK, 0, 0) && is_linked()) unlink(path_.c_str());
-      set(F_UNLCK, 0, 0);
-      if (made_folder_) rmdir(path_.parent_path().c_str());
-    }
+    set(F_UNLCK, 0, 0);
+    if (set(F_WRLCK, 0, 0) && is_linked()) unlink(path_.c_str());
+    set(F_UNLCK, 0, 0);
+    if (made_folder_) rmdir(path_.parent_path().c_str());
     close(descriptor_);
   }
 
@@ -56,7 +81,7 @@ class FolderLock::File {
     // A last holder locks the whole file for a moment, and removes it.
     constexpr int attempts = 500;
     for (int attempt = 0; attempt < attempts; ++attempt) {
-      if (descriptor_ >= 0) close(descriptor_);
+      if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
       try {
         make_folder(path_.parent_path());
       } catch (const Error&) {  // A save says why it cannot write there, and a load need not.
@@ -101,7 +126,6 @@ class FolderLock::File {
 
   fs::path path_;
   int descriptor_ = -1;
-  pid_t owner_ = getpid();
   bool made_folder_ = false;
 };
 
@@ -125,6 +149,12 @@ FolderLock::FolderLock(Transport& transport, const fs::path& folder) {
     fail(ErrorCode::io, "another job is using the checkpoint folder '", folder.string(),
          "'; end that job, or give this one a folder of its own");
   });
+}
+
+void HeldFolders::keep(const fs::path& folder, FolderLock lock) {
+  const auto [entry, is_new] = used_.try_emplace((fs::absolute(folder) / "").lexically_normal());
+  (is_new ? last_ : entry->second) = std::move(lock);
+  if (!is_new) last_ = {};
 }
 
 }  // namespace gradwire::checkpoint

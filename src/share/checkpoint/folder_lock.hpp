@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 
 #include "gradwire/transport.hpp"
@@ -23,6 +24,17 @@ class FolderLock {
  private:
   class File;
   std::unique_ptr<File> file_;
+};
+
+/// The locks of one Sharer. A job that makes a folder for each checkpoint holds only the last, so that others
+/// may read the earlier ones. A folder that it comes back to stays locked.
+class HeldFolders {
+ public:
+  void keep(const std::filesystem::path& folder, FolderLock lock);
+
+ private:
+  std::map<std::filesystem::path, FolderLock> used_;
+  FolderLock last_;
 };
 
 }  // namespace gradwire::checkpoint

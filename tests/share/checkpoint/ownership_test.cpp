@@ -6,6 +6,7 @@
 
 #include <csignal>
 
+#include "core/deadline.hpp"
 #include "share/checkpoint/rig.hpp"
 
 namespace gradwire::test {
@@ -126,12 +127,40 @@ TEST(FolderLock, RefusesASecondJobUntilTheFirstIsKilled) {
   }
 }
 
-TEST(FolderLock, MovesOnWithTheJobsSaves) {
+TEST(FolderLock, MovesOnWithTheSavesButKeepsAFolderThatIsUsedTwice) {
   const TemporaryFolder root;
   const OtherJob first([&](Sharer& sharer) {
-    for (const char* name : {"step-1", "step-2", "step-3"}) sharer.save(root.path / name);
+    for (const char* name : {"latest", "step-1", "latest/", "step-2", "step-3"})
+      sharer.save(root.path / name);
   });
-  on_job([&](Sharer& second) { EXPECT_TRUE(second.load(root.path / "step-1")); });
+  on_job([&](Sharer& second) {
+    EXPECT_TRUE(second.load(root.path / "step-1"));
+    EXPECT_THAT([&] { second.save(root.path / "latest"); }, fails_with(ErrorCode::io, "another job"));
+  });
+}
+
+TEST(FolderLock, DoesNotPassToAForkedChild) {
+  const TemporaryFolder root;
+  std::array<int, 2> alive{};  // The child lives until this process closes the pipe.
+  ASSERT_EQ(pipe(alive.data()), 0);
+  {
+    const OtherJob first([&](Sharer& sharer) {
+      sharer.save(root.path);
+      if (fork() != 0) return;
+      close(alive[1]);
+      char nothing = 0;
+      _exit(static_cast<int>(read(alive[0], &nothing, 1)));
+    });
+  }
+  // A child that has only just been forked may not have run yet.
+  EXPECT_TRUE(poll_until(Seconds(10), [&] {
+    try {
+      return Sharer(in_process_transports(1).front(), generator).load(root.path).has_value();
+    } catch (const Error&) {
+      return false;
+    }
+  }));
+  for (const int end : alive) close(end);
 }
 
 TEST(FolderLock, LeavesNothingOfALoadThatFoundNothing) {
