@@ -78,7 +78,7 @@ TEST_F(MessageFile, AMatchingChecksumDoesNotExcuseTheContent) {
   EXPECT_THAT(reading(forged(56, 0)), refused("other tensors"));
   EXPECT_THAT(reading(forged(44, 2)), refused("version 2"));
   EXPECT_THAT(reading(forged(48, 1)), refused("not finite"));
-  EXPECT_THAT(reading(forged(64, -1.0F)), refused("step -1"));
+  EXPECT_THAT(reading(forged(64, -1.0F)), refused("step size -1"));
 }
 
 TEST_F(MessageFile, AHugeShapeIsRefusedBeforeAnyBufferIsAllocated) {

@@ -17,6 +17,7 @@
 #include "gradwire/array_file.hpp"
 #include "gradwire/buffer.hpp"
 #include "gradwire/error.hpp"
+#include "memory/file.hpp"
 
 namespace gradwire::cli {
 namespace replay {
@@ -77,7 +78,12 @@ class Replayer {
 
   /// Collective.
   Resumed load(const std::filesystem::path& directory) {
-    std::optional<Resumed> resumed = sharer_.load(directory, stream_.get());
+    refuse_url(directory);
+    std::error_code ignored;
+    std::optional<Resumed> resumed;
+    // A load would make a folder that is missing, in order to lock it.
+    if (job_.any(std::filesystem::exists(directory, ignored)))
+      resumed = sharer_.load(directory, stream_.get());
     if (!resumed)
       throw Error(ErrorCode::io, fmt::format("--load '{}' holds no checkpoint", directory.string()));
     if (!resumed->exact) job_.note(averaged_residuals_note(resumed->ranks));
