@@ -252,6 +252,46 @@ def test_a_skipped_step_leaves_no_trace(ranks, views, set_to_none, clears_after_
     ranks.run(discards, ddp, set_to_none, clears_after_forward)
 
 
+def skips_in_awkward_places(rank):
+    """The very first pass, more spikes in a row than the hook's limit, and weights that decay meanwhile."""
+    rig, twin = Rig(rank), Rig(rank)
+    optimizer = sgd(rig.model.parameters())
+    for step, skipped in enumerate([2, 20, 1]):
+        for number in range(skipped):
+            optimizer.zero_grad()
+            backward(rig, (step, number), SPIKE)
+            with torch.no_grad():
+                rig.model.a.mul_(0.5)
+        assert_equal(rig.step(rig.inputs(step)), twin.step(rig.inputs(step)))
+        optimizer.step()
+
+
+def test_a_skip_leaves_no_trace_at_the_start_or_in_a_burst(ranks):
+    ranks.run(skips_in_awkward_places)
+
+
+def adds_up_results_now_and_then(rank):
+    rig = Rig(rank, Probe({"a": SHAPES["a"]}))
+    optimizer, undone = sgd(rig.model.parameters()), []
+    for step, passes in enumerate([1, 2, 1, 2, 1, 2]):
+        total = 0
+        for number in range(passes):
+            before = rig.handle.residual("a")
+            backward(rig, (step, number))
+            total = total + rig.model.a.grad
+            if number < passes - 1:
+                optimizer.zero_grad()
+                undone.append(torch.equal(rig.handle.residual("a"), before))
+        rig.model.a.grad = total
+        optimizer.step()
+        optimizer.zero_grad()
+    assert undone == [True, False, False]  # Only the optimizer's step shows that a cleared result was kept.
+
+
+def test_a_loop_that_adds_up_results_is_mistaken_only_once(ranks_of):
+    ranks_of(2).run(adds_up_results_now_and_then)
+
+
 def steps_on_zeros(rank):
     rig, twin = Rig(rank), Rig(rank)
     optimizer = sgd(rig.model.parameters(), momentum=0.9)
@@ -455,7 +495,7 @@ def looks_in_between(rank):
         for step in range(4):
             each.step({name: (1 + step) * value for name, value in each.inputs(step).items()})
             if each is rig:
-                rig.residuals(), rig.handle.stats()
+                rig.residuals(), rig.handle.stats(), rig.handle.state_dict()
             clip(each.model.parameters())
             optimizer.step()
     assert_equal(rig.residuals(), twin.residuals())

@@ -16,8 +16,9 @@ from gradwire.torch._samples import Sampler
 CARRIED = -1.0
 
 # A result that is cleared without an optimizer's step may have been discarded, or read. It counts as
-# discarded only so many times in a row, and only after an optimizer has taken a result as it was delivered.
+# discarded only so many times in a row, spikes apart, and only while an optimizer takes results as delivered.
 _MOST_DISCARDS = 16
+_ALONG = 0.6  # Weights move along a result if the cosine of the two is above this.
 _MOST_UPLOADS = 64
 
 _Member = tuple[torch.Tensor, int]  # A tensor of an optimizer's, and the number of its parameter group.
@@ -53,6 +54,12 @@ class Observer:
         self._relative_error = self._results.new_tensor([4 * limit.eps for limit in limits])
         self._absolute_error = self._results.new_tensor([2 * limit.eps * limit.tiny for limit in limits])
         self._discards_left = self._results.new_zeros(len(parameters))
+        self._last_used_size = self._results.new_full((), math.inf)
+        self._has_discarded = self._results.new_zeros(
+            len(parameters), dtype=torch.bool
+        )  # Since the last step.
+        self._adds_up_results = self._results.new_zeros((), dtype=torch.bool)
+        self._has_sought_optimizers = False
         self._waiting: set[int] = set()  # The rows whose result no optimizer has stepped on.
         self._optimized: set[int] = set()  # The rows whose own tensor has been in an optimizer's step.
         self._pass_has_begun = True
@@ -102,6 +109,7 @@ class Observer:
         """A checkpoint has been loaded, before which optimizers took the results of these parameters."""
         self.forget()
         self._discards_left.copy_(self._mask(optimized) * _MOST_DISCARDS)
+        self._has_sought_optimizers = bool(optimized)
 
     def before_pass(self) -> None:
         """A backward pass is about to add to some `.grad`. Only the first call after a delivery counts."""
@@ -116,6 +124,7 @@ class Observer:
         """The factors if the next pass began now. A process that resumes finds its gradients cleared."""
         if self._is_given or not self._waiting:
             return self.factors
+        self._seek_optimizers()
         gradients = {} if as_if_cleared else self._gradients(self._waiting)
         waiting = self._mask(self._waiting) & self._undecided()
         present = self._mask(gradients)
@@ -126,10 +135,25 @@ class Observer:
         # A pass that was not finite is of no use to any loop.
         suspect = waiting & ((self._discards_left > 0) | self._results.isnan().any())
         cleared = suspect & (~present | ~(kept & suspect).any())
-        # A loop that applies the results by itself moves the weights.
-        moved = self._sample_weights().ne(self._weights).any(dim=1)
-        discarded = cleared & (cleared & telling).any() & ~(cleared & moved).any()
+        discarded = cleared & (cleared & telling).any() & ~self._applied_by_hand(cleared & telling)
         return self._factors.masked_fill(carried, CARRIED).masked_fill(discarded, 0)
+
+    def _seek_optimizers(self) -> None:
+        """The very first results may be discarded too, before any optimizer has shown itself by a step."""
+        if self._has_sought_optimizers or self._optimized:
+            return
+        self._has_sought_optimizers = True
+        held = _optimizer_steps.optimized_tensors()
+        rows = {row for key, row in self._rows.items() if key in held}
+        self._discards_left.copy_(self._mask(rows) * _MOST_DISCARDS)
+
+    def _applied_by_hand(self, rows: torch.Tensor) -> torch.Tensor:
+        """Whether these weights have moved along their results. Clamping or decaying them does not count."""
+        moves = self._sample_weights() - self._weights
+        moved = rows & moves.ne(0).any(dim=1)
+        directions = [each / each.abs().amax(dim=1, keepdim=True) for each in (moves, self._results)]
+        along = torch.cosine_similarity(*directions, dim=1).abs().nan_to_num(0)
+        return (along * moved).sum() > _ALONG * moved.sum()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The first step after a delivery counts. A wrapper's comes before that of what it wraps."""
@@ -205,15 +229,23 @@ class Observer:
             if (overflows := getattr(optimizer, "found_inf", None)) is not None:
                 found = found.masked_fill(self._scalar(overflows) > 0, 0)
 
-        # A loop that builds its own gradients may be adding up the results that it clears.
+        # A loop that builds its own gradients may be adding up the results that it clears. Once that has
+        # happened, its later steps of a single pass must not make them count as discarded again.
+        foreign = ((seen != 0) & (seen * self._results <= 0)).any(dim=1) & misfit
+        self._adds_up_results |= (foreign & self._has_discarded).any()
+        self._has_discarded &= ~stepped
         self._discards_left.masked_fill_(stepped & ~all_fit, 0).masked_fill_(
             stepped & (found > 0), _MOST_DISCARDS
-        )
+        ).masked_fill_(self._adds_up_results, 0)
+        self._last_used_size.copy_(self._results.norm().where((found > 0).any(), self._last_used_size))
         self._record(found.where(stepped, self._factors))
         return set(gradients)
 
     def _record(self, factors: torch.Tensor) -> None:
-        self._discards_left.sub_(((factors == 0) & self._undecided()).float())
+        discarded = (factors == 0) & self._undecided()
+        is_ordinary = self._results.norm() < 2 * self._last_used_size
+        self._discards_left.sub_((discarded & is_ordinary).float())
+        self._has_discarded |= discarded & is_ordinary
         self._factors.copy_(factors)
 
     def _undecided(self) -> torch.Tensor:

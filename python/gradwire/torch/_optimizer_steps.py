@@ -1,6 +1,7 @@
 """Tells listeners of every step of every torch.optim optimizer, once its gradients are final."""
 
 import functools
+import gc
 import itertools
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,13 @@ def listen(method: Listener) -> None:
     _listeners[key] = weakref.WeakMethod(method, functools.partial(_forget, key))
     if not _hooks:
         _hooks.append(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))
+
+
+def optimized_tensors() -> set[int]:
+    """The ids of the tensors in all optimizers that exist. It is slow, but needs no step to have been taken."""
+    optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+    groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
+    return {id(tensor) for group in groups for tensor in group["params"]}
 
 
 def _forget(key: int, _: object) -> None:
