@@ -188,7 +188,7 @@ class Sharer {
   /// - NaN stands for the usual factor, which the Sharer learns from these calls. So does a step without a
   ///   call, but that sets the usual factor to 1 if none is known yet.
   ///
-  /// A later call for the same step replaces this one, unless the step has been undone by then. The work is
+  /// A later call for the same step replaces this one, even 0. The work is
   /// done in the next step's copy of the residuals, or by an earlier call that waits for the stream. It needs
   /// rollback, and does nothing if no step has run since the start or a resume.
   void applied(ConstView factors, Stream stream = nullptr);
@@ -216,7 +216,7 @@ class Sharer {
   /// Collective. Waits for `stream`, and writes this rank's state and `attachment` to one file in
   /// `directory`, which it makes if need be. Only once all ranks' files are safe are older checkpoints there
   /// removed. It refuses a folder that holds a checkpoint of other tensors, or that another job has locked.
-  /// A Sharer locks the folder of its last save or load until its end.
+  /// A Sharer locks the folder of its last save or load, and each one that it has used twice.
   void save(const std::filesystem::path& directory, std::span<const std::byte> attachment = {},
             Stream stream = nullptr);
 

@@ -194,7 +194,7 @@ struct Sharer::Impl {
   /// The bucket of average. It is empty from when the caller makes buckets until average needs it again.
   std::optional<BucketState> whole;
   Overlaps overlaps;
-  checkpoint::FolderLock folder_lock;
+  checkpoint::HeldFolders folders;
   /// It is added to the store's count of steps, so that state continues from what was restored.
   std::int64_t earlier_steps = 0;
   bool group_lost = false;
@@ -323,7 +323,7 @@ void Sharer::save(const std::filesystem::path& directory, std::span<const std::b
   self.with_snapshot("save", stream, [&](const Snapshot& snapshot) {
     checkpoint::FolderLock lock(self.transport(), directory);
     checkpoint::save(self.transport(), directory, snapshot, attachment);
-    self.folder_lock = std::move(lock);
+    self.folders.keep(directory, std::move(lock));
   });
 }
 
@@ -333,7 +333,7 @@ std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stre
     checkpoint::FolderLock lock(self.transport(), directory);
     std::optional<Resumed> resumed = checkpoint::load(self.transport(), directory, snapshot, *self.store);
     if (resumed) self.store->resume(snapshot, stream);
-    self.folder_lock = std::move(lock);
+    self.folders.keep(directory, std::move(lock));
     return resumed;
   });
 }

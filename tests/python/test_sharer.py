@@ -142,7 +142,7 @@ def test_factors_are_numbers_or_arrays_and_teach_the_usual_one():
         step_of(sharer)
         sharer.applied(2)
         np.testing.assert_array_equal(sharer.usual_factors(), 2)
-        with pytest.raises(gradwire.Error, match="must be float32, not float64"):
+        with pytest.raises(Error, match="must be float32, not float64"):
             sharer.applied(np.ones(1))
 
     with_sharers(body)

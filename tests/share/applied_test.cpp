@@ -156,7 +156,13 @@ TEST_P(Applied, ALossScaleThatWasNotGivenMayBackOff) {
   on_ranks([](Peer transport, Stream stream) {
     Training training(transport, stream, rounding_exchanges(*transport).front());
     const double before = settled_error(training, 0x1p16F, 0x1p-16F) * 0x1p-16;
-    for (int overflow = 0; overflow < 6; ++overflow) training.average(INFINITY);
+    for (int overflow = 0; overflow < 6; ++overflow) {
+      // Two passes make one step of the scaler.
+      training.average(INFINITY);
+      training.rig.sharer.applied(-1.0F, stream);
+      training.average(INFINITY);
+    }
+    EXPECT_THAT(training.rig.sharer.usual_factors(stream), testing::Each(0x1p-10F));
     EXPECT_LT(training.step(0x1p10F, 0x1p-10F) * 0x1p-10, 1.25 * before);
     // This one is followed by no smaller scale.
     training.average(INFINITY);
@@ -199,12 +205,33 @@ TEST_P(Applied, ALaterCallReplacesOneThatHasBeenRead) {
     Training training(transport, stream, rounding_exchanges(*transport).front());
     training.step(1, 1);
     training.average(10);
-    training.rig.sharer.applied(0.5F, stream);
-    static_cast<void>(training.rig.sharer.stats(stream));
+    for (const float factor : {0.5F, 0.0F, 0.0F}) {
+      training.rig.sharer.applied(factor, stream);
+      static_cast<void>(training.rig.sharer.stats(stream));
+    }
     training.use(0.125F);
     training.rig.sharer.applied(0.125F, stream);
     training.step(1, 1);
     training.expect_nothing_lost(1);
+  });
+}
+
+TEST_P(Applied, AnUndoThatIsTakenBackChangesNoBit) {
+  on_ranks([](Peer transport, Stream stream) {
+    const SharerOptions options =
+        rounding_exchanges(*transport, {.decay = 0.875, .track_dropped = true}).front();
+    Training wavering(transport, stream, options);
+    Training firm(transport, stream, options);
+    for (const float factor : {1.0F, 0.5F, 1.0F}) {
+      wavering.step(1, 0);
+      wavering.rig.sharer.synchronize(stream);
+      wavering.rig.sharer.applied(factor, stream);
+      firm.step(1, factor);
+      EXPECT_TRUE(same_bits(wavering.result, firm.result));
+    }
+    const double dropped = firm.rig.sharer.stats(stream).codec.dropped_norm;
+    EXPECT_NEAR(wavering.rig.sharer.stats(stream).codec.dropped_norm, dropped, 1e-6 * dropped);
+    EXPECT_TRUE(same_bits(wavering.rig.dropped(), firm.rig.dropped()));
   });
 }
 

@@ -40,7 +40,7 @@ NativeStore::NativeStore(Device device, std::span<const TensorSpec> tensors, con
   chunks_ = place_records(chunks_of(storage_, tensors), device);
   dropped_before_ =
       Buffer::zeros(device, DType::float32, options.track_dropped ? storage_.padded_elements() : 0);
-  dropped_squares_before_ = Buffer::zeros(device, DType::float64, 1);
+  saved_totals_ = place_records(std::vector<SavedTotals>(1), device);
 }
 
 void NativeStore::follow(const RankPlan& plan) {
@@ -125,7 +125,7 @@ void NativeStore::blend(Moment moment, Stream stream) {
             ChooseBlends{static_cast<int>(tensors_.size()), moment, loss_scale_ != nullptr, uses,
                          records_in<int>(history_starts_), memory.histories,
                          records_in<native::SegmentHistory>(histories_before_), status(), memory.totals,
-                         records_in<double>(dropped_squares_before_)},
+                         records_in<SavedTotals>(saved_totals_)},
             stream);
   const auto blend_array = [&](float* values, const Buffer& before) {
     if (values == nullptr) return;

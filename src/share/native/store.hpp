@@ -82,7 +82,7 @@ class NativeStore final : public ResidualStore {
   Buffer residuals_before_;
   Buffer dropped_before_;
   Buffer histories_before_;
-  Buffer dropped_squares_before_;
+  Buffer saved_totals_;
 };
 
 }  // namespace gradwire

@@ -53,7 +53,10 @@ void NativeStore::check_histories(const Snapshot& loaded) const {
 void NativeStore::resume(const Snapshot& loaded, Stream stream) {
   const Parsed parsed = parse_histories(loaded);
   storage_.restore_histories(parsed.histories, stream);
-  if (has_rollback_) store_records(parsed.uses, uses_, stream);
+  if (has_rollback_) {
+    store_records(parsed.uses, uses_, stream);
+    store_records(std::vector<SavedTotals>(1), saved_totals_, stream);
+  }
   has_step_ = false;
 }
 

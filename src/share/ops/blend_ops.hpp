@@ -16,14 +16,20 @@ struct Blend {
 
   /// The result stays under the size at which the encoder would refuse it.
   [[nodiscard]] GRADWIRE_HD float of(float value_now, float value_before) const {
-    if (now == 0) return before * value_before;
     return native::clamped((now * value_now) + (before * value_before), native::max_step_size);
   }
 };
 
+template <class T>
+GRADWIRE_HD void swap_values(T& one, T& other) {
+  const T kept = one;
+  one = other;
+  other = kept;
+}
+
 /// What became of one tensor's last result.
 struct ResultUse {
-  enum class Stage : std::uint8_t { no_step, kept, undone };
+  enum class Stage : std::uint8_t { no_step, finite, not_finite };
 
   /// The usual factor falls by at most this share in a step, so a spike hardly moves it.
   static constexpr float slowest_fall = 0.9F;
@@ -36,9 +42,13 @@ struct ResultUse {
   bool reported = false;
   bool pending = false;  ///< The factor has yet to be blended in.
   Stage stage = Stage::no_step;
-  Blend done{};  ///< All that has been blended in since the last step.
+  /// The residual and its saved copy have changed places. So a later factor can take the undoing back.
+  bool undone = false;
+  bool repeats_overflow = false;  ///< The step's gradients hold the results of one that was not finite.
+  Blend done{};                   ///< All that has been blended in since the last step.
 
-  // What the next pass over the residual does.
+  // The next pass over the residual does these three things, in this order.
+  bool swaps = false;
   Blend next{};
   bool saves = false;
 
@@ -48,18 +58,19 @@ struct ResultUse {
     pending = true;
   }
 
-  /// Sets `next` to blend in a pending factor, in place of any earlier one for the same step.
+  /// Has the next pass blend in a pending factor, in place of any earlier one for the same step.
   GRADWIRE_HD void settle() {
+    swaps = false;
     next = {};
     saves = false;
-    if (!pending || stage != Stage::kept) return;
+    if (!pending || stage != Stage::finite) return;
     pending = false;
     usual = usual_before;
+    swaps = undone != (factor == 0);
+    undone = factor == 0;
+    if (undone) return;
     Blend wanted;
-    if (factor == 0) {
-      wanted = {0, 1};
-      stage = Stage::undone;
-    } else if (native::is_step_size(factor)) {
+    if (native::is_step_size(factor)) {
       const float last = usual_before > 0 ? usual_before : factor;
       usual = std::fmax(factor, slowest_fall * last);
       wanted = {factor / usual, (last - factor) / usual};
@@ -72,25 +83,39 @@ struct ResultUse {
   /// Settles, and has the next pass save what the coming step may be undone to.
   GRADWIRE_HD void begin_step() {
     settle();
-    if (stage == Stage::kept && !reported && usual == 0) usual = 1;
-    const bool carried = stage == Stage::kept && reported && factor < 0;
-    saves = !carried;
+    if (stage == Stage::finite && !reported && usual == 0) usual = 1;
+    const bool carried = reported && factor < 0;
+    saves = !carried || stage != Stage::finite;
+    repeats_overflow = carried && stage == Stage::not_finite;
   }
 
-  /// Sets `next` to undo the step if it was not finite. A loss scale is halved after such a step, and the
+  /// Has the next pass undo the step if it was not finite. A loss scale is halved after such a step, and the
   /// residual with it. A wrong guess loses nothing, since the usual factor doubles.
   GRADWIRE_HD void end_step(bool finite, bool knows_loss_scale) {
-    const bool backs_off = !finite && !knows_loss_scale && usual > 0 && usual <= loss_scale_factor;
+    const bool backs_off =
+        !finite && !knows_loss_scale && !repeats_overflow && usual > 0 && usual <= loss_scale_factor;
     const float now_usual = backs_off ? 2 * usual : usual;
-    *this = {.usual = now_usual, .usual_before = now_usual, .stage = finite ? Stage::kept : Stage::undone};
-    if (!finite) next = {0, backs_off ? 0.5F : 1.0F};
+    *this = {.usual = now_usual,
+             .usual_before = now_usual,
+             .stage = finite ? Stage::finite : Stage::not_finite,
+             .undone = !finite,
+             .swaps = !finite,
+             .next = {.now = backs_off ? 0.5F : 1.0F}};
+  }
+
+  [[nodiscard]] GRADWIRE_HD bool has_work() const { return swaps || next.changes() || saves; }
+
+  /// Does the next pass for one element.
+  GRADWIRE_HD void apply(float& value, float& before) const {
+    if (swaps) swap_values(value, before);
+    if (next.changes()) value = next.of(value, before);
+    if (saves) before = value;
   }
 };
 
 /// Makes the magnitudes that a segment's history remembers fit its blended residual.
 GRADWIRE_HD void blend_history(native::SegmentHistory& history, const native::SegmentHistory& before,
                                Blend blend) {
-  if (blend.now == 0) history = before;
   const Blend sizes{blend.now, std::fabs(blend.before)};
   const auto blend_bits = [&](native::Word& bits, native::Word bits_before) {
     bits = bits_of(sizes.of(float_of(bits), float_of(bits_before)));
@@ -99,6 +124,12 @@ GRADWIRE_HD void blend_history(native::SegmentHistory& history, const native::Se
   blend_bits(history.measured.largest_gradient_bits, before.measured.largest_gradient_bits);
   history.estimates.peak = sizes.of(history.estimates.peak, before.estimates.peak);
 }
+
+/// The one total that goes back when a step is undone for all tensors.
+struct SavedTotals {
+  double dropped_squares = 0;
+  bool undone = false;
+};
 
 /// Notes the arguments of Sharer::applied.
 struct ReportFactors {
@@ -129,7 +160,7 @@ struct ChooseBlends {
   native::SegmentHistory* histories_before;
   const StepStatus* status;
   native::Totals* totals;
-  double* dropped_squares_before;
+  SavedTotals* saved_totals;
 
   GRADWIRE_HD void operator()(int sweep, int index) const {
     if (sweep == 0) choose(index);
@@ -144,6 +175,7 @@ struct ChooseBlends {
     if (moment == Moment::after_failure) use.end_step(false, true);
     if (moment == Moment::between_steps) use.settle();
     for (int history = history_starts[tensor]; history < history_starts[tensor + 1]; ++history) {
+      if (use.swaps) swap_values(histories[history], histories_before[history]);
       if (use.next.changes()) blend_history(histories[history], histories_before[history], use.next);
       if (use.saves) histories_before[history] = histories[history];
     }
@@ -151,9 +183,11 @@ struct ChooseBlends {
 
   GRADWIRE_HD void follow_with_totals() const {
     int undone = 0;
-    while (undone < count && uses[undone].stage == ResultUse::Stage::undone) ++undone;
-    if (undone == count) totals->dropped_squares = *dropped_squares_before;
-    if (count > 0 && uses[0].saves) *dropped_squares_before = totals->dropped_squares;
+    while (undone < count && uses[undone].undone) ++undone;
+    if (saved_totals->undone != (undone == count))
+      swap_values(totals->dropped_squares, saved_totals->dropped_squares);
+    saved_totals->undone = undone == count;
+    if (count > 0 && uses[0].saves) *saved_totals = {totals->dropped_squares};
   }
 };
 

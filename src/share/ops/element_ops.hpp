@@ -120,7 +120,7 @@ struct GiveBack {
   float* residuals;
 
   GRADWIRE_HD float operator()(float value, std::int64_t /*at*/, std::int64_t residual_at) const {
-    const bool undone = use != nullptr && use->stage == ResultUse::Stage::undone;
+    const bool undone = use != nullptr && use->undone;
     if (!undone) residuals[residual_at] += weight * value * last_step->loss_scale.inverse;
     return value;
   }

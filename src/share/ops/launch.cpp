@@ -60,13 +60,13 @@ void launch_op(Device device, const BlendOp& op, Stream stream) {
   }
   for (const BlendChunk& chunk : std::span(op.chunks, op.count)) {
     const ResultUse use = op.uses[chunk.tensor];
-    const std::span values(op.values + chunk.first, chunk.elements);
-    const std::span before(op.before + chunk.first, chunk.elements);
-    if (use.next.changes()) {
-      std::ranges::transform(values, before, values.begin(),
-                             [blend = use.next](float now, float then) { return blend.of(now, then); });
+    float* values = op.values + chunk.first;
+    float* before = op.before + chunk.first;
+    if (use.swaps || use.next.changes()) {
+      for (int index = 0; index < chunk.elements; ++index) use.apply(values[index], before[index]);
+    } else if (use.saves) {
+      std::copy_n(values, chunk.elements, before);
     }
-    if (use.saves) std::ranges::copy(values, before.begin());
   }
 }
 

@@ -85,9 +85,9 @@ __global__ void __launch_bounds__(block_threads) blend_kernel(const BlendOp op) 
   constexpr int loads = 4;
   for (std::int64_t index = blockIdx.x; index < op.count; index += gridDim.x) {
     const BlendChunk chunk = op.chunks[index];
-    const Blend blend = op.uses[chunk.tensor].next;
-    const bool saves = op.uses[chunk.tensor].saves;
-    if (!blend.changes() && !saves) continue;
+    const ResultUse use = op.uses[chunk.tensor];
+    if (!use.has_work()) continue;
+    const bool changes = use.swaps || use.next.changes();
     auto* values = reinterpret_cast<float4*>(op.values + chunk.first);
     auto* before = reinterpret_cast<float4*>(op.before + chunk.first);
     const int groups = chunk.elements / 4;
@@ -98,18 +98,18 @@ __global__ void __launch_bounds__(block_threads) blend_kernel(const BlendOp op) 
       for (int load = 0; load < loads; ++load) {
         const int group = first + (load * block_threads);
         if (group < groups) now[load] = values[group];
-        if (group < groups && blend.changes()) then[load] = before[group];
+        if (group < groups && changes) then[load] = before[group];
       }
 #pragma unroll
       for (int load = 0; load < loads; ++load) {
         const int group = first + (load * block_threads);
         if (group >= groups) continue;
-        if (blend.changes()) {
-          now[load] = {blend.of(now[load].x, then[load].x), blend.of(now[load].y, then[load].y),
-                       blend.of(now[load].z, then[load].z), blend.of(now[load].w, then[load].w)};
-          values[group] = now[load];
-        }
-        if (saves) before[group] = now[load];
+        use.apply(now[load].x, then[load].x);
+        use.apply(now[load].y, then[load].y);
+        use.apply(now[load].z, then[load].z);
+        use.apply(now[load].w, then[load].w);
+        if (changes) values[group] = now[load];
+        if (use.swaps || use.saves) before[group] = then[load];
       }
     }
   }
