@@ -256,7 +256,7 @@ def skips_in_awkward_places(rank):
     """The very first pass, more spikes in a row than the hook's limit, and weights that decay meanwhile."""
     rig, twin = Rig(rank), Rig(rank)
     optimizer = sgd(rig.model.parameters())
-    for step, skipped in enumerate([2, 20, 1]):
+    for step, skipped in enumerate([1, 20, 2]):
         for number in range(skipped):
             optimizer.zero_grad()
             backward(rig, (step, number), SPIKE)
@@ -385,15 +385,15 @@ def masking_the_sample(rig, optimizer, step):
 def uses_every_result(rank, use):
     for set_to_none, exchange in [(True, "sharded"), (False, "gather")]:
         rig = Rig(rank, exchange=exchange)
-        optimizer = sgd(rig.model.parameters())
+        optimizer = None if use is only_reading else sgd(rig.model.parameters())
         for step in range(6):
-            optimizer.zero_grad(set_to_none)
+            rig.model.zero_grad(set_to_none)
             rig.book_inputs(backward(rig, step))
             rig.book_results()
             use(rig, optimizer, step)
             if use is masking_the_sample and step % 2 == 0:
                 sgd([rig.model.b, rig.model.c, rig.model.bias]).step()
-        optimizer.zero_grad(set_to_none)
+        rig.model.zero_grad(set_to_none)
         rig.check_books()
 
 
@@ -404,13 +404,32 @@ def uses_every_result(rank, use):
         updating_by_hand,
         updating_by_hand_now_and_then,
         optimizing_only_some,
-        adding_up_by_hand,
         clipping_by_value,
         masking_the_sample,
     ],
 )
 def test_a_result_that_was_used_is_never_undone(ranks, use):
     ranks.run(uses_every_result, use)
+
+
+def uses_results_that_look_discarded(rank, use):
+    """The books leave out the first pass, which an optimizer could have taken and did not."""
+    rig = Rig(rank)
+    optimizer = sgd(rig.model.parameters())
+    for step in range(8):
+        optimizer.zero_grad()
+        inputs = backward(rig, step)
+        if step > 0:
+            rig.book_inputs(inputs)
+            rig.book_results()
+        use(rig, optimizer, step)
+    optimizer.zero_grad()
+    rig.check_books()
+
+
+@pytest.mark.parametrize("use", [only_reading, adding_up_by_hand])
+def test_only_the_first_of_the_results_that_are_read_and_cleared_is_undone(ranks, use):
+    ranks.run(uses_results_that_look_discarded, use)
 
 
 def turns_to_reading(rank):

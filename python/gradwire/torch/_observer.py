@@ -55,9 +55,8 @@ class Observer:
         self._absolute_error = self._results.new_tensor([2 * limit.eps * limit.tiny for limit in limits])
         self._discards_left = self._results.new_zeros(len(parameters))
         self._last_used_size = self._results.new_full((), math.inf)
-        self._has_discarded = self._results.new_zeros(
-            len(parameters), dtype=torch.bool
-        )  # Since the last step.
+        # The rows with a result that was discarded since their last step.
+        self._has_discarded = self._results.new_zeros(len(parameters), dtype=torch.bool)
         self._adds_up_results = self._results.new_zeros((), dtype=torch.bool)
         self._has_sought_optimizers = False
         self._waiting: set[int] = set()  # The rows whose result no optimizer has stepped on.
@@ -139,13 +138,13 @@ class Observer:
         return self._factors.masked_fill(carried, CARRIED).masked_fill(discarded, 0)
 
     def _seek_optimizers(self) -> None:
-        """The very first results may be discarded too, before any optimizer has shown itself by a step."""
+        """The first result may be discarded too. An optimizer that has not stepped vouches for only one."""
         if self._has_sought_optimizers or self._optimized:
             return
         self._has_sought_optimizers = True
         held = _optimizer_steps.optimized_tensors()
         rows = {row for key, row in self._rows.items() if key in held}
-        self._discards_left.copy_(self._mask(rows) * _MOST_DISCARDS)
+        self._discards_left.copy_(self._mask(rows))
 
     def _applied_by_hand(self, rows: torch.Tensor) -> torch.Tensor:
         """Whether these weights have moved along their results. Clamping or decaying them does not count."""

@@ -27,7 +27,7 @@ def listen(method: Listener) -> None:
 
 
 def optimized_tensors() -> set[int]:
-    """The ids of the tensors in all optimizers that exist. It is slow, but needs no step to have been taken."""
+    """The ids of the tensors in all optimizers that exist, stepped or not. It is slow."""
     optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
     groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
     return {id(tensor) for group in groups for tensor in group["params"]}
