@@ -1,1 +1,1 @@
-"""This package holds the models, the methods and the training loop of train_quality.py."""
+"""This package holds the recipes of recipes.py: their models and data, the methods, and the training loop."""

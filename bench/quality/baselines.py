@@ -51,10 +51,8 @@ class PowerSgd(Method):
             matrix.copy_(left.T @ right)
             error.sub_(matrix)
 
-    def stats(self) -> dict[str, float]:
-        workers, elements = self._rows.shape
-        sent = self._elements_sent
-        return {"bits": 32 * sent / elements, "bytes_per_step": ring_bytes(sent, workers)}
+    def bytes_per_step(self) -> float:
+        return ring_bytes(self._elements_sent, len(self._rows))
 
 
 class TopK(Method):
@@ -72,7 +70,5 @@ class TopK(Method):
         self._errors.scatter_add_(1, places, -sent)
         self._rows[0].zero_().index_add_(0, places.flatten(), sent.flatten(), alpha=1 / len(sent))
 
-    def stats(self) -> dict[str, float]:
-        workers, elements = self._rows.shape
-        bits = self._count * TOP_K_ENTRY_BITS
-        return {"bits": bits / elements, "bytes_per_step": (workers - 1) * bits / 8}
+    def bytes_per_step(self) -> float:
+        return (len(self._rows) - 1) * self._count * TOP_K_ENTRY_BITS / 8

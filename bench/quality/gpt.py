@@ -2,15 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from . import corpus
-from .model import Examples, Model, linear
+from .model import Classifier, Shapes, Weights, attend, linear, look_up, mixed_precision
 
 INITIAL_STD = 0.02
 
@@ -20,57 +17,70 @@ def normalize(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Gpt(Model):
-    """The model computes in bfloat16 on a GPU. An example is `context` + 1 tokens."""
+class Gpt(Classifier):
+    """An example is `context` + 1 tokens."""
 
+    vocabulary: int = 4096
     layers: int = 4
     width: int = 384
     heads: int = 6
     context: int = 256
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def mlp_shapes(self) -> Shapes:
+        return {"in": (4 * self.width, self.width), "out": (self.width, 4 * self.width)}
+
+    def shapes(self) -> Shapes:
         width = self.width
-        shapes: dict[str, tuple[int, ...]] = {
-            "embedding": (corpus.VOCABULARY, width),
-            "positions": (self.context, width),
-        }
+        shapes: Shapes = {"embedding": (self.vocabulary, width), "positions": (self.context, width)}
         for layer in range(self.layers):
             shapes[f"{layer}.attention.in"] = (3 * width, width)
             shapes[f"{layer}.attention.out"] = (width, width)
-            shapes[f"{layer}.mlp.in"] = (4 * width, width)
-            shapes[f"{layer}.mlp.out"] = (width, 4 * width)
+            shapes |= {f"{layer}.mlp.{name}": shape for name, shape in self.mlp_shapes().items()}
         return shapes
 
-    def initial_std(self, name: str) -> float:
-        return INITIAL_STD / math.sqrt(2 * self.layers) if name.endswith(".out") else INITIAL_STD
+    def initialize(self, name: str, weight: Tensor) -> None:
+        weight.mul_(INITIAL_STD / math.sqrt(2 * self.layers) if name.endswith(".out") else INITIAL_STD)
 
-    def attend(self, qkv: Tensor) -> Tensor:
-        query, key, value = qkv.view(-1, self.context, 3, self.heads, self.width // self.heads).unbind(2)
-        by_head = [part.transpose(1, 2) for part in (normalize(query), normalize(key), value)]
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-            mixed = functional.scaled_dot_product_attention(*by_head, is_causal=True)
-        return mixed.transpose(1, 2).reshape(len(qkv), -1, self.width)
+    def attention(self, x: Tensor, weights: Weights, name: str) -> Tensor:
+        joined = linear(x, weights[f"{name}.in"])
+        query, key, value = joined.view(-1, self.context, 3, self.heads, self.width // self.heads).unbind(2)
+        mixed = attend(normalize(query), normalize(key), value, causal=True)
+        return linear(mixed.reshape(x.shape), weights[f"{name}.out"])
 
-    def predict(self, weights: dict[str, Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
+    def mlp(self, x: Tensor, weights: Weights, name: str) -> Tensor:
+        return linear(functional.gelu(linear(x, weights[f"{name}.in"])), weights[f"{name}.out"])
+
+    def predict(self, weights: Weights, batch: Tensor) -> tuple[Tensor, Tensor]:
         inputs, targets = batch[..., :-1].flatten(1), batch[..., 1:].flatten(1)
-        with torch.autocast(batch.device.type, torch.bfloat16, enabled=batch.is_cuda, cache_enabled=False):
-            x = weights["embedding"].gather(1, inputs.unsqueeze(2).expand(-1, -1, self.width))
+        with mixed_precision(batch):
+            x = look_up(weights["embedding"], inputs)
             x = (x.unflatten(1, (-1, self.context)) + weights["positions"].unsqueeze(1)).flatten(1, 2)
             for layer in range(self.layers):
-                mixed = self.attend(linear(normalize(x), weights[f"{layer}.attention.in"]))
-                x = x + linear(mixed, weights[f"{layer}.attention.out"])
-                hidden = functional.gelu(linear(normalize(x), weights[f"{layer}.mlp.in"]))
-                x = x + linear(hidden, weights[f"{layer}.mlp.out"])
+                x = x + self.attention(normalize(x), weights, f"{layer}.attention")
+                x = x + self.mlp(normalize(x), weights, f"{layer}.mlp")
             return linear(normalize(x), weights["embedding"]), targets
 
 
-def load_text(path: Path, context: int, device: torch.device) -> Examples:
-    """Training examples start at every token; held-out ones follow each other."""
-    text = corpus.load(path)
-    if min(len(text.train), len(text.held_out)) <= context:
-        raise ValueError(f"the corpus is too short for a sequence of {context} tokens")
-    train, held_out = (
-        torch.from_numpy(part.astype("int16")).to(device).long() for part in (text.train, text.held_out)
-    )
-    digest = str(text.describe()["sha256"])
-    return Examples(train.unfold(0, context + 1, 1), held_out.unfold(0, context + 1, context), digest)
+@dataclass(frozen=True)
+class MixtureOfExperts(Gpt):
+    """Each token takes its two best experts. No loss balances them, so some get little gradient, or none.
+
+    A layer's experts are stacked in one tensor, as in Transformers. Every expert computes every token and a
+    gate of zero discards the result, which keeps the shapes fixed for a CUDA graph.
+    """
+
+    experts: int = 8
+
+    def mlp_shapes(self) -> Shapes:
+        stacked = (self.experts, self.width, self.width)
+        return {"router": (self.experts, self.width), "in": stacked, "out": stacked}
+
+    def mlp(self, x: Tensor, weights: Weights, name: str) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):  # Scores in bfloat16 would often tie.
+            scores = linear(x.float(), weights[f"{name}.router"])
+        best = scores.detach().amax(-1, keepdim=True)
+        second = scores.detach().masked_fill(scores == best, -torch.inf).amax(-1, keepdim=True)
+        gates = scores.masked_fill(scores < second, -torch.inf).softmax(-1)
+        hidden = functional.gelu(linear(x, weights[f"{name}.in"].flatten(1, 2)))
+        gated = hidden.unflatten(2, (self.experts, -1)) * gates.to(hidden.dtype).unsqueeze(3)
+        return linear(gated.flatten(2), weights[f"{name}.out"].transpose(1, 2).flatten(2))

@@ -1,8 +1,8 @@
 """Averages the workers' vectors, exactly or through gradwire."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -37,8 +37,11 @@ class Method:
     def exchange(self) -> None:
         """The trainer calls this once the rows are complete, and it may wait."""
 
-    def stats(self) -> dict[str, float]:
-        """Returns at least a message's `bits` for each element, and a worker's `bytes_per_step`."""
+    def applied(self, factor: Tensor) -> None:
+        """Names a scalar that holds, at each later exchange, the factor by which the last mean was clipped."""
+
+    def bytes_per_step(self) -> float:
+        """Returns what the busiest worker sends to all others."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -49,9 +52,9 @@ class Dense(Method):
     def prepare(self) -> None:
         self._rows[0].copy_(self._rows.mean(0))
 
-    def stats(self) -> dict[str, float]:
+    def bytes_per_step(self) -> float:
         workers, elements = self._rows.shape
-        return {"bits": 32, "bytes_per_step": ring_bytes(elements, workers)}
+        return ring_bytes(elements, workers)
 
 
 class Shared(Method):
@@ -60,15 +63,15 @@ class Shared(Method):
     def __init__(self, rows: Tensor, model: Model, bits: float, **options: Any) -> None:
         super().__init__(rows)
         by_rank = [model.split(row) for row in rows]
-        specs = [gradwire.TensorSpec(name, tensor.numel()) for name, tensor in by_rank[0].items()]
-        with gradwire.Codec(specs, bits=bits, threads=1) as codec:
-            self._bits = 8 * codec.message_bytes / model.size()
+        specs = [
+            gradwire.TensorSpec(name, math.prod(shape), shape=shape) for name, shape in model.shapes().items()
+        ]
+        self._factor: gradwire.Span | None = None
         self._spans = [
             [gradwire.Span(tensor.data_ptr(), tensor.numel(), "float32") for tensor in tensors.values()]
             for tensors in by_rank
         ]
-        # A high priority lets the exchange pass another run's backward pass.
-        self._streams = [int(torch.cuda.Stream(priority=-1).cuda_stream) if rows.is_cuda else 0 for _ in rows]
+        self._streams = [int(torch.cuda.Stream().cuda_stream) if rows.is_cuda else 0 for _ in rows]
         self._threads = ThreadPoolExecutor(len(rows))
         transports = gradwire.in_process_transports(len(rows), str(rows.device), timeout=TIMEOUT_SECONDS)
         self._sharers = self._on_all_ranks(
@@ -79,19 +82,20 @@ class Shared(Method):
         return list(self._threads.map(call, range(len(self._rows))))
 
     def _average(self, rank: int) -> None:
+        if self._factor is not None:
+            self._sharers[rank].applied(self._factor, stream=self._streams[rank])
         self._sharers[rank].average(self._spans[rank], stream=self._streams[rank])
         self._sharers[rank].synchronize(stream=self._streams[rank])
 
     def exchange(self) -> None:
         self._on_all_ranks(self._average)
 
-    def stats(self) -> dict[str, float]:
+    def applied(self, factor: Tensor) -> None:
+        self._factor = gradwire.Span(factor.data_ptr(), 1, "float32")
+
+    def bytes_per_step(self) -> float:
         stats = self._on_all_ranks(lambda rank: self._sharers[rank].stats(stream=self._streams[rank]))
-        return {
-            "bits": self._bits,
-            "bytes_per_step": max(each.bytes_sent / each.steps for each in stats),
-            "density": fmean(each.codec.density for each in stats),
-        }
+        return max(each.bytes_sent / each.steps for each in stats)
 
     def close(self) -> None:
         """Closes the Sharers now. A finalizer could free their GPU memory during a capture, and break it."""

@@ -4,9 +4,10 @@ In-process ranks wait for each other on the host. So a step is two graphs, with 
 """
 
 import gc
-import warnings
+import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import closing
 
 import torch
 from torch import Tensor
@@ -15,121 +16,100 @@ from jsonl import Row
 
 from .baselines import PowerSgd, TopK
 from .methods import Dense, Method, Shared
-from .model import Examples, Model
-from .optimizers import AdamW, MomentumSgd, Optimizer, SharedUpdates
-from .study import Run
+from .model import Model
+from .optimizers import OPTIMIZERS, SharedUpdates
+from .recipe import Recipe, Task
+from .runs import Run
 
-WORKERS = 8
-WARM_UP_SHARE = 1 / 30  # That is 100 steps of 3,000.
-DECAY_SHARE = 0.4
+POWERSGD_RANK = 8
 UPDATE_DECAY = 0.99
+UPDATE_RATE_FACTOR = 2  # Update sharing has no momentum, and needs a higher rate than dense.
 STEPS_BEFORE_CAPTURE = 3
-CURVE_POINTS = 30
-CURVE_EXAMPLES = 256
-
-
-@dataclass(frozen=True)
-class Recipe:
-    model: Model
-    steps: int
-    batch: int  # Each worker takes this many examples in a step.
-
-
-def schedule_of(steps: int) -> Tensor:
-    """Returns each step's share of the peak learning rate: a linear rise, a plateau and a linear fall."""
-    step = torch.arange(steps, dtype=torch.float32)
-    rise = (step + 1) / (WARM_UP_SHARE * steps)
-    fall = (steps - step) / (DECAY_SHARE * steps)
-    return torch.minimum(rise, fall).clamp(max=1)
+STEPS_BEFORE_FORECAST = 20
+BATCHES_SCORED_AT_ONCE = 4
 
 
 def make_method(run: Run, rows: Tensor, model: Model) -> Method:
-    if run.amount is None:
-        return Dense(rows)
-    if run.method == "powersgd":
-        return PowerSgd(rows, model, int(run.amount))
+    if run.bits is None:
+        return PowerSgd(rows, model, POWERSGD_RANK) if run.method == "powersgd" else Dense(rows)
     if run.method == "topk":
-        return TopK(rows, run.amount)
-    if run.method.startswith("updates"):
-        exchange = "sharded" if run.method == "updates-sharded" else "gather"
-        return Shared(rows, model, run.amount, exchange=exchange, rounding="toward-zero", decay=UPDATE_DECAY)
-    return Shared(rows, model, run.amount, exchange=run.method)
-
-
-def optimizer_of(run: Run) -> type[Optimizer]:
-    if run.method.startswith("updates"):
-        return SharedUpdates
-    return AdamW if run.optimizer == "adamw" else MomentumSgd
+        return TopK(rows, run.bits)
+    options = {"rounding": "toward-zero", "decay": UPDATE_DECAY} if run.method == "updates" else {}
+    return Shared(rows, model, run.bits, exchange=run.exchange, shaping=run.method == "gradwire", **options)
 
 
 class Trainer:
     """The seed alone decides the first weights and the batches, so methods are compared on equal terms."""
 
-    def __init__(self, run: Run, recipe: Recipe, examples: Examples) -> None:
-        self.run, self.recipe, self.steps_done = run, recipe, 0
-        self._examples = examples
-        device = examples.train.device
+    def __init__(self, run: Run, recipe: Recipe, task: Task) -> None:
+        self.steps_done = 0
+        self._run, self._recipe, self._task = run, recipe, task
+        device = task.examples.train.device
         generator = torch.Generator().manual_seed(run.seed)
-        self.parameters = recipe.model.initial_parameters(generator).to(device)
-        shape = (recipe.steps, WORKERS, recipe.batch)
-        self._picks = torch.randint(len(examples.train), shape, generator=generator).to(device)
+        self.parameters = task.model.initial_parameters(generator, task.pretrained, device)
+        picks = torch.randint(len(task.examples.train), (run.steps, recipe.batch), generator=generator)
+        self._picks = picks.view(run.steps, run.ranks, -1).to(device)
         self._step = torch.zeros(1, dtype=torch.int64, device=device)
-        self._rates = (run.rate * schedule_of(recipe.steps)).to(device)
+        shares_updates = run.method == "updates"
+        peak = run.rate * (UPDATE_RATE_FACTOR if shares_updates else 1)
+        self._rates = (peak * recipe.settings.schedule(run.steps)).to(device)
         self._rate = torch.zeros((), device=device)
-        self._rows = torch.zeros(WORKERS, recipe.model.size(), device=device)
-        self._optimizer = optimizer_of(run)(self.parameters, self._rows, self._rate)
-
-        stride = max(len(examples.held_out) // CURVE_EXAMPLES, 1)
-        self._sample = examples.held_out[::stride][:CURVE_EXAMPLES]
-        self._curve_steps = {recipe.steps * (point + 1) // CURVE_POINTS for point in range(CURVE_POINTS)}
-        self._curve: dict[int, Tensor] = {}
+        self._true_norm = torch.ones(1, device=device)
+        self._norm_ratios = torch.ones(run.steps, device=device)
+        self._rows = torch.zeros(run.ranks, task.model.size(), device=device)
+        kind = SharedUpdates if shares_updates else OPTIMIZERS[recipe.settings.optimizer]
+        self._optimizer = kind(recipe.settings, task.model, self.parameters, self._rows, self._rate)
 
         self._before: Callable[[], None] = self._compute_rows
-        self._after: Callable[[], None] = self._optimizer.apply
-        self._computed = torch.cuda.Event() if self._rows.is_cuda else None
-        self._method = make_method(run, self._rows, recipe.model)
+        self._after: Callable[[], None] = self._apply_mean
+        self._computed = torch.cuda.Event() if self._rows.is_cuda and run.bits is not None else None
+        self._method = make_method(run, self._rows, task.model)
 
     def _compute_rows(self) -> None:
         # Indexing with a scalar tensor would read it on the host; index_select does not.
-        batch = self._examples.train[self._picks.index_select(0, self._step)[0]]
+        batch = self._task.examples.train[self._picks.index_select(0, self._step)[0]]
         self._rate.copy_(self._rates.index_select(0, self._step)[0])
-        self._step += 1
-        self.recipe.model.backward(self.parameters, batch, self._rows)
+        self._task.model.backward(self.parameters, batch, self._rows)
         self._optimizer.prepare()
-        self._method.prepare()
+        if self._run.ranks > 1:
+            self._true_norm.copy_(self._rows.mean(0).norm())
+            self._method.prepare()
 
-    def begin_step(self) -> None:
-        """Queues the backward pass on the current stream."""
+    def _apply_mean(self) -> None:
+        if self._run.ranks > 1:
+            self._norm_ratios.index_copy_(0, self._step, self._rows[0].norm() / self._true_norm)
+        self._optimizer.apply()
+        self._step += 1
+
+    def step(self) -> None:
         self._before()
         if self._computed is not None:
             self._computed.record()
-
-    def end_step(self) -> None:
-        """Waits for the backward pass, averages, and queues the rest."""
-        if self._computed is not None:
             self._computed.synchronize()
         self._method.exchange()
         self._after()
+        if self.steps_done == 0 and self._optimizer.factor is not None:
+            self._method.applied(self._optimizer.factor)
         self.steps_done += 1
-        if self.steps_done in self._curve_steps:
-            self._curve[self.steps_done] = self.recipe.model.score(self.parameters, self._sample)
 
     def capture(self) -> None:
         """Takes a few real steps to load and allocate, and then records the two graphs."""
         stream = torch.cuda.Stream()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+        with torch.cuda.stream(stream):
             for _ in range(STEPS_BEFORE_CAPTURE):
-                self.begin_step()
-                self.end_step()
+                self.step()
         gc.collect()  # An earlier run's graph must not be destroyed during a capture.
         self._before, self._after = (record(work, stream) for work in (self._before, self._after))
 
-    def result(self) -> Row:
-        loss, accuracy = self.recipe.model.score(self.parameters, self._examples.held_out).tolist()
-        curve = [[step, round(float(score[0]), 4)] for step, score in self._curve.items()]
-        return {"loss": loss, "accuracy": accuracy, **self._method.stats(), "curve": curve}
+    def score(self) -> dict[str, float]:
+        at_once = BATCHES_SCORED_AT_ONCE * self._recipe.batch
+        return self._task.model.score(self.parameters, self._task.examples.held_out, at_once)
+
+    def exchange_figures(self) -> Row:
+        """Returns a rank's traffic for an element in a step, and the median of the result's norm over the mean's."""
+        bits_sent = 8 * self._method.bytes_per_step() / self._task.model.size()
+        return {"bits_sent": bits_sent, "norm_ratio": float(self._norm_ratios.cpu().median())}
 
     def close(self) -> None:
         self._method.close()
@@ -141,3 +121,22 @@ def record(work: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], 
         work()
     replay: Callable[[], None] = graph.replay
     return replay
+
+
+def train(
+    run: Run, recipe: Recipe, task: Task, graphs: bool = False, deadline: float = math.inf
+) -> Row | None:
+    """Returns the run's figures, or None as soon as it is clear that it cannot end by the deadline."""
+    with closing(Trainer(run, recipe, task)) as trainer:
+        start_loss = trainer.score()["loss"]
+        if graphs and run.steps > STEPS_BEFORE_CAPTURE:
+            trainer.capture()
+        began, left = time.monotonic(), run.steps - trainer.steps_done
+        for done in range(left):
+            now = time.monotonic()
+            end = began + (now - began) * left / done if done >= STEPS_BEFORE_FORECAST else now
+            if end > deadline:
+                return None
+            trainer.step()
+        figures = {"start_loss": start_loss, **trainer.score()}
+        return figures if run.method == "dense" else figures | trainer.exchange_figures()
