@@ -90,15 +90,16 @@ class Mlp(Regression):
 
 @dataclass(frozen=True)
 class SmallCnn(Regression):
-    """Two convolutions and a linear layer read a square image of three channels."""
+    """Two convolutions and a linear layer read a square image."""
 
     side: int = 8
+    colours: int = 4
     channels: int = 32
     outputs: int = 8
 
     def shapes(self) -> Shapes:
         layers: Shapes = {
-            "conv1": (self.channels, 3, 3, 3),
+            "conv1": (self.channels, self.colours, 3, 3),
             "conv2": (2 * self.channels, self.channels, 3, 3),
             "head": (self.outputs, 2 * self.channels * (self.side // 2) ** 2),
         }
@@ -106,7 +107,7 @@ class SmallCnn(Regression):
 
     def predict(self, weights: Weights, x: Tensor) -> Tensor:
         workers, images, _ = x.shape
-        x = x.transpose(0, 1).reshape(images, 3 * workers, self.side, self.side)
+        x = x.transpose(0, 1).reshape(images, self.colours * workers, self.side, self.side)
         x = functional.relu(convolve(x, weights["conv1"], weights["conv1.bias"]))
         x = functional.relu(convolve(x, weights["conv2"], weights["conv2.bias"], stride=2))
         return linear(x.reshape(images, workers, -1).transpose(0, 1), weights["head"], weights["head.bias"])
@@ -161,7 +162,7 @@ def spikes(inputs: Inputs) -> Task:
 
 def small_cnn(inputs: Inputs) -> Task:
     model = SmallCnn()
-    pixels = 3 * model.side**2
+    pixels = model.colours * model.side**2
     teacher = UnlikeOutputs(transposed=False, inputs=pixels, outputs=model.outputs)
     return task_of(model, gaussian_examples(teacher, pixels, noise=0.1), inputs)
 
