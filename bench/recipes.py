@@ -2,6 +2,8 @@
 """Trains recipes dense and through gradwire, on the same seeds and at dense's hyperparameters.
 
     bench/recipes.py hard                                  seconds a run on the CPU, with no download
+    bench/quality/corpus.py                                once, for the other recipes on text
+    bench/recipes.py small-fine-tunes --ranks 2            minutes a run on the CPU
     bench/recipes.py --out recipes.jsonl --seconds 500     all recipes, as far as the time goes
     bench/recipes.py small-gpt --ranks 2 8 --bits 1 0.25 --seeds 0 1 2
 
@@ -20,7 +22,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -31,6 +33,7 @@ import jsonl
 from jsonl import Row
 from quality.catalog import GROUPS, RECIPES
 from quality.inputs import CORPUS, IMAGES, Inputs
+from quality.recipe import Recipe
 from quality.runs import METHODS, Run, by_run
 from quality.training import train
 from report.losses import recipes_table
@@ -67,6 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--ranks", type=above(1, int), nargs="+", help="they share the recipe's batch (the recipe's)")
     add("--rates", type=above(0, float), nargs="+", help="peak learning rates (the recipe's)")
     add("--steps", type=above(0, int), help="(the recipe's)")
+    add("--trial", action="store_true", help="2 steps of the least batch, to see that a recipe runs")
     add("--methods", choices=METHODS, nargs="+", default=["gradwire"], help="dense always runs (gradwire)")
     add("--no-shaping", action="store_true", help="run the method unshaped in place of gradwire")
     add("--exchanges", choices=["auto", "gather", "sharded"], nargs="+", default=["auto"], help="(auto)")
@@ -76,24 +80,29 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def plan(arguments: argparse.Namespace) -> list[Run]:
+def choose(name: str, arguments: argparse.Namespace) -> Recipe:
+    """Returns a recipe with the changes that the options ask for."""
+    if (recipe := RECIPES.get(name)) is None:
+        raise ValueError(f"'{name}' is no recipe or group; --help lists them")
+    ranks, rates = tuple(arguments.ranks or recipe.ranks), tuple(arguments.rates or recipe.rates)
+    if arguments.trial:
+        recipe = replace(recipe, steps=2, batch=math.lcm(*ranks), held_out=math.lcm(*ranks))
+    if uneven := [count for count in ranks if recipe.batch % count]:
+        raise ValueError(f"{uneven[0]} ranks cannot share the {recipe.batch} examples of {name}'s batch")
+    if "updates" in arguments.methods and recipe.settings.optimizer != "adamw":
+        raise ValueError(f"update sharing needs AdamW, which {name} does not use")
+    return replace(recipe, ranks=ranks, rates=rates, steps=arguments.steps or recipe.steps)
+
+
+def plan(recipes: dict[str, Recipe], arguments: argparse.Namespace) -> list[Run]:
     """Dense comes before the runs that are compared with it, and one seed of all recipes before the next."""
-    names = [each for name in arguments.names for each in GROUPS.get(name, [name])]
-    methods = [
-        "unshaped" if name == "gradwire" and arguments.no_shaping else name for name in arguments.methods
-    ]
+    renamed = {"gradwire": "unshaped"} if arguments.no_shaping else {}
+    methods = [renamed.get(method, method) for method in arguments.methods]
     runs = []
-    for seed, name in product(arguments.seeds, names):
-        if (recipe := RECIPES.get(name)) is None:
-            raise ValueError(f"'{name}' is no recipe or group; --help lists them")
-        if "updates" in methods and recipe.settings.optimizer != "adamw":
-            raise ValueError(f"update sharing needs AdamW, which {name} does not use")
-        counts = arguments.ranks or recipe.ranks
-        if uneven := [count for count in counts if recipe.batch % count]:
-            raise ValueError(f"{uneven[0]} ranks cannot share the {recipe.batch} examples of {name}'s batch")
-        for rate in arguments.rates or recipe.rates:
-            dense = Run(name, rate, arguments.steps or recipe.steps, seed)
-            ways = product(methods, counts, arguments.bits, arguments.exchanges)
+    for seed, (name, recipe) in product(arguments.seeds, recipes.items()):
+        for rate in recipe.rates:
+            dense = Run(name, rate, recipe.steps, seed)
+            ways = product(methods, recipe.ranks, arguments.bits, arguments.exchanges)
             runs += [dense, *(dense.by(*way) for way in ways)]
     return list(dict.fromkeys(runs))
 
@@ -112,11 +121,10 @@ class Bench:
         if self._out:
             self._out.touch()
 
-    def measure(self, run: Run) -> bool:
+    def measure(self, run: Run, recipe: Recipe) -> bool:
         """Returns False if there was no time. Fails if the file has the recipe with other data or sizes."""
         if time.monotonic() > self._deadline:
             return False
-        recipe = RECIPES[run.recipe]
         task = self._task_of(recipe.load)
         setup = {"parameters": task.model.size(), "batch": recipe.batch, "data": task.examples.digest}
         for other, stored in self.done.items():
@@ -125,7 +133,7 @@ class Bench:
         began = time.monotonic()
         if (figures := train(run, recipe, task, self._graphs, self._deadline)) is None:
             return False
-        row: Row = asdict(run) | figures | {"fine_tune": bool(task.pretrained), "setup": setup}
+        row: Row = asdict(run) | figures | {"fine_tune": recipe.fine_tune, "setup": setup}
         row |= {"seconds": round(time.monotonic() - began, 1), "device": self._device_name}
         row |= {"torch": torch.__version__}
         say(f"{run}: loss {row['loss']:.4f} after {row['seconds']} s")
@@ -142,7 +150,9 @@ def main(words: list[str] | None = None) -> int:
         parser.error("PyTorch sees no GPU; use --device cpu")
     device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     try:
-        runs, bench = plan(arguments), Bench(arguments, device)
+        names = [each for name in arguments.names for each in GROUPS.get(name, [name])]
+        recipes = {name: choose(name, arguments) for name in names}
+        runs, bench = plan(recipes, arguments), Bench(arguments, device)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
@@ -155,7 +165,7 @@ def main(words: list[str] | None = None) -> int:
         if run.dense() in failed:
             continue
         try:
-            if run.dense() in late or not bench.measure(run):
+            if run.dense() in late or not bench.measure(run, recipes[run.recipe]):
                 late.append(run)
         except Exception as error:
             expected = isinstance(error, ImportError | OSError | ValueError)

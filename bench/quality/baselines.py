@@ -60,7 +60,7 @@ class TopK(Method):
 
     def __init__(self, rows: Tensor, bits: float) -> None:
         super().__init__(rows)
-        self._count = min(math.ceil(rows.shape[1] * bits / TOP_K_ENTRY_BITS), rows.shape[1])
+        self._count: int = min(math.ceil(rows.shape[1] * bits / TOP_K_ENTRY_BITS), rows.shape[1])
         self._errors = torch.zeros_like(rows)
 
     def exchange(self) -> None:

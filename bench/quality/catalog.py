@@ -1,14 +1,24 @@
-"""Lists the recipes by group. Every hyperparameter was chosen for dense training alone."""
+"""Lists the recipes by group. No hyperparameter is tuned for a lossy method."""
 
 from dataclasses import replace
+from functools import partial
 
-from . import hard
+from . import hard, hub, scratch
 from .optimizers import Settings
 from .recipe import Recipe
 
 PRETRAINING = Settings()
 MUON = Settings(optimizer="muon")
 PLAIN_ADAM = Settings(beta2=0.999, weight_decay=0, clip_norm=None)
+SGD = Settings(optimizer="sgd")
+# These are the defaults of the Trainer of Transformers: no warm-up, and a linear fall over the whole run.
+FINE_TUNING = Settings(beta2=0.999, weight_decay=0, warm_up=0, decay=1)
+
+fine_tune = partial(Recipe, settings=FINE_TUNING, steps=100, ranks=(2, 8), held_out=512, fine_tune=True)
+SMOLLM = fine_tune(partial(hub.smollm, context=512), rates=(5e-5, 4e-4), steps=150, batch=32, held_out=256)
+SHORT_SMOLLM = fine_tune(partial(hub.smollm, context=32), rates=(5e-5,), batch=4, ranks=(2,), held_out=64)
+GPT = Recipe(scratch.gpt, PRETRAINING, (2e-3,), steps=3000, batch=64, ranks=(2, 8))
+CNN = Recipe(scratch.cnn, SGD, (0.2,), steps=1200, batch=512, ranks=(2, 8))
 
 GROUPS = {
     "hard": {
@@ -19,6 +29,37 @@ GROUPS = {
         "small-cnn": Recipe(hard.small_cnn, PLAIN_ADAM, (3e-3,), steps=300, batch=32),
         "small-gpt": Recipe(hard.small_gpt, PRETRAINING, (7e-4,), steps=200, batch=8),
         "small-gpt-muon": Recipe(hard.small_gpt, MUON, (4e-3,), steps=200, batch=8),
+    },
+    "small-fine-tunes": {
+        "minilm": fine_tune(hub.minilm, rates=(5e-5,), batch=16),
+        "resnet": fine_tune(hub.resnet, rates=(5e-5,), batch=32, held_out=1000),
+        "short-smollm": SHORT_SMOLLM,
+        "short-smollm-lora": replace(
+            SHORT_SMOLLM, load=partial(hub.smollm, context=32, lora=True), rates=(4e-4,)
+        ),
+    },
+    "fine-tunes": {
+        "smollm": SMOLLM,
+        "smollm-lora": replace(SMOLLM, load=partial(hub.smollm, context=512, lora=True)),
+    },
+    "scratch": {
+        "gpt": replace(GPT, ranks=(2, 8, 32)),
+        "gpt-mistuned": replace(GPT, rates=(2e-3 / 3, 4e-3)),
+        "gpt-sgd": replace(GPT, settings=SGD, rates=(0.3,)),
+        "cnn": CNN,
+        "cnn-adamw": replace(CNN, settings=PRETRAINING, rates=(1e-2,)),
+        # No sweep has confirmed the rates of these three. `--methods dense --rates ...` makes one.
+        "gpt-muon": replace(GPT, settings=MUON, rates=(3e-3,)),
+        "experts": replace(GPT, load=scratch.experts),
+        "llama": Recipe(
+            partial(hub.llama, context=512),
+            PRETRAINING,
+            (5e-4,),
+            steps=600,
+            batch=32,
+            ranks=(2, 8),
+            held_out=256,
+        ),
     },
 }
 RECIPES = {name: recipe for group in GROUPS.values() for name, recipe in group.items()}

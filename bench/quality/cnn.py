@@ -1,8 +1,6 @@
 """The CNN for Fashion-MNIST has two 3x3 convolutions, each with ReLU and pooling, and two linear layers."""
 
 import gzip
-import hashlib
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .model import Examples, Model, linear
+from .model import Classifier, Examples, Shapes, Weights, convolve, digest_of, linear
 
 SIDE, CLASSES = 28, 10
 PIXEL_MEAN, PIXEL_STD = 73.0, 90.0
@@ -18,14 +16,14 @@ IMAGES_HEADER_BYTES, LABELS_HEADER_BYTES = 16, 8
 
 
 @dataclass(frozen=True)
-class Cnn(Model):
+class Cnn(Classifier):
     """Each worker is one group of a grouped convolution. An example is an image's bytes and its label."""
 
     channels: int = 32
     hidden: int = 128
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        layers = {
+    def shapes(self) -> Shapes:
+        layers: Shapes = {
             "conv1": (self.channels, 1, 3, 3),
             "conv2": (2 * self.channels, self.channels, 3, 3),
             "hidden": (self.hidden, 2 * self.channels * (SIDE // 4) ** 2),
@@ -33,20 +31,15 @@ class Cnn(Model):
         }
         return layers | {f"{name}.bias": shape[:1] for name, shape in layers.items()}
 
-    def initial_std(self, name: str) -> float:
-        return 0 if name.endswith(".bias") else 1 / math.sqrt(math.prod(self.shapes()[name][1:]))
-
-    def predict(self, weights: dict[str, Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
+    def predict(self, weights: Weights, batch: Tensor) -> tuple[Tensor, Tensor]:
         workers, images, _ = batch.shape
         x = (batch[..., :-1].float() - PIXEL_MEAN) / PIXEL_STD
         x = x.transpose(0, 1).unflatten(2, (SIDE, SIDE)).contiguous()
         for name in ("conv1", "conv2"):
-            kernels, bias = weights[name].flatten(0, 1), weights[f"{name}.bias"].flatten()
-            x = functional.conv2d(x, kernels.contiguous(), bias.contiguous(), padding=1, groups=workers)
-            x = functional.max_pool2d(x, 2).relu()
+            x = functional.max_pool2d(convolve(x, weights[name], weights[f"{name}.bias"]), 2).relu()
         x = x.reshape(images, workers, -1).transpose(0, 1)
-        x = (linear(x, weights["hidden"]) + weights["hidden.bias"].unsqueeze(1)).relu()
-        return linear(x, weights["head"]) + weights["head.bias"].unsqueeze(1), batch[..., -1].long()
+        x = linear(x, weights["hidden"], weights["hidden.bias"]).relu()
+        return linear(x, weights["head"], weights["head.bias"]), batch[..., -1].long()
 
 
 def read_bytes(path: Path, header_bytes: int) -> Tensor:
@@ -63,5 +56,4 @@ def read_part(folder: Path, part: str) -> Tensor:
 
 def load_images(folder: Path, device: torch.device) -> Examples:
     train, test = read_part(folder, "train"), read_part(folder, "t10k")
-    digest = hashlib.sha256(torch.cat([train, test]).numpy().data).hexdigest()[:16]
-    return Examples(train.to(device), test.to(device), digest)
+    return Examples(train.to(device), test.to(device), digest_of(train, test))

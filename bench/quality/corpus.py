@@ -9,14 +9,14 @@ import hashlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from zipfile import ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 DEFAULT_PATH = Path(__file__).resolve().parents[2] / "build" / "corpus.npz"
 WHEELS = Path(__file__).resolve().with_name("corpus-wheels.txt")
@@ -31,8 +31,19 @@ FILES_PER_BATCH = 512
 
 @dataclass(frozen=True)
 class Corpus:
+    """`tokenizer` is JSON, and `packages` names the top folder of each file of `train`."""
+
     train: NDArray[np.uint16]
     held_out: NDArray[np.uint16]
+    tokenizer: str
+    packages: list[str]
+
+    def files(self, count: int) -> list[tuple[str, str]]:
+        """Returns the package and the text of the first files, for a model with a tokenizer of its own."""
+        tokenizer = Tokenizer.from_str(self.tokenizer)
+        ends = np.flatnonzero(self.train == tokenizer.token_to_id(END_OF_FILE))[:count]
+        texts = tokenizer.decode_batch([part.tolist() for part in np.split(self.train, ends + 1)[:-1]])
+        return list(zip(self.packages[: len(texts)], texts, strict=True))
 
     def describe(self) -> dict[str, int | str]:
         digest = hashlib.sha256(self.train.tobytes() + self.held_out.tobytes()).hexdigest()[:16]
@@ -66,16 +77,21 @@ def choose_files(folders: list[Path], budget_bytes: int) -> list[Path]:
     return chosen
 
 
-def read_texts(files: list[Path]) -> list[str]:
+def read_texts(files: list[Path]) -> dict[Path, str]:
     """Returns each distinct text once, so that no held-out file has a copy among the others."""
     with ThreadPoolExecutor() as pool:
-        contents = dict.fromkeys(pool.map(Path.read_bytes, files))
-    return [content.decode(errors="replace") for content in contents]
+        paths = dict(zip(pool.map(Path.read_bytes, files), files, strict=True))
+    return {path: content.decode(errors="replace") for content, path in paths.items()}
+
+
+def package_of(path: Path, folders: list[Path]) -> str:
+    return next(path.relative_to(folder).parts[0] for folder in folders if path.is_relative_to(folder))
 
 
 def train_tokenizer(texts: list[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
         special_tokens=[END_OF_FILE],
@@ -95,22 +111,25 @@ def tokenize(tokenizer: Tokenizer, texts: list[str]) -> NDArray[np.uint16]:
 
 
 def build(folders: list[Path], megabytes: float) -> Corpus:
-    texts = read_texts(choose_files(folders, round(megabytes * 1e6)))
+    by_path = read_texts(choose_files(folders, round(megabytes * 1e6)))
+    texts = list(by_path.values())
     print(f"corpus: {len(texts)} files, {sum(map(len, texts)) / 1e6:.1f} MB", file=sys.stderr, flush=True)
     if len(texts) < HELD_OUT_EVERY:
         where = ", ".join(map(str, folders))
         raise ValueError(
             f"a corpus needs {HELD_OUT_EVERY} Python files or more; got {len(texts)} from {where}"
         )
-    train = [text for index, text in enumerate(texts) if index % HELD_OUT_EVERY]
+    paths = [path for index, path in enumerate(by_path) if index % HELD_OUT_EVERY]
+    train, packages = [by_path[path] for path in paths], [package_of(path, folders) for path in paths]
     tokenizer = train_tokenizer(train[:FILES_FOR_BPE])
-    return Corpus(tokenize(tokenizer, train), tokenize(tokenizer, texts[::HELD_OUT_EVERY]))
+    held_out = tokenize(tokenizer, texts[::HELD_OUT_EVERY])
+    return Corpus(tokenize(tokenizer, train), held_out, tokenizer.to_str(), packages)
 
 
 def save(corpus: Corpus, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-        np.savez_compressed(partial, train=corpus.train, held_out=corpus.held_out)
+        np.savez_compressed(partial, **asdict(corpus))
     Path(partial.name).replace(path)
 
 
@@ -118,7 +137,11 @@ def load(path: Path) -> Corpus:
     if not path.exists():
         raise ValueError(f"there is no corpus at {path}; bench/quality/corpus.py makes one")
     with np.load(path) as arrays:
-        return Corpus(arrays["train"], arrays["held_out"])
+        if "tokenizer" not in arrays:
+            raise ValueError(f"the corpus at {path} has no tokenizer; bench/quality/corpus.py makes it anew")
+        return Corpus(
+            arrays["train"], arrays["held_out"], str(arrays["tokenizer"]), arrays["packages"].tolist()
+        )
 
 
 def main() -> None:

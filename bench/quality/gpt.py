@@ -44,7 +44,7 @@ class Gpt(Classifier):
     def attention(self, x: Tensor, weights: Weights, name: str) -> Tensor:
         joined = linear(x, weights[f"{name}.in"])
         query, key, value = joined.view(-1, self.context, 3, self.heads, self.width // self.heads).unbind(2)
-        mixed = attend(normalize(query), normalize(key), value, causal=True)
+        mixed = attend(normalize(query), normalize(key), value)
         return linear(mixed.reshape(x.shape), weights[f"{name}.out"])
 
     def mlp(self, x: Tensor, weights: Weights, name: str) -> Tensor:

@@ -114,7 +114,7 @@ class SmallCnn(Regression):
 
 
 def taught(teacher: Regression, x: Tensor, noise: float, generator: torch.Generator) -> Tensor:
-    """Appends targets to `x`: the outputs of a teacher with random weights, at a deviation of 1, and noise."""
+    """Appends targets to `x`: a random teacher's outputs, at a deviation of 1, plus noise."""
     weights = teacher.split(teacher.initial_parameters(generator, {}, x.device).unsqueeze(0))
     targets = teacher.predict(weights, x.unsqueeze(0))[0]
     return torch.cat(
@@ -153,7 +153,7 @@ def rare_rows(inputs: Inputs) -> Task:
 
 
 def spikes(inputs: Inputs) -> Task:
-    """A few training examples have huge targets, so that one worker's gradient jumps and the mean is clipped."""
+    """A few training examples have huge targets, so a worker's gradient jumps and the mean is clipped."""
     model = Mlp()
     examples = gaussian_examples(model, model.inputs, noise=0.3)
     examples[: int(SPIKE_SHARE * TRAIN_EXAMPLES), -model.outputs :] *= SPIKE_FACTOR
@@ -168,7 +168,7 @@ def small_cnn(inputs: Inputs) -> Task:
 
 
 def small_gpt(inputs: Inputs) -> Task:
-    """The text is the bytes of this interpreter's standard library, with a held-out piece in every 64 KiB."""
+    """The text is the bytes of this interpreter's standard library, with a piece of each 64 KiB held out."""
     model = Gpt(vocabulary=256, layers=2, width=144, heads=4, context=32)
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     source = bytearray(b"".join(map(Path.read_bytes, files))[:TEXT_BYTES])

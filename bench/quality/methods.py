@@ -38,7 +38,7 @@ class Method:
         """The trainer calls this once the rows are complete, and it may wait."""
 
     def applied(self, factor: Tensor) -> None:
-        """Names a scalar that holds, at each later exchange, the factor by which the last mean was clipped."""
+        """Names a scalar that holds, at each later exchange, the factor that clipped the last mean."""
 
     def bytes_per_step(self) -> float:
         """Returns what the busiest worker sends to all others."""

@@ -17,8 +17,10 @@ Weights = dict[str, Tensor]
 class Model(ABC):
     """A model's trained parameters lie end to end in one vector, which the caller owns.
 
-    Examples do not affect each other, so the mean gradient of a batch is the same for any number of workers.
+    Examples do not affect each other, so a batch's mean gradient is the same for any number of workers.
     """
+
+    capturable = True  # A CUDA graph can hold the backward pass.
 
     @abstractmethod
     def shapes(self) -> Shapes:
@@ -116,20 +118,20 @@ def look_up(table: Tensor, indices: Tensor) -> Tensor:
     return table.gather(1, indices.unsqueeze(2).expand(-1, -1, table.shape[2]))
 
 
-def convolve(x: Tensor, kernels: Tensor, bias: Tensor | None = None, stride: int = 1) -> Tensor:
+def convolve(x: Tensor, kernels: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
     """Each worker is one group of the channels of `x`."""
-    flat_bias = None if bias is None else bias.flatten().contiguous()
+    flat_bias = bias.flatten().contiguous()
     padding = kernels.shape[-1] // 2
     return functional.conv2d(
         x, kernels.flatten(0, 1).contiguous(), flat_bias, stride, padding, groups=len(kernels)
     )
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
-    """The dimensions of the arguments and of the result are sequences, positions, heads and features."""
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attends causally. All tensors have the dimensions sequences, positions, heads and features."""
     by_head = [part.transpose(1, 2) for part in (query, key, value)]
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-        return functional.scaled_dot_product_attention(*by_head, is_causal=causal).transpose(1, 2)
+        return functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ NEWTON_SCHULZ_STEPS = 5
 
 @dataclass(frozen=True)
 class Settings:
-    """The learning rate rises for the share `warm_up` of the steps, and falls to zero for the share `decay`."""
+    """The learning rate rises for the share `warm_up` of the steps, and falls for the share `decay`."""
 
     optimizer: str = "adamw"
     beta2: float = 0.95
@@ -35,14 +35,19 @@ class Settings:
     def schedule(self, steps: int) -> Tensor:
         """Returns each step's share of the peak learning rate."""
         step = torch.arange(steps, dtype=torch.float32)
-        rise = (step + 1) / (self.warm_up * steps)
+        rise = (step + 1) / max(self.warm_up * steps, 1)
         fall = (steps - step) / (self.decay * steps)
         return torch.minimum(rise, fall).clamp(max=1)
 
 
+def norms(vectors: Tensor) -> Tensor:
+    """On the CPU, Tensor.norm loses digits on millions of elements, and a sum does not."""
+    return vectors.square().sum(-1, keepdim=True).sqrt()
+
+
 def clip_factors(gradients: Tensor, limit: float) -> Tensor:
     """Returns the factors that limit the norm along the last dimension."""
-    return (limit / (gradients.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
+    return (limit / (norms(gradients) + 1e-6)).clamp(max=1)
 
 
 class Optimizer:
@@ -81,17 +86,11 @@ class AdamW(Optimizer):
 
     def _adopt(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
         first, second = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
-        self._state = (
-            parameters,
-            gradients,
-            first,
-            second,
-            [],
-            [torch.zeros_like(self._rate) for _ in first],
-        )
+        steps = [torch.zeros_like(self._rate) for _ in parameters]
+        self._state: tuple[list[Tensor], ...] = (parameters, gradients, first, second, [], steps)
 
     def _update(self) -> None:
-        # The class torch.optim.AdamW calls this function too, but takes seconds to import PyTorch's compiler.
+        # The class torch.optim.AdamW calls this too, but takes seconds to import PyTorch's compiler.
         adamw(
             *self._state,
             fused=True,

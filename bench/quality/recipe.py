@@ -1,4 +1,4 @@
-"""A recipe is a model, its data, and the hyperparameters with which dense training does well on them."""
+"""A recipe is a model, its data, and the hyperparameters that a user of dense training would take."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from .optimizers import Settings
 
 @dataclass(frozen=True)
 class Task:
-    """A task is loaded once, and serves all runs of the recipes that share it."""
+    """A task serves many runs. They start from the `pretrained` tensors, and draw the others."""
 
     model: Model
     examples: Examples
@@ -27,6 +27,8 @@ class Recipe:
     steps: int
     batch: int  # The workers share this many examples in a step.
     ranks: tuple[int, ...] = (2,)  # The suite runs these counts, unless it is told others.
+    held_out: int | None = None  # At most this many examples are scored, evenly spaced.
+    fine_tune: bool = False
 
 
 def sequences(train: Tensor, held_out: Tensor, context: int, inputs: Inputs) -> Examples:

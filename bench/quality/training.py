@@ -17,7 +17,7 @@ from jsonl import Row
 from .baselines import PowerSgd, TopK
 from .methods import Dense, Method, Shared
 from .model import Model
-from .optimizers import OPTIMIZERS, SharedUpdates
+from .optimizers import OPTIMIZERS, SharedUpdates, norms
 from .recipe import Recipe, Task
 from .runs import Run
 
@@ -26,7 +26,6 @@ UPDATE_DECAY = 0.99
 UPDATE_RATE_FACTOR = 2  # Update sharing has no momentum, and needs a higher rate than dense.
 STEPS_BEFORE_CAPTURE = 3
 STEPS_BEFORE_FORECAST = 20
-BATCHES_SCORED_AT_ONCE = 4
 
 
 def make_method(run: Run, rows: Tensor, model: Model) -> Method:
@@ -72,12 +71,12 @@ class Trainer:
         self._task.model.backward(self.parameters, batch, self._rows)
         self._optimizer.prepare()
         if self._run.ranks > 1:
-            self._true_norm.copy_(self._rows.mean(0).norm())
+            self._true_norm.copy_(norms(self._rows.mean(0)))
             self._method.prepare()
 
     def _apply_mean(self) -> None:
         if self._run.ranks > 1:
-            self._norm_ratios.index_copy_(0, self._step, self._rows[0].norm() / self._true_norm)
+            self._norm_ratios.index_copy_(0, self._step, norms(self._rows[0]) / self._true_norm)
         self._optimizer.apply()
         self._step += 1
 
@@ -103,11 +102,13 @@ class Trainer:
         self._before, self._after = (record(work, stream) for work in (self._before, self._after))
 
     def score(self) -> dict[str, float]:
-        at_once = BATCHES_SCORED_AT_ONCE * self._recipe.batch
-        return self._task.model.score(self.parameters, self._task.examples.held_out, at_once)
+        examples = self._task.examples.held_out
+        if self._recipe.held_out is not None:
+            examples = examples[:: math.ceil(len(examples) / self._recipe.held_out)]
+        return self._task.model.score(self.parameters, examples, self._recipe.batch)
 
     def exchange_figures(self) -> Row:
-        """Returns a rank's traffic for an element in a step, and the median of the result's norm over the mean's."""
+        """Returns a rank's bits for an element in a step, and the median of the result's relative norm."""
         bits_sent = 8 * self._method.bytes_per_step() / self._task.model.size()
         return {"bits_sent": bits_sent, "norm_ratio": float(self._norm_ratios.cpu().median())}
 
@@ -129,7 +130,7 @@ def train(
     """Returns the run's figures, or None as soon as it is clear that it cannot end by the deadline."""
     with closing(Trainer(run, recipe, task)) as trainer:
         start_loss = trainer.score()["loss"]
-        if graphs and run.steps > STEPS_BEFORE_CAPTURE:
+        if graphs and task.model.capturable and run.steps > STEPS_BEFORE_CAPTURE:
             trainer.capture()
         began, left = time.monotonic(), run.steps - trainer.steps_done
         for done in range(left):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("tokenizers.trainers")
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
 
 from quality.catalog import GROUPS  # noqa: E402
