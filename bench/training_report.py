@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Makes tables and charts from the files of step_time.py and train_quality.py.
+"""Makes tables and charts from the files of step_time.py and recipes.py.
 
     bench/training_report.py
-    bench/training_report.py --page docs/training.md bench/results/README.md
+    bench/training_report.py --page docs/training.md
 
 The first command prints the tables of the published results. The second fills the marked places of the pages,
 and draws the charts that they show beside them, which needs matplotlib.
@@ -25,25 +25,20 @@ def with_machines(text: str, rows: list[Row]) -> str:
     return f"{text}\n\nMeasured on {' and '.join(machines)}." if rows else text
 
 
-def make_parts(times: list[Row], runs: list[Row], compute_seconds: float) -> dict[str, str]:
+def make_parts(times: list[Row], runs: list[Row]) -> dict[str, str]:
     return {
         "step time": with_machines(step_times.times_table(times), times),
         "memory": step_times.memory_table(times),
-        "gpt": with_machines(losses.budget_table(runs, "gpt"), runs),
-        "cnn": losses.budget_table(runs, "cnn"),
-        "sweep": losses.sweep_table(runs),
-        "time to loss": losses.time_table(runs, compute_seconds),
+        "recipes": with_machines(losses.recipes_table(runs), runs),
     }
 
 
-def write_page(page: Path, parts: dict[str, str], times: list[Row], runs: list[Row]) -> None:
+def write_page(page: Path, parts: dict[str, str], times: list[Row]) -> None:
     from report import charts
 
     text = fill(page.read_text(), parts)
     if times and "(step-time.svg)" in text:
         charts.draw_step_times(times, page.with_name("step-time.svg"))
-    if losses.series_of(runs, losses.MAIN_TASK) and "(quality.svg)" in text:
-        charts.draw_losses(runs, page.with_name("quality.svg"))
     page.write_text(text)
 
 
@@ -51,19 +46,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--step-time", type=Path, help="(bench/results/step_time.jsonl)")
-    add("--quality", type=Path, help="(bench/results/quality.jsonl)")
-    add("--compute-ms", type=float, default=2, help="a worker's time for a step of the small GPT (2)")
+    add("--recipes", type=Path, help="(bench/results/recipes.jsonl)")
     add("--page", type=Path, nargs="+", default=[], help="Markdown files with marked places")
     arguments = parser.parse_args()
-    for path in (arguments.step_time, arguments.quality):
+    for path in (arguments.step_time, arguments.recipes):
         if path and not path.exists():
             parser.error(f"there is no file {path}")
     try:
         times = jsonl.read(arguments.step_time or RESULTS / "step_time.jsonl")
-        runs = jsonl.read(arguments.quality or RESULTS / "quality.jsonl")
-        parts = make_parts(times, runs, arguments.compute_ms / 1e3)
+        runs = jsonl.read(arguments.recipes or RESULTS / "recipes.jsonl")
+        parts = make_parts(times, runs)
         for page in arguments.page:
-            write_page(page, parts, times, runs)
+            write_page(page, parts, times)
         if not arguments.page:
             print(sections(parts))
     except (ImportError, OSError, ValueError) as error:

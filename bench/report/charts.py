@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from jsonl import Row
 
-from . import codec, losses, step_times
+from . import codec, step_times
 
 OURS, BASELINES, INK = "#1f6feb", "#afb8c1", "#24292f"
 CODEC_NAMES = {
@@ -17,15 +17,6 @@ CODEC_NAMES = {
     "plain-loop": "plain loop",
 }
 CODEC_PANELS = (("encode", 1, "Encode", "r += g"), ("decode", 8, "Decode 8 messages", "a fill"))
-COLOURS_AND_MARKERS = {
-    "dense": (INK, "o"),
-    "gather": (OURS, "o"),
-    "sharded": ("#1a7f37", "s"),
-    "updates": ("#8250df", "o"),
-    "updates-sharded": ("#8250df", "s"),
-    "topk": ("#6e7781", "^"),
-    "powersgd": ("#6e7781", "D"),
-}
 
 # Text stays text in an SVG file, and the ids of its elements do not change from run to run.
 matplotlib.rcParams.update(
@@ -101,36 +92,4 @@ def draw_step_times(rows: list[Row], path: Path) -> None:
         axes.set_yticks(range(len(methods)), [step_times.LABELS[method] for method in methods])
         set_title(axes, f"{gbit:g} Gbit/s")
     figure.supxlabel(f"A step of GPT-2; {rows[0]['ranks']} ranks share one {rows[0]['device']}", fontsize=8)
-    save(figure, path)
-
-
-def draw_line(axes: Any, method: str, points: list[tuple[float, float]]) -> None:
-    if points:
-        colour, marker = COLOURS_AND_MARKERS[method]
-        x, y = zip(*sorted(points), strict=True)
-        axes.plot(x, y, color=colour, marker=marker, label=losses.LABELS[method])
-
-
-def label_axes(axes: Any, title: str, x: str, y: str, ticks: list[float]) -> None:
-    set_title(axes, title)
-    axes.set(xscale="log", xlabel=x, ylabel=y)
-    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
-    axes.minorticks_off()
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def draw_losses(rows: list[Row], path: Path) -> None:
-    series, sweep = losses.at_best_rates(rows, losses.MAIN_TASK), losses.sweep_of(rows, losses.MAIN_TASK)
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    by_bits, by_rate = figure.subplots(1, 2)
-    by_bits.axhline(0, color=INK, linewidth=0.8, linestyle=":", label="dense")
-    for method in list(COLOURS_AND_MARKERS)[1:]:
-        points = [(each.mean("bits"), 100 * each.gap("loss")) for each in series if each.method == method]
-        draw_line(by_bits, method, points)
-    budgets, rates = [0.125, 0.25, 0.5, 1, 2], list(sweep["dense"])
-    label_axes(by_bits, "Loss against bits", "bits an element in a message", "% above dense", budgets)
-    for method, loss_by_rate in sweep.items():
-        draw_line(by_rate, method, list(loss_by_rate.items()))
-    label_axes(by_rate, "Loss against learning rate, 1 bit", "peak learning rate", "held-out loss", rates)
-    figure.legend(*by_bits.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     save(figure, path)

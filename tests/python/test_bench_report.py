@@ -1,9 +1,10 @@
-"""The benchmarks' tables on known figures, their refusal of wrong results, and the names of runs."""
+"""The benchmarks' tables on known figures, and their refusal of wrong results."""
 
 import json
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,18 @@ import exchange_time  # noqa: E402
 import jsonl  # noqa: E402
 import training_report  # noqa: E402
 from commands import output_of  # noqa: E402
-from quality import study  # noqa: E402
+from quality.runs import Run  # noqa: E402
 from report import losses, markdown  # noqa: E402
 
 
-def run(name, loss, bytes_per_step=125_000):
-    figures = {"loss": loss, "bits": 1, "bytes_per_step": bytes_per_step, "curve": [[100, 4], [200, loss]]}
-    return {"run": f"gpt:adamw:{name}", "setup": {"parameters": 10**6}, **figures}
+def row_of(method, loss, seed=0, rate=1, fine_tune=False):
+    run = Run("a", rate, 100, seed).by(method, ranks=2, bits=1)
+    figures = {"start_loss": 3, "loss": loss, "norm_ratio": 1.1, "bits_sent": 0.9, "fine_tune": fine_tune}
+    return asdict(run) | figures
+
+
+def lines_of(*rows):
+    return losses.recipes_table(list(rows)).splitlines()[2:]
 
 
 def script(name, *words, **options):
@@ -29,46 +35,36 @@ def script(name, *words, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
-SWEEP = [run(f"dense:{rate}:0", loss) for rate, loss in {1: 2.2, 2: 2.0, 4: 2.01, 8: 2.015, 16: None}.items()]
-
-
-def test_the_tuned_rate_is_the_middle_of_the_good_ones():
-    assert study.tuned_rate(SWEEP, ("gpt", "adamw")) == 4
-    assert study.tuned_rate(SWEEP[:3], ("gpt", "adamw")) == 2
-    assert study.tuned_rate(SWEEP, ("gpt", "sgd")) is None
-    assert "| GPT, AdamW: loss | 16 |  | diverged |" in losses.sweep_table(SWEEP)
-
-
-def test_losses_are_compared_on_equal_seeds_at_the_tuned_rate():
-    rows = [*SWEEP, run("dense:4:1", 1.99), run("dense:4:2", 9), run("gather:2:0", 1)]
-    rows += [run("gather:4:0", 2.02), run("gather:4:1", 2.04), run("sharded:4:3", 2)]
-    rows += [run("updates:6:0", 2.11), run("updates-sharded:6:0", None)]
-    assert losses.budget_table(rows, "gpt").splitlines()[3:] == [
-        "| GPT, AdamW | gather | 1 | 1 | 4 | 2.0200, 2.0400 | +1.5% |",
-        "| GPT, AdamW | update sharing, gather | 1 | 1 | 6 | 2.1100 | +5.0% |",
-        "| GPT, AdamW | update sharing, sharded | 1 | 1 | 6 | diverged | diverged |",
+def test_losses_are_compared_on_equal_seeds_and_rates():
+    dense = [row_of("dense", 2.01), row_of("dense", 1.99, seed=1), row_of("dense", 9, seed=2)]
+    lossy = [row_of("gradwire", 2.02), row_of("gradwire", 2.04, seed=1), row_of("gradwire", 9, seed=3)]
+    others = [row_of("powersgd", None), row_of("dense", 2.5, rate=2), row_of("topk", 2, rate=3)]
+    assert lines_of(*dense, *lossy, *others) == [
+        "| a | 1 | 100 | 2 | gradwire, 1 bit | 2 | 2.0000 | 2.0300 | +1.5% | 1.10 | 0.90 |",
+        "| a | 1 | 100 | 2 | PowerSGD | 1 | 2.0100 | diverged | diverged | 1.10 | 0.90 |",
+        "| a | 2 | 100 |  | dense | 1 | 2.5000 |  |  |  |  |",
     ]
 
 
-def test_time_to_a_loss_counts_steps_and_bytes():
-    text = losses.time_table([run("dense:1:0", 2, 125_000_000), run("gather:1:0", 2.1)], compute_seconds=0.1)
-    assert "| 6.0% | dense | 1 | 194 | 213.4 s | 38.8 s | 27.2 s |" in text
-    assert "| 1.5% | gather | 1 | not reached |" in text
+@pytest.mark.parametrize(
+    ("dense", "wanted"), [(2, "75.0% of the gain"), (3, "dense gains nothing"), (None, "diverged")]
+)
+def test_a_fine_tune_is_judged_by_its_share_of_the_gain(dense, wanted):
+    (line,) = lines_of(row_of("dense", dense, fine_tune=True), row_of("gradwire", 2.25, fine_tune=True))
+    assert f"| 2.2500 | {wanted} |" in line
 
 
-def test_time_to_a_loss_lists_update_sharing_once_at_its_best_rate():
-    rows = [run("dense:1:0", 2), run("updates:2:0", 3), run("updates:3:0", 2), run("updates:4:0", 3)]
-    text = losses.time_table(rows, compute_seconds=0.1)
-    assert text.count("| 6.0% | update sharing, gather |") == 1
-    assert "not reached" not in text
+def test_the_later_row_of_a_run_counts():
+    (line,) = lines_of(row_of("dense", 2), row_of("gradwire", 4), row_of("gradwire", 3))
+    assert "| 1 | 2.0000 | 3.0000 | +50.0% |" in line
 
 
-def test_the_pages_show_each_table_of_the_stored_measurements_once():
-    times, runs = (jsonl.read(training_report.RESULTS / f"{name}.jsonl") for name in ("step_time", "quality"))
-    parts = training_report.make_parts(times, runs, compute_seconds=2e-3)
-    pages = (ROOT / "docs/training.md").read_text() + (ROOT / "bench/results/README.md").read_text()
-    assert sorted(markdown.PLACE.findall(pages)) == sorted(parts)
-    assert markdown.fill(pages, parts) == pages
+def test_the_page_shows_each_table_of_the_stored_measurements_once():
+    times, runs = (jsonl.read(training_report.RESULTS / f"{name}.jsonl") for name in ("step_time", "recipes"))
+    parts = training_report.make_parts(times, runs)
+    page = (ROOT / "docs/training.md").read_text()
+    assert sorted(markdown.PLACE.findall(page)) == sorted(parts)
+    assert markdown.fill(page, parts) == page
 
 
 def test_only_the_marked_places_of_a_page_are_filled():
@@ -124,24 +120,3 @@ def test_the_accuracy_table_is_printed_unless_replicas_differ(tmp_path, equal):
     assert job.returncode == (0 if equal else 1)
     assert ("| adamw | gather | 0.5000 | 0.5000, 0.5000 | 30.0x | 1.0 |" in job.stdout) == equal
     assert ("left unequal replicas" in job.stderr) != equal
-
-
-def test_each_tuned_run_of_the_study_has_a_sweep():
-    runs = [run for pattern in study.STUDY for run in study.expand(pattern)]
-    assert {run.task for run in runs if run.rate is None} == {run.task for run in runs if run.is_in_sweep}
-    assert all(study.parse(str(run)) == run for run in runs)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "gpt:adamw:dense:1",
-        "gpt:adamw:sign:1:0",
-        "gpt:adamw:dense@1:1:0",
-        "gpt:sgd:updates:1:0",
-        "cnn:sgd:topk:nan:0",
-    ],
-)
-def test_a_bad_name_is_refused(name):
-    with pytest.raises(ValueError, match=name):
-        study.expand(name)
