@@ -17,6 +17,8 @@ struct TensorSpec {
   std::string name;  ///< Unique among the tensors of a codec.
   std::int64_t elements = 0;
   DType dtype = DType::float32;  ///< Its gradient's type: float32, float16 or bfloat16.
+  /// Its sizes in the order of memory, slowest first, or none. A Sharer shapes its rounding by them.
+  std::vector<std::int64_t> shape{};
 };
 
 inline constexpr double min_bits = 0.02;

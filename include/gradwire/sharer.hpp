@@ -83,6 +83,10 @@ struct SharerOptions {
   std::optional<int> node{};
   bool track_dropped = false;
   int threads = 0;
+  /// Shapes the rounding to each tensor: by scales for its rows and columns, and by directions that all ranks
+  /// share. It needs rollback, 0.1 bit or more, and the defaults of guard, rounding, decay and step_size, and
+  /// does not serve reduce_scatter. Route::shaped tells whether it is in use.
+  bool shaping = true;
 };
 
 /// How a step's gradients travel.
@@ -92,6 +96,7 @@ struct Route {
   std::int64_t bytes_sent = 0;              ///< In a step of one bucket, by the rank that sends most.
   std::int64_t in_node_bytes = 0;           ///< The same for the traffic inside a node; see SharerStats.
   std::string notice;                       ///< Why two levels are not in use, where one might expect them.
+  bool shaped = false;                      ///< See SharerOptions::shaping. The dense exchange needs none.
 };
 
 /// The route that a Sharer with the native codec would take. `nodes` holds SharerOptions::node for each rank.
@@ -124,6 +129,21 @@ struct SharerStats {
   CodecStats codec;  ///< With the dense exchange the density is 1, and nothing is held back or dropped.
   double nd4j_threshold = 0;           ///< The next step's threshold; 0 with the native codec.
   std::int64_t nd4j_bitmap_steps = 0;  ///< The others sent a list, or nothing.
+};
+
+/// How well a tensor's results stand in for its gradients, as this rank sees it. "Recent" is about the last
+/// 16 finite steps. All figures are without the loss scale, and 0 until the tensor has had a gradient.
+struct TensorHealth {
+  double gradient_norm = 0;  ///< The L2 norm of this rank's own last gradient.
+  /// The recent results' energy over that of this rank's gradients, in the row that is worse than 95% of all.
+  /// Averaging alone gives 1/ranks to 1. Well above 1, rounding noise slows an adaptive optimizer there.
+  double worst_rows = 0;
+  double residual_steps = 0;  ///< The residual's norm over that of a recent gradient.
+};
+
+struct Health {
+  TensorHealth total;  ///< Norms are over all tensors, and worst_rows is the largest.
+  std::vector<TensorHealth> tensors;
 };
 
 namespace detail {
@@ -244,6 +264,9 @@ class Sharer {
 
   /// Local. Waits for `stream`.
   [[nodiscard]] SharerStats stats(Stream stream = nullptr);
+
+  /// Local. Waits for `stream`; the steps gather the figures without a wait. It needs Route::shaped.
+  [[nodiscard]] Health health(Stream stream = nullptr);
 
  private:
   friend struct detail::SharerInternals;

@@ -33,11 +33,12 @@ void for_each_stored_field(SegmentHistory& history, Visit visit) {
 }  // namespace
 
 EncoderStorage::EncoderStorage(Device device, std::span<const TensorSpec> tensors, int histories,
-                               const CodecOptions& options)
+                               const CodecOptions& options, std::int64_t scratch_elements)
     : device_(device),
       tracks_dropped_(options.track_dropped),
       starts_(residual_starts(tensors)),
-      dropped_(Buffer::zeros(device, DType::float32, tracks_dropped_ ? starts_.back() : 0)),
+      all_elements_(starts_.back() + scratch_elements),
+      dropped_(Buffer::zeros(device, DType::float32, tracks_dropped_ ? all_elements_ : 0)),
       histories_(place_records(std::vector<SegmentHistory>(histories), device)),
       totals_(place_records(std::vector<Totals>(1), device)),
       faults_(Buffer::on_host(device, DType::uint8, sizeof(Faults))),
@@ -55,7 +56,7 @@ EncoderStorage::EncoderStorage(Device device, std::span<const TensorSpec> tensor
 }
 
 void EncoderStorage::make_residuals() {
-  residuals_ = Buffer::zeros(device_, DType::float32, starts_.back());
+  residuals_ = Buffer::zeros(device_, DType::float32, all_elements_);
   memory_.residuals = residuals_.view().as<float>();
 }
 
@@ -123,17 +124,19 @@ std::int64_t EncoderStorage::steps(Stream stream) const {
   return static_cast<std::int64_t>(fetch_records<Totals>(totals_, stream).front().steps);
 }
 
-CodecStats EncoderStorage::stats(Stream stream) const {
-  const ConstView residuals = residuals_.view();
-  double squares = 0;
+double EncoderStorage::norm_of(ConstView residuals, Stream stream) const {
   if (residuals.device.is_cuda()) {
     zero(squares_.view(), stream);
     add_squares_on_gpu(residuals, squares_.view().as<double>(), stream);
-    squares = fetch_records<double>(squares_, stream).front();
-  } else {
-    squares = std::transform_reduce(memory_.residuals, memory_.residuals + residuals.size, 0.0, std::plus{},
-                                    [](double value) { return value * value; });
+    return std::sqrt(fetch_records<double>(squares_, stream).front());
   }
+  const auto* values = static_cast<const float*>(residuals.data);
+  return std::sqrt(std::transform_reduce(values, values + residuals.size, 0.0, std::plus{},
+                                         [](double value) { return value * value; }));
+}
+
+CodecStats EncoderStorage::stats(Stream stream) const {
+  const ConstView residuals = residuals_.view().slice(0, has_residuals() ? padded_elements() : 0);
   const Totals totals = fetch_records<Totals>(totals_, stream).front();
   return {.steps = static_cast<std::int64_t>(totals.steps),
           .skipped_steps = static_cast<std::int64_t>(totals.skipped_steps),
@@ -142,7 +145,7 @@ CodecStats EncoderStorage::stats(Stream stream) const {
           .density = share(totals.entries, totals.offered_elements),
           .slot_fill = share(totals.used_words, totals.offered_words),
           .dropped_norm = std::sqrt(totals.dropped_squares),
-          .residual_norm = std::sqrt(squares)};
+          .residual_norm = norm_of(residuals, stream)};
 }
 
 }  // namespace gradwire::native

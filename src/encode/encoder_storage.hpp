@@ -8,9 +8,10 @@ namespace gradwire::native {
 /// The memory that a rank's encoders keep between steps, however its tensors are grouped into messages.
 class EncoderStorage {
  public:
-  /// It has `histories` fresh segment histories, and no residuals yet.
+  /// It has `histories` fresh segment histories, and no residuals yet. After the tensors' residuals come
+  /// `scratch_elements`, which coders may use as residuals within a step.
   EncoderStorage(Device device, std::span<const TensorSpec> tensors, int histories,
-                 const CodecOptions& options);
+                 const CodecOptions& options, std::int64_t scratch_elements = 0);
   EncoderStorage(const EncoderStorage&) = delete;
   EncoderStorage& operator=(const EncoderStorage&) = delete;
   ~EncoderStorage() = default;
@@ -30,8 +31,11 @@ class EncoderStorage {
   /// Throws unless it is tracked.
   [[nodiscard]] View dropped(std::size_t tensor) const;
 
-  /// The length of the array that holds all residuals, with their padding.
+  /// The length of all tensors' residuals, with their padding. The scratch elements start there.
   [[nodiscard]] std::int64_t padded_elements() const { return starts_.back(); }
+  [[nodiscard]] View scratch() const {
+    return residuals_.view().slice(padded_elements(), all_elements_ - padded_elements());
+  }
   /// Call it when segment histories may have been put back to before their first step.
   void note_reset() { ++resets_; }
 
@@ -40,12 +44,14 @@ class EncoderStorage {
   [[nodiscard]] static std::vector<SegmentHistory> parse_histories(std::span<const Word> words,
                                                                    std::span<const int> tiles);
 
-  // These four wait for `stream`.
+  // These five wait for `stream`.
   /// Each segment's history, as a checkpoint stores it, end to end.
   [[nodiscard]] std::vector<Word> stored_histories(Stream stream) const;
   void restore_histories(const std::vector<SegmentHistory>& histories, Stream stream);
   [[nodiscard]] std::int64_t steps(Stream stream) const;
   [[nodiscard]] CodecStats stats(Stream stream) const;
+  /// The L2 norm of some of the residuals.
+  [[nodiscard]] double norm_of(ConstView residuals, Stream stream) const;
 
   /// All zeros are a fresh history.
   static constexpr std::size_t stored_history_words = 25;
@@ -59,6 +65,7 @@ class EncoderStorage {
   bool tracks_dropped_;
   std::vector<std::int64_t> starts_;
   std::vector<std::int64_t> lengths_;
+  std::int64_t all_elements_;
   Buffer residuals_;
   Buffer dropped_;
   Buffer histories_;

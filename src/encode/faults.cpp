@@ -23,6 +23,10 @@ void raise_header_fault(const HeaderCheck& check, int rank, int first_rank) {
     case HeaderFault::step_number:
       fail(ErrorCode::mismatch, message, " is from step ", check.found, ", but that of rank ", first_rank,
            " is from step ", check.expected);
+    case HeaderFault::shaping:
+      fail(ErrorCode::mismatch, message, " was shaped with other scales and directions than that of rank ",
+           first_rank,
+           ": only one of them undid a step, but roll_back and applied must be called on all ranks alike");
     default:
       fail(ErrorCode::bad_message, message, " is not a gradwire message: it starts with 0x", std::hex,
            check.found);

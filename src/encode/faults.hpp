@@ -9,7 +9,7 @@
 
 namespace gradwire::native {
 
-enum class HeaderFault : Word { none, foreign, version, layout, step_number };
+enum class HeaderFault : Word { none, foreign, version, layout, step_number, shaping };
 
 struct HeaderCheck {
   HeaderFault fault = HeaderFault::none;

@@ -40,6 +40,9 @@ inline constexpr int max_raw_elements = 1024;
 inline constexpr int bitmap_entries = 1024;
 inline constexpr int tiles_per_offset = 4;
 
+/// The dead zone of rounding to nearest. That of rounding toward zero is 1.
+inline constexpr float nearest_dead_zone = 0.5F;
+
 /// Between these, a step size and its inverse are normal numbers.
 inline constexpr float min_step_size = 0x1p-120F;
 inline constexpr float max_step_size = 0x1p126F;
@@ -115,6 +118,7 @@ struct Segment {
   int capacity = 0;      ///< Words for tiles. 0 marks a raw segment, whose slot holds float32 values.
   int history = 0;       ///< Its place among the segment histories.
   float ceiling = 0;     ///< No level may decode to more.
+  float dead_zone = nearest_dead_zone;  ///< A magnitude under this many step sizes sends nothing.
 
   [[nodiscard]] GRADWIRE_HD bool raw() const { return capacity == 0; }
   /// The room for tiles, in bits an element.

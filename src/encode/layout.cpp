@@ -97,13 +97,14 @@ void Layout::add_message(std::span<const CodedRange> message, double bits) {
   std::int64_t words = 0;
   for (const CodedRange& range : message) {
     for (int index = 0; index < segments_of(range.elements); ++index) {
-      Segment& segment = segments.emplace_back(cut_segment(range.elements, index, bits));
+      Segment& segment = segments.emplace_back(cut_segment(range.elements, index, bits * range.share));
       segment.slot = message_words + header_words + words;
       segment.residual = range.residual + segment.start;
       segment.tensor = ranges;
       segment.tiles_before = tiles;
       segment.history = range.first_history + index;
       segment.ceiling = range.ceiling;
+      segment.dead_zone = range.dead_zone;
       words += words_of(segment);
       tiles += segment.tiles;
       capacity += segment.capacity;

@@ -15,6 +15,8 @@ struct CodedRange {
   std::int64_t residual = 0;  ///< Its first element among the residuals; a multiple of 4.
   int first_history = 0;
   float ceiling = 0;  ///< See ceiling_of.
+  double share = 1;   ///< Its budget over that of the message.
+  float dead_zone = nearest_dead_zone;
 };
 
 [[nodiscard]] constexpr std::int64_t bytes_in(std::int64_t words) {

@@ -39,11 +39,13 @@ GRADWIRE_HD float carried(float residual, float decay, float clip) {
   return clip > 0 ? clamped(decayed, clip) : decayed;
 }
 
-/// The nearest level with ties to even, or the next toward zero. Multiplying by the inverse is part of the
-/// format: dividing could pick another level near a tie.
-GRADWIRE_HD float level_of(float sum, float inverse_step_size, float limit, bool toward_zero) {
+/// The nearest level with ties to even, or the next toward zero from `head_start` further out. Multiplying by
+/// the inverse is part of the format: dividing could pick another level near a tie.
+GRADWIRE_HD float level_of(float sum, float inverse_step_size, float limit, bool toward_zero,
+                           float head_start) {
   const float level = clamped(sum * inverse_step_size, limit);
-  return ((toward_zero ? std::trunc(level) : level) + integer_grid) - integer_grid;
+  const float cut = toward_zero ? std::trunc(level + std::copysign(head_start, level)) : level;
+  return (cut + integer_grid) - integer_grid;
 }
 
 GRADWIRE_HD float residual_of(float sum, float level, float step_size) {

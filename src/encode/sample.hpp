@@ -92,10 +92,10 @@ struct SizeModel {
   float to_tile;   ///< From a count in the sample to one in a tile.
   float rounding;  ///< By how many step sizes a magnitude may fall short of its level.
 
-  GRADWIRE_HD SizeModel(const Segment& segment, Word sampled, bool toward_zero)
+  GRADWIRE_HD SizeModel(const Segment& segment, Word sampled, float dead_zone)
       : tiles(static_cast<float>(segment.tiles)),
         to_tile(static_cast<float>(segment.elements) / (static_cast<float>(sampled) * tiles)),
-        rounding(toward_zero ? 0 : 0.5F) {}
+        rounding(1 - dead_zone) {}
 
   [[nodiscard]] GRADWIRE_HD float words(const Histogram& histogram, float step_size) const {
     const auto reaching = [&](int level) {

@@ -22,6 +22,8 @@ struct RoundingRule {
   float clip = 0;  ///< If not 0, the residual is first clamped to this size.
   int first_tile = 0;
   int likely_tiles = 0;  ///< About how many will fit. It changes only the speed.
+  float head_start =
+      0;  ///< With toward_zero, by how many step sizes a magnitude may fall short of its level.
   bool clip_by_guard = false;
   bool toward_zero = false;
 };

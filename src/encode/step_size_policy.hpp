@@ -68,16 +68,18 @@ GRADWIRE_HD float entries_caused_by(const Histogram& gradients, float step_size)
 /// A step size that fits only by sending next to nothing new gives way to one that sends the largest
 /// magnitude.
 GRADWIRE_HD float step_size_that_sends(const Segment& segment, float fitting, float largest,
-                                       bool toward_zero) {
+                                       float dead_zone) {
   constexpr float just_under = 1 - 0x1p-10F;
-  if (toward_zero) return std::fmin(fitting, just_under * largest);
-  return fitting < (segment.bits() >= low_budget ? overshoot : 2) * largest ? fitting : largest;
+  if (dead_zone == 1) return std::fmin(fitting, just_under * largest);
+  const float most = segment.bits() >= low_budget ? std::fmin(overshoot, 1 / dead_zone) : 1 / dead_zone;
+  return fitting < most * largest ? fitting : largest;
 }
 
 /// Whether most of what `step_size` would send is old rounding error. Rounding that to nearest only turns its
 /// sign, while rounding toward zero removes it.
-GRADWIRE_HD bool needs_draining(const Sample& sample, float step_size) {
-  return sample.sums.above(step_size / 2) > drain_margin * entries_caused_by(sample.gradients, step_size);
+GRADWIRE_HD bool needs_draining(const Sample& sample, float step_size, float dead_zone) {
+  return sample.sums.above(dead_zone * step_size) >
+         drain_margin * entries_caused_by(sample.gradients, step_size);
 }
 
 /// Learns how far the prediction, which ignores how values cluster, was from the last step's real size.
@@ -158,24 +160,25 @@ GRADWIRE_HD void choose_rule(SegmentHistory& history, const Sample& sample, cons
   // With few tiles the size is less predictable, and one deferred tile is a large share.
   const float fill = 0.96F - (0.08F / std::sqrt(static_cast<float>(segment.tiles)));
   const float words = fill * static_cast<float>(segment.capacity) / estimates.calibration;
-  SizeModel model(segment, sample.elements, method.toward_zero);
+  float dead_zone = method.toward_zero ? 1 : segment.dead_zone;
+  SizeModel model(segment, sample.elements, dead_zone);
   float fitting = policy::fitting_step_size(sample.sums, model, words, finest, last_of_32);
   if (method.guard) {
     policy::watch_for_stale_residual(history, sample, segment, model, words, fitting > finest ? fitting : 0,
                                      last_of_32);
   }
 
-  RoundingRule& rule = history.rule;
-  rule.toward_zero = method.toward_zero;
-  if (!rule.toward_zero && method.fixed_step_size == 0 && fitting > finest &&
-      policy::needs_draining(sample, fitting)) {
-    rule.toward_zero = true;
-    model = SizeModel(segment, sample.elements, true);
+  if (dead_zone < 1 && method.fixed_step_size == 0 && fitting > finest &&
+      policy::needs_draining(sample, fitting, dead_zone)) {
+    dead_zone = 1;
+    model = SizeModel(segment, sample.elements, dead_zone);
     fitting = policy::fitting_step_size(sample.sums, model, words, finest, last_of_32);
   }
+  RoundingRule& rule = history.rule;
+  rule.toward_zero = dead_zone > nearest_dead_zone;
+  rule.head_start = 1 - dead_zone;
   const float ceiling = std::fmax(segment.ceiling * inverse_scale, min_step_size);
-  const float chosen =
-      std::fmax(policy::step_size_that_sends(segment, fitting, largest, rule.toward_zero), finest);
+  const float chosen = std::fmax(policy::step_size_that_sends(segment, fitting, largest, dead_zone), finest);
   rule.step_size = method.fixed_step_size > 0 ? method.fixed_step_size : std::fmin(chosen, ceiling);
   rule.level_limit = static_cast<int>(std::fmin(std::fmax(ceiling / rule.step_size, 1.0F), float{max_level}));
   rule.inverse_step_size = 1.0F / rule.step_size;

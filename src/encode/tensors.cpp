@@ -8,6 +8,12 @@
 
 namespace gradwire {
 
+std::string shape_text(std::span<const std::int64_t> shape) {
+  std::string text;
+  for (const std::int64_t size : shape) text += concat(text.empty() ? "" : "x", size);
+  return text;
+}
+
 void check_tensors(std::span<const TensorSpec> tensors) {
   std::unordered_set<std::string_view> names;
   std::int64_t total = 0;
@@ -20,6 +26,14 @@ void check_tensors(std::span<const TensorSpec> tensors) {
     if (tensor.elements > max_total_elements - total) refuse("takes the total past 2^40 elements");
     if (!is_gradient_type(tensor.dtype)) {
       refuse("is ", name_of(tensor.dtype), "; gradients are float32, float16 or bfloat16");
+    }
+    double product = 1;  // It is exact up to 2^53, and cannot wrap around.
+    for (const std::int64_t size : tensor.shape) {
+      if (size < 0) refuse("has the size ", size, " in its shape");
+      product = size == 0 ? 0 : product * static_cast<double>(size);
+    }
+    if (!tensor.shape.empty() && product != static_cast<double>(tensor.elements)) {
+      refuse("has ", tensor.elements, " elements, but the shape ", shape_text(tensor.shape));
     }
     total += tensor.elements;
   }

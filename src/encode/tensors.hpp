@@ -12,7 +12,10 @@ namespace gradwire {
 
 inline constexpr std::int64_t max_total_elements = std::int64_t{1} << 40;
 
-/// Throws unless names are unique, and lengths and types are possible.
+/// Such as "768x3072".
+[[nodiscard]] std::string shape_text(std::span<const std::int64_t> shape);
+
+/// Throws unless names are unique, and lengths, shapes and types are possible.
 void check_tensors(std::span<const TensorSpec> tensors);
 
 /// Throws unless the budget is in range.

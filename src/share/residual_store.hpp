@@ -6,6 +6,7 @@
 #include <memory>
 #include <variant>
 
+#include "core/fail.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/phase_timer.hpp"
 #include "share/plan/rank_plan.hpp"
@@ -60,6 +61,10 @@ class ResidualStore : public checkpoint::Target {
   virtual void report(SharerStats& stats, Stream stream) = 0;
   [[nodiscard]] virtual std::int64_t steps(Stream stream) = 0;
   [[nodiscard]] virtual std::vector<float> usual_factors(Stream stream) = 0;
+  [[nodiscard]] virtual Health health(Stream /*stream*/) {
+    fail(ErrorCode::invalid_argument,
+         "health is measured while gradients are shaped, and this Sharer's route is not shaped");
+  }
   /// The caller fills in the snapshot's arrangement.
   [[nodiscard]] virtual Snapshot snapshot(Stream stream) = 0;
   /// Takes over the histories of a snapshot that a checkpoint was loaded into.

@@ -371,6 +371,11 @@ SharerStats Sharer::stats(Stream stream) {
   return stats;
 }
 
+Health Sharer::health(Stream stream) {
+  impl_->wait_to_read("health", stream);
+  return impl_->store->health(stream);
+}
+
 void detail::SharerInternals::wait_to_read(Sharer& sharer, Stream stream) {
   sharer.impl_->wait_to_read("reading", stream);
 }
@@ -384,8 +389,9 @@ void detail::SharerInternals::replan(Sharer& sharer, const std::shared_ptr<Trans
   const std::shared_ptr<const RankPlan> plan = agree_on_plan(transport, self.tensors, options);
   comm::succeed_or_fail_together(*transport, [&] {
     if (transport->device() != self.device) fail(invalid, "the residuals are on ", name_of(self.device));
-    for (std::size_t tensor = 0; tensor < self.tensors.size(); ++tensor) {
-      const OwnedRange had = self.plan->stripe(tensor);
+    for (std::size_t tensor = 0; !plan->route.shaped && tensor < self.tensors.size(); ++tensor) {
+      const OwnedRange had =
+          self.plan->route.shaped ? OwnedRange{0, self.tensors[tensor].elements} : self.plan->stripe(tensor);
       const OwnedRange gets = plan->stripe(tensor);
       if (had.elements == 0 ||
           (gets.first <= had.first && gets.first + gets.elements >= had.first + had.elements))

@@ -1,6 +1,7 @@
 // The input is one rank's checkpoint file. It is tried as it is, and with its checksums made right.
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <optional>
 #include <vector>
@@ -29,6 +30,20 @@ void mend_checksums(std::span<std::byte> file) {
   put(file.size() - 4, checkpoint::crc32(of_header, rest.subspan(index.size())));
 }
 
+/// A Sharer that takes the file must survive a step, whatever its scales and directions are. Its tensors are
+/// those of the sample of version 2.
+void try_step(std::span<const std::byte> file) {
+  Sharer sharer(in_process_transports(1).front(), {{"w", 65 * 64, DType::float32, {65, 64}}, {"b", 7}},
+                {.exchange = Exchange::gather, .threads = 1});
+  if (!accepts([&] { sharer.restore({&file, 1}); })) return;
+  std::vector<float> weight(65 * 64, 1);
+  std::vector<float> bias(7, 1);
+  sharer.average(std::array{view_of(weight), view_of(bias)});
+  const std::vector<std::byte> state = sharer.state();
+  const std::span<const std::byte> next = state;
+  require(accepts([&] { sharer.restore({&next, 1}); }), "the state after a step is accepted");
+}
+
 void try_file(std::span<std::byte> file) {
   const auto read = [&](std::int64_t offset, std::span<std::byte> target) {
     require(offset >= 0 && offset + target.size() <= file.size(), "a read stays inside the file");
@@ -52,6 +67,7 @@ void try_file(std::span<std::byte> file) {
                          file.subspan(outline.attachment.offset, outline.attachment.bytes),
                          [&](auto data) { again.insert(again.end(), data.begin(), data.end()); });
   require(std::ranges::equal(again, file), "what was read is written back to the same bytes");
+  if (outline.version >= 2) try_step(file);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 gradwire_ranks_test(share
   SOURCES applied_test.cpp bucket_test.cpp conservation_test.cpp lifetimes_test.cpp nd4j_policy_test.cpp
-          nd4j_test.cpp sharer_test.cpp traffic_test.cpp transaction_test.cpp
+          nd4j_test.cpp shaping_test.cpp sharer_test.cpp team_test.cpp traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES stream_test.cpp
   USES gradwire_share)
 set_tests_properties(share.cuda PROPERTIES COST 100)
@@ -8,7 +8,7 @@ set_tests_properties(share.cuda PROPERTIES COST 100)
 if(GRADWIRE_HAS_MPI)
   # Four ranks stand for two nodes, and run two_level.
   foreach(setup mpi_cpu_4 nccl_cuda_4)
-    set(suites Applied Buckets Conservation Traffic Transactions)
+    set(suites Applied Buckets Conservation Shaping Traffic Transactions)
     if(GRADWIRE_HAS_CUDA)
       list(APPEND suites SharerStreams)
     endif()
@@ -23,7 +23,8 @@ endif()
 if(GRADWIRE_SANITIZE MATCHES thread)
   # The cases in which threads meet. The others would take many minutes here.
   set(cases On/AbsentPeer.*/cpu On/Buckets.*/in_process_cpu_3 On/Buckets.*/in_process_cpu_4
-    On/Disagreements.*/in_process_cpu_3 On/Nd4jSharers.*/in_process_cpu_3 On/Transactions.Rollback*/in_process_cpu_3)
+    On/Disagreements.*/in_process_cpu_3 On/Nd4jSharers.*/in_process_cpu_3 On/Transactions.Rollback*/in_process_cpu_3
+    Teams.*)
   list(JOIN cases : filter)
   add_test(NAME share.threads COMMAND share_test --gtest_filter=${filter})
   set_tests_properties(share.threads PROPERTIES ENVIRONMENT GRADWIRE_SOAK_STEPS=100 TIMEOUT 600)

@@ -155,8 +155,9 @@ TEST_P(Buckets, StartedInDifferentOrdersGiveNaNAndAnErrorOnEveryRank) {
   on_ranks([](Peer transport, Stream stream) {
     // Every rank owns an equal shard of both, so that the messages are of one size.
     const std::int64_t elements = ranks() * shard_elements;
-    for (const SharerOptions& options : each_exchange(*transport)) {
+    for (SharerOptions options : each_exchange(*transport)) {
       SCOPED_TRACE(way_of(options));
+      options.shaping = options.exchange == Exchange::gather;  // Elsewhere the sides have unlike owners.
       SharerRig rig(transport, stream, {{"first", elements}, {"second", elements}}, options);
       rig.group({{0}, {1}});
       if (transport->rank() == ranks() - 1) std::swap(rig.buckets[0], rig.buckets[1]);

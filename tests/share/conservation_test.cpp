@@ -186,11 +186,11 @@ TEST_P(Conservation, HoldsAtTheLeastAndTheLargestBudget) {
   });
 }
 
-TEST_P(Conservation, SixteenBitGradientsGiveTheFloat32ResultRoundedOnce) {
+TEST_P(Conservation, SixteenBitGradientsWithoutShapingGiveTheFloat32ResultRoundedOnce) {
   on_ranks([](Peer transport, Stream stream) {
     std::vector<TensorSpec> tensors = model(ranks());
     bool flip = false;
-    for (const SharerOptions& options : each_exchange(*transport)) {
+    for (const SharerOptions& options : each_exchange(*transport, {.shaping = false})) {
       SCOPED_TRACE(way_of(options));
       SharerRig wide(transport, stream, model(ranks()), options);
       Gradients source(Pattern::gaussian, *transport);

@@ -53,8 +53,9 @@ TEST_P(NewPlans, KeepTheResidualsInPlaceAndTheBucketsValid) {
 TEST_P(NewPlans, AreRefusedWhereARankCouldNotSendItsResidual) {
   if (!node_of(0, ranks())) GTEST_SKIP() << "it takes two levels";
   on_ranks([](Peer transport, Stream stream) {
-    // The budget decides how a node divides a tensor of this length.
-    SharerRig rig(transport, stream, {{"weight", 8 * 4096}}, each_exchange(*transport).front());
+    // The budget decides how a node divides a tensor of this length. With shaping any rank can send it.
+    SharerRig rig(transport, stream, {{"weight", 8 * 4096}},
+                  each_exchange(*transport, {.shaping = false}).front());
     const Floats values = Gradients(Pattern::gaussian, *transport).next(rig.size());
     static_cast<void>(rig.result_of(values));
     EXPECT_THAT([&] { SharerInternals::replan(rig.sharer, transport, 0.125, stream); },

@@ -73,12 +73,12 @@ inline bool has_quick_steps(const Transport& transport) {
   return transport.name() == "in-process" && !transport.device().is_cuda();
 }
 
-/// A tensor with a shard for every rank, one with a single owner, and three too small to encode. The number
-/// of ranks divides none of the lengths but 0.
+/// A tensor with a shard for every rank, a matrix with a single owner, and three too small to encode. The
+/// number of ranks divides none of the lengths but 0.
 inline std::vector<TensorSpec> model(int ranks) {
   return {{"embedding", (ranks * shard_elements) + 1237},
           {"none", 0},
-          {"weight", 10'007},
+          {"weight", 97 * 103, DType::float32, {97, 103}},
           {"gain", 1},
           {"bias", 13}};
 }

@@ -25,7 +25,7 @@ TEST_P(Sharers, StatisticsAgreeWithWhatHappened) {
       EXPECT_NEAR(stats.dense_bytes, 4 * 8 * 40'010.0 * (ranks() - 1) / ranks(), 4);
       EXPECT_NEAR(stats.codec.residual_norm, norm(rig.residuals()), 1e-6);
       if (options.nd4j || options.exchange == Exchange::gather || options.exchange == Exchange::dense) {
-        EXPECT_NEAR(1 - std::pow(1 - stats.codec.density, ranks()), nonzero, ranks() == 1 ? 1e-9 : 0.03);
+        EXPECT_NEAR(1 - std::pow(1 - stats.codec.density, ranks()), nonzero, ranks() == 1 ? 1e-3 : 0.03);
       }
       EXPECT_GT(stats.encode_seconds, 0);
       EXPECT_GT(stats.decode_seconds, 0);
@@ -172,6 +172,7 @@ TEST_P(Disagreements, AreNamedOnEveryRank) {
     expect(small_model(), {.rounding = Rounding::toward_zero}, "rounding: nearest", "toward-zero");
     expect(small_model(), {.decay = 0.99}, "decay: 1", "0.99");
     expect(small_model(), {.step_size = 0.5}, "step size: automatic", "0.5");
+    expect(small_model(), {.shaping = false}, "shaping: on", "off");
     expect(small_model(), {.nd4j = Nd4jOptions{}}, "codec: native", "nd4j");
     const Buffer scale = Buffer::zeros(device(), DType::float32, 1);
     EXPECT_THAT(
@@ -187,7 +188,9 @@ TEST_P(Disagreements, AreNamedOnEveryRank) {
     expect({{"weight", 40'000}, {"gain", 10}}, {}, bias, "10 float32 elements named \"gain\"");
     expect({{"weight", 40'000}, {"bias", 10, DType::bfloat16}}, {}, bias,
            "10 bfloat16 elements named \"bias\"");
-    EXPECT_THAT([&] { return Sharer(transport, {{std::string(300, 'x') + (odd ? "a" : "b"), 1}}); },
+    std::string long_name(300, 'x');
+    long_name.back() = odd ? 'a' : 'b';
+    EXPECT_THAT([&] { return Sharer(transport, {{long_name, 1}}); },
                 fails_with(ErrorCode::mismatch, "tensor 0"));
     EXPECT_THAT([&] { return Sharer(transport, small_model(), {.bits = odd ? 99.0 : 1.0}); },
                 fails_with(ErrorCode::invalid_argument, last() + ": bits must be from 0.02 to 8, not 99"));

@@ -185,10 +185,9 @@ TEST_P(Transactions, ResultsThatAreGivenBackArriveLater) {
 
 TEST_P(Transactions, RollbackSparesTensorsThatAStepLeavesOut) {
   on_ranks([](Peer transport, Stream stream) {
-    for (SharerOptions options : each_exchange(*transport, {.rollback = false, .track_dropped = true})) {
+    for (const SharerOptions& options : each_exchange(*transport, {.track_dropped = true})) {
       SCOPED_TRACE(way_of(options));
       SharerRig calm(transport, stream, model(ranks()), options);
-      options.rollback = true;
       SharerRig troubled(transport, stream, model(ranks()), options);
       Gradients source(Pattern::gaussian, *transport);
       for (const Grouping& grouping : {Grouping{}, Grouping{{2}}, Grouping{{0, 4}}, Grouping{}}) {
@@ -295,7 +294,8 @@ TEST_P(Transactions, ALossScaleThatIsOfNoUseSpoilsOnlyItsStep) {
 
 GRADWIRE_ON_ALL_TRANSPORTS_AND_NODES(Transactions);
 
-/// Each rank's results, residuals and dropped values from a run that uses every feature, end to end.
+/// Each rank's results, residuals and dropped values from a run that uses every feature, end to end. A
+/// `scaled` run is shaped, and the other has the options that rule shaping out.
 std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
   std::vector<Floats> traces(ranks);
   run_threads(in_process_transports(ranks, {device, test_timeout}), [&](Peer transport, Stream stream) {
@@ -307,15 +307,17 @@ std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
     std::vector<TensorSpec> tensors = model(ranks);
     tensors[2].dtype = scaled ? DType::float16 : DType::bfloat16;
     // More than one kernel's arguments can describe.
-    for (int index = 0; index < 200; ++index) tensors.push_back({"bias " + std::to_string(index), index % 7});
+    for (int index = 0; index < 500; ++index) tensors.push_back({"bias " + std::to_string(index), index % 7});
+    tensors.push_back({"wide", 9 * 4200, DType::bfloat16, {9, 4200}});
+    tensors.push_back({"square", 130 * 200, DType::float32, {130, 200}});
     for (SharerOptions options : each_exchange(
              *transport,
-             {.guard = true, .decay = scaled ? 1 : 0.9, .rollback = scaled, .track_dropped = true})) {
+             {.guard = !scaled, .decay = scaled ? 1 : 0.9, .rollback = scaled, .track_dropped = true})) {
       if (scaled) options.loss_scale = scale.view();
       SharerRig rig(transport, stream, tensors, options);
       Gradients source(Pattern::uneven_rows, *transport);
       for (int step = 0; step < 6; ++step) {
-        if (step == 2) rig.group(three_buckets());
+        if (step == 2) rig.group({{4, 1, tensors.size() - 1}, {3, 0}, {2, tensors.size() - 2}});
         // The fall in scale wakes the guard.
         Floats values = source.next(rig.size(), step < 2 ? 1 : 1e-4F);
         if (step == 3 && transport->rank() == 1) values[40'000] = INFINITY;

@@ -68,6 +68,8 @@ class Prefetcher {
 GRADWIRE_AVX2 void round_levels(float* residual, const RoundingRule& rule, int limit, Prefetcher& next,
                                 TileWork& work) {
   const bool toward_zero = rule.toward_zero;
+  const __m256 head_start = _mm256_set1_ps(rule.head_start);
+  const __m256 sign = _mm256_set1_ps(-0.0F);
   const __m256 step_size = _mm256_set1_ps(rule.step_size);
   const __m256 inverse = _mm256_set1_ps(rule.inverse_step_size);
   const __m256 highest = _mm256_set1_ps(static_cast<float>(limit));
@@ -80,7 +82,8 @@ GRADWIRE_AVX2 void round_levels(float* residual, const RoundingRule& rule, int l
         const int element = row + (half * 128) + column;
         const __m256 sums = _mm256_load_ps(&work.sums[element]);
         const __m256 ratios = _mm256_min_ps(_mm256_max_ps(_mm256_mul_ps(sums, inverse), lowest), highest);
-        levels[half] = toward_zero ? _mm256_cvttps_epi32(ratios) : _mm256_cvtps_epi32(ratios);
+        const __m256 ahead = _mm256_add_ps(ratios, _mm256_or_ps(head_start, _mm256_and_ps(ratios, sign)));
+        levels[half] = toward_zero ? _mm256_cvttps_epi32(ahead) : _mm256_cvtps_epi32(ratios);
         const __m256 left = _mm256_fnmadd_ps(_mm256_cvtepi32_ps(levels[half]), step_size, sums);
         _mm256_storeu_ps(residual + element, left);
         largest = avx2::raise(largest, left);
@@ -199,7 +202,7 @@ GRADWIRE_AVX2 void round(const TileSource& source, const TileSource& next_source
     if (word % 2 == 0) next.advance();
   }
   const float top_level = level_of(float_of(work.largest_sum_bits), rule.inverse_step_size,
-                                   static_cast<float>(limit), rule.toward_zero);
+                                   static_cast<float>(limit), rule.toward_zero, rule.head_start);
   work.shape = TileShape::of_levels(one_count, larger_count, static_cast<int>(top_level));
   std::fill_n(work.words.begin(), work.shape.words() + 1, 0);
   pack<false>(work.shape.ones_list(), ones, reinterpret_cast<const std::uint8_t*>(signs.data()), next, work);

@@ -57,8 +57,8 @@ void round(const TileSource& source, const TileSource& /*next*/, const RoundingR
   work.levels.fill(0);
   work.largest_residual_bits = 0;
   for (int element = 0; element < source.elements; ++element) {
-    const float level =
-        level_of(work.sums[element], rule.inverse_step_size, static_cast<float>(limit), rule.toward_zero);
+    const float level = level_of(work.sums[element], rule.inverse_step_size, static_cast<float>(limit),
+                                 rule.toward_zero, rule.head_start);
     source.residual[element] = residual_of(work.sums[element], level, rule.step_size);
     work.largest_residual_bits =
         std::max(work.largest_residual_bits, magnitude_bits(source.residual[element]));

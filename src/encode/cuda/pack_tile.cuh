@@ -30,7 +30,7 @@ __device__ inline RankedTile rank_tile(const RoundingRule& rule, const ThreadFin
   const Word inclusive = warp_scan(in_lane);
   const Word total = __shfl_sync(whole_warp, inclusive, 31);
   const float top_level = level_of(float_of(largest_of(shared.largest_sum)), rule.inverse_step_size,
-                                   static_cast<float>(rule.level_limit), rule.toward_zero);
+                                   static_cast<float>(rule.level_limit), rule.toward_zero, rule.head_start);
   return {TileShape::of_levels(static_cast<int>(total & 0xFFFFU), static_cast<int>(total >> 16),
                                static_cast<int>(top_level)),
           top_level == static_cast<float>(rule.level_limit), inclusive - in_lane + in_earlier_warps};

@@ -151,8 +151,8 @@ __device__ void round_groups_by(const Group<float> (&sums)[Count], int first_gro
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const float sum = sums[group].values[index];
-      const float level =
-          level_of(sum, rule.inverse_step_size, static_cast<float>(rule.level_limit), TowardZero);
+      const float level = level_of(sum, rule.inverse_step_size, static_cast<float>(rule.level_limit),
+                                   TowardZero, rule.head_start);
       left.values[index] = residual_of(sum, level, rule.step_size);
       found.largest_residual = fmaxf(found.largest_residual, fabsf(left.values[index]));
       levels.values[index] = static_cast<std::int16_t>(bits_of(level + integer_grid));

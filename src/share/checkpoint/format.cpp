@@ -36,6 +36,8 @@ struct Header {
 };
 static_assert(sizeof(Header) == 72 && std::has_unique_object_representations_v<Header>);
 
+bool is_known(std::uint32_t version) { return version >= 1 && version <= format_version; }
+
 std::uint32_t checksum_of(const Header& header) {
   return crc32(0, std::as_bytes(std::span(&header, 1)).first(offsetof(Header, checksum)));
 }
@@ -44,7 +46,9 @@ Outline outline_of(const Header& header) {
   const auto vector_bytes = [&](std::uint32_t flag) {
     return (header.flags & flag) != 0 ? header.elements * std::int64_t{sizeof(float)} : 0;
   };
-  Outline outline{.save = {header.generation, header.random, header.ranks}, .rank = header.rank};
+  Outline outline{.save = {header.generation, header.random, header.ranks},
+                  .rank = header.rank,
+                  .version = header.version};
   outline.index = {sizeof header, header.index_bytes};
   outline.attachment = {outline.index.end(), header.attachment_bytes};
   outline.residuals = {outline.attachment.end(), vector_bytes(has_residuals)};
@@ -63,9 +67,9 @@ Header read_header(const Source& source) {
   if (source.bytes < std::int64_t{sizeof header}) damaged(source, "it has only ", source.bytes, " bytes");
   source.read(0, std::as_writable_bytes(std::span(&header, 1)));
   if (header.magic != signature) damaged(source, "it does not begin as a checkpoint does");
-  if (header.version != format_version) {
+  if (!is_known(header.version)) {
     fail(ErrorCode::bad_message, source.name, " has format version ", header.version,
-         ", but this build reads version ", format_version);
+         ", but this build reads versions 1 to ", format_version);
   }
   if (header.checksum != checksum_of(header)) damaged(source, "the checksum of its header is wrong");
 
@@ -86,7 +90,7 @@ Snapshot read_index(const Source& source, const Header& header) {
   std::vector<std::byte> index(header.index_bytes);
   source.read(sizeof header, index);
   if (crc32(0, index) != header.index_checksum) damaged(source, "the checksum of its index is wrong");
-  Snapshot snapshot = parse_index(index, source.name);
+  Snapshot snapshot = parse_index(index, header.version, source.name);
   if (total_elements(snapshot) != header.elements) damaged(source, "its header and its index disagree");
   return snapshot;
 }
@@ -115,6 +119,7 @@ void write_file(const SaveId& save, int rank, const Snapshot& snapshot, std::spa
   const FlatState dropped(snapshot, &TensorSnapshot::dropped);
   const std::vector<std::byte> index = index_of(snapshot);
   Header header{
+      .version = version_for(snapshot),
       .flags = (residuals.bytes() > 0 ? has_residuals : 0) | (dropped.bytes() > 0 ? has_dropped : 0),
       .generation = save.generation,
       .random = save.random,
@@ -148,7 +153,7 @@ bool has_other_version(const Source& source) {
   Header header;
   if (source.bytes < std::int64_t{sizeof header}) return false;
   source.read(0, std::as_writable_bytes(std::span(&header, 1)));
-  return header.magic == signature && header.version != format_version;
+  return header.magic == signature && !is_known(header.version);
 }
 
 Verified verify_file(const Source& source) {

@@ -11,7 +11,8 @@
 // One rank's checkpoint as bytes, wherever they are kept. docs/formats.md describes them.
 namespace gradwire::checkpoint {
 
-inline constexpr std::uint32_t format_version = 1;
+/// The newest. All earlier ones are read.
+inline constexpr std::uint32_t format_version = 2;
 
 /// What the files of one save have in common.
 struct SaveId {
@@ -33,6 +34,7 @@ struct Section {
 struct Outline {
   SaveId save;
   int rank = 0;
+  std::uint32_t version = 0;
   Section index;
   Section attachment;
   Section residuals;

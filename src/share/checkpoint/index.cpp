@@ -17,7 +17,8 @@ void put_number(std::vector<std::byte>& index, std::uint64_t number) {
 template <class List>
 void put_list(std::vector<std::byte>& index, const List& list) {
   put_number(index, list.size());
-  for (const std::byte byte : std::as_bytes(std::span(list))) index.push_back(byte);
+  const std::span bytes = std::as_bytes(std::span(list));
+  index.insert(index.end(), bytes.begin(), bytes.end());
 }
 
 class Parser {
@@ -63,7 +64,15 @@ const TensorSnapshot* find(const std::vector<const TensorSnapshot*>& sorted, con
 
 }  // namespace
 
+std::uint32_t version_for(const Snapshot& snapshot) {
+  return std::ranges::all_of(snapshot.tensors,
+                             [](const TensorSnapshot& tensor) { return tensor.shaping.empty(); })
+             ? 1
+             : 2;
+}
+
 std::vector<std::byte> index_of(const Snapshot& snapshot) {
+  const std::uint32_t version = version_for(snapshot);
   std::vector<std::byte> index;
   put_list(index, snapshot.codec);
   put_list(index, snapshot.arrangement);
@@ -73,11 +82,12 @@ std::vector<std::byte> index_of(const Snapshot& snapshot) {
     put_list(index, tensor->name);
     put_number(index, tensor->elements);
     put_list(index, tensor->history);
+    if (version >= 2) put_list(index, tensor->shaping);
   }
   return index;
 }
 
-Snapshot parse_index(std::span<const std::byte> index, std::string_view source) {
+Snapshot parse_index(std::span<const std::byte> index, std::uint32_t version, std::string_view source) {
   Parser parser(index, source);
   Snapshot snapshot;
   parser.list(snapshot.codec);
@@ -94,9 +104,11 @@ Snapshot parse_index(std::span<const std::byte> index, std::string_view source) 
     room -= elements;
     tensor.elements = static_cast<std::int64_t>(elements);
     parser.list(tensor.history);
+    if (version >= 2) parser.list(tensor.shaping);
     snapshot.tensors.push_back(std::move(tensor));
   }
   parser.require(parser.at_end(), "goes on after the last tensor");
+  parser.require(version_for(snapshot) == version, "lacks the shaping that its version stands for");
   return snapshot;
 }
 
@@ -136,13 +148,22 @@ bool same_arrangement(const Snapshot& saved, const Snapshot& now) {
   if (const std::size_t at = text.find(unguarded); at != std::string::npos) {
     text.replace(at, unguarded.size(), "the guard on");
   }
-  return text == now.arrangement;
+  // Shaping can start from any residuals, so a rank keeps its own.
+  return text == now.arrangement || now.arrangement.starts_with(concat(text, shaped_mark));
 }
 
 void take_histories(const Snapshot& saved, Snapshot& now) {
   const auto theirs = by_name(saved);
+  const auto is_shaped = [](const Snapshot& snapshot) {
+    return snapshot.arrangement.find(shaped_mark) != std::string::npos;
+  };
+  const bool starts_shaping = is_shaped(now) && !is_shaped(saved);
   now.history = saved.history;
-  for (TensorSnapshot& tensor : now.tensors) tensor.history = find(theirs, tensor.name)->history;
+  for (TensorSnapshot& tensor : now.tensors) {
+    const TensorSnapshot& match = *find(theirs, tensor.name);
+    tensor.history = starts_shaping ? std::vector<std::uint32_t>{} : match.history;
+    tensor.shaping = match.shaping;
+  }
 }
 
 }  // namespace gradwire::checkpoint

@@ -11,10 +11,14 @@
 // errors.
 namespace gradwire::checkpoint {
 
+/// The oldest version that can hold the snapshot, which is the one that is written.
+[[nodiscard]] std::uint32_t version_for(const Snapshot& snapshot);
+
 [[nodiscard]] std::vector<std::byte> index_of(const Snapshot& snapshot);
 
 /// The tensors come in the order of their names. Throws ErrorCode::bad_message.
-[[nodiscard]] Snapshot parse_index(std::span<const std::byte> index, std::string_view source);
+[[nodiscard]] Snapshot parse_index(std::span<const std::byte> index, std::uint32_t version,
+                                   std::string_view source);
 
 [[nodiscard]] std::int64_t total_elements(const Snapshot& snapshot);
 

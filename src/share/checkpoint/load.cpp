@@ -30,7 +30,7 @@ std::optional<Snapshot> exact_index(Transport& transport, Files files, const Sna
   const std::string source = concat("the file of rank ", transport.rank());
   Snapshot saved;
   comm::succeed_or_fail_together(transport, [&] {
-    saved = parse_index(index, source);
+    saved = parse_index(index, files[transport.rank()].outline.version, source);
     require_resumable(saved, snapshot, source);
   });
   const int same = same_arrangement(saved, snapshot) ? 1 : 0;
@@ -83,7 +83,10 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot, Target& ta
                    filling(*residuals, &FlatState::write_stripes));
       mean->stream(&Outline::dropped, 1, filling(*dropped, &FlatState::write));
       snapshot.history.clear();
-      for (TensorSnapshot& tensor : snapshot.tensors) tensor.history.clear();
+      for (TensorSnapshot& tensor : snapshot.tensors) {
+        tensor.history.clear();
+        tensor.shaping.clear();
+      }
     }
   } catch (const Error& error) {
     fail(error.code(), "the checkpoint was verified, but is only partly loaded: ", error.what());

@@ -16,7 +16,11 @@ struct TensorSnapshot {
   View dropped;                        ///< Empty unless it is tracked.
   Shard stripe;                        ///< Where this rank can drain a residual. Elsewhere it must be zero.
   std::vector<std::uint32_t> history;  ///< What chooses its step sizes. Empty is a fresh start.
+  std::vector<std::uint32_t> shaping;  ///< Its scales, directions and live elements. Empty is a fresh start.
 };
+
+/// With shaping, the text of an arrangement ends in this and a hash.
+inline constexpr std::string_view shaped_mark = ", shaped ";
 
 /// A Sharer's state on one rank, as a checkpoint sees it.
 struct Snapshot {

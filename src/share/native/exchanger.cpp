@@ -41,24 +41,28 @@ std::unique_ptr<Exchanger> make_for_route(const ExchangeContext& context) {
                                                : std::move(across);
 }
 
-/// Runs the route's exchange, and then has the store note whether the bucket was finite.
+/// Runs the route's exchange, inside the shaping if there is any, and then has the store note whether the
+/// bucket was finite.
 class NativeExchanger final : public Exchanger {
  public:
   explicit NativeExchanger(ExchangeContext context)
       : context_(std::move(context)), inner_(make_for_route(context_)) {
     const std::vector<std::int32_t> indices(context_.tensors.begin(), context_.tensors.end());
     tensors_ = Buffer::copy_of(view_of(indices), context_.device());
+    if (context_.plan.route.shaped) stage_ = context_.store.make_stage(context_.tensors);
   }
 
   void run(std::span<const View> gradients, Stream stream) override {
     const TraceRange range = context_.timer.begin_bucket(context_.elements, stream);
-    inner_->run(gradients, stream);
+    inner_->run(stage_ ? stage_->split(gradients, stream) : gradients, stream);
+    if (stage_) context_.timer.time(Phase::decode, stream, [&] { stage_->join(stream); });
     context_.store.end_bucket(tensors_.view(), stream);
   }
 
  private:
   ExchangeContext context_;
   std::unique_ptr<Exchanger> inner_;
+  std::optional<shaping::Stage> stage_;
   Buffer tensors_;
 };
 
@@ -79,28 +83,30 @@ ExchangeContext::ExchangeContext(const NativeStore& of_store, const RankPlan& of
       plan(of_plan),
       timer(of_timer),
       tensors(bucket.begin(), bucket.end()),
+      coded(tensors),
       bits(budget),
       hash(hash_in<double>(empty_hash, {&budget, 1})) {
   for (const std::size_t index : tensors) {
     const TensorSpec& tensor = store.tensor(index);
     elements += tensor.elements;
     hash = hash_in<std::int64_t>(hash_in<char>(hash, tensor.name), {&tensor.elements, 1});
+    if (plan.route.shaped) coded.push_back((plan.coded.size() / 2) + index);
   }
 }
 
 std::vector<OwnerShards> shards_by_owner(const ExchangeContext& context, int owners, int summed_ranks) {
   const RankPlan& plan = context.plan;
   std::vector<OwnerShards> by_owner(static_cast<std::size_t>(owners));
-  for (std::size_t view = 0; view < context.tensors.size(); ++view) {
-    const std::size_t tensor = context.tensors[view];
+  for (std::size_t view = 0; view < context.coded.size(); ++view) {
+    const std::size_t tensor = context.coded[view];
+    const CodedTensor& coded = plan.coded[tensor];
     const std::int64_t stripe_start = context.store.residual_start(tensor) + plan.stripe(tensor).first;
-    const float ceiling =
-        native::ceiling_of(context.store.tensor(tensor).dtype) * static_cast<float>(summed_ranks);
-    int history = plan.history_starts[tensor];
+    const float ceiling = native::ceiling_of(coded.dtype) * static_cast<float>(summed_ranks);
+    int history = plan.first_histories[tensor];
     for (const OwnedRange& shard : plan.shards[tensor]) {
       OwnerShards& shards = by_owner[shard.owner];
       const std::int64_t residual_at = stripe_start + shard.first;
-      shards.coded.push_back({shard.elements, residual_at, history, ceiling});
+      shards.coded.push_back({shard.elements, residual_at, history, ceiling, coded.share, coded.dead_zone});
       shards.ranges.push_back({view, shard.first, shard.elements, shards.flat_elements, residual_at});
       shards.flat_elements += aligned_floats(shard.elements);
       history += native::segments_of(shard.elements);

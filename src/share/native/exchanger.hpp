@@ -21,6 +21,7 @@ struct ExchangeContext {
   const RankPlan& plan;
   PhaseTimer& timer;
   std::vector<std::size_t> tensors;
+  std::vector<std::size_t> coded;  ///< The index in RankPlan::coded of each view that is exchanged.
   double bits;
   std::int64_t elements = 0;
   std::uint64_t hash;  ///< It covers the tensors' names and lengths, and the budget.

@@ -106,9 +106,9 @@ std::unique_ptr<Exchanger> make_sharded(const ExchangeContext& context) {
   const std::vector<OwnerShards> by_owner = shards_by_owner(context, owners, plan.node.size());
   if (plan.route.exchange == Exchange::reduce_scatter)
     return std::make_unique<ReduceScatter>(context, by_owner);
-  return std::make_unique<Sharded>(context, by_owner,
-                                   shards_by_owner(context, owners, context.transport().ranks()),
-                                   leg_bits(Exchange::sharded, plan.shards, owners, context.bits));
+  return std::make_unique<Sharded>(
+      context, by_owner, shards_by_owner(context, owners, context.transport().ranks()),
+      leg_bits(Exchange::sharded, plan.coded, plan.shards, owners, context.bits));
 }
 
 }  // namespace gradwire

@@ -2,7 +2,6 @@
 
 #include <ios>
 
-#include "core/divide.hpp"
 #include "core/fail.hpp"
 #include "share/native/exchanger.hpp"
 
@@ -15,14 +14,17 @@ std::vector<BlendChunk> chunks_of(const native::EncoderStorage& storage,
                                   std::span<const TensorSpec> tensors) {
   std::vector<BlendChunk> chunks;
   for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-    const std::int64_t elements = round_up(tensors[tensor].elements, 4);
-    for (std::int64_t first = 0; first < elements; first += BlendChunk::most_elements) {
-      chunks.push_back({storage.residual_start(tensor) + first,
-                        static_cast<int>(std::min<std::int64_t>(elements - first, BlendChunk::most_elements)),
-                        static_cast<int>(tensor)});
-    }
+    add_chunks(chunks, storage.residual_start(tensor), tensors[tensor].elements, tensor);
   }
   return chunks;
+}
+
+std::vector<std::int64_t> side_starts(std::span<const TensorSpec> tensors, bool shaped) {
+  std::vector<std::int64_t> starts{0};
+  for (const TensorSpec& tensor : tensors) {
+    starts.push_back(starts.back() + (shaped ? shaping::scratch_elements(shaping::Geometry(tensor)) : 0));
+  }
+  return starts;
 }
 
 }  // namespace
@@ -32,7 +34,8 @@ NativeStore::NativeStore(Device device, std::span<const TensorSpec> tensors, con
       tensors_(tensors),
       options_(native_options(options)),
       loss_scale_(options.loss_scale ? options.loss_scale->as<float>() : nullptr),
-      storage_(device, tensors, 0, options_),
+      side_starts_(side_starts(tensors, may_shape(options))),
+      storage_(device, tensors, 0, options_, side_starts_.back()),
       statuses_(place_records(std::vector<StepStatus>(2), device)),
       has_rollback_(options.rollback || options.loss_scale) {
   if (!has_rollback_) return;
@@ -48,7 +51,14 @@ void NativeStore::follow(const RankPlan& plan) {
   const int histories = plan.history_starts.back();
   Buffer starts = place_records(plan.history_starts, device_);
   Buffer before = place_records(std::vector<native::SegmentHistory>(has_rollback_ ? histories : 0), device_);
+  // It starts afresh, since ranks that lost a peer may have learned from different steps.
+  std::optional<shaping::State> fresh;
+  if (plan.route.shaped) {
+    fresh.emplace(device_, tensors_);
+    runner_ = shaping::make_runner(device_, options_.threads);
+  }
   storage_.reset_histories(histories);
+  shaping_ = std::move(fresh);
   history_starts_ = std::move(starts);
   histories_before_ = std::move(before);
   plan_ = &plan;
@@ -69,6 +79,7 @@ void NativeStore::begin_step(Stream stream) {
   if (loss_scale_ != nullptr) launch_op(device_, ReadLossScale{{}, status(), loss_scale_}, stream);
   if (!has_rollback_) return;
   blend(Moment::before_step, stream);
+  if (shaping_) zero(storage_.scratch(), stream);
   // Undoing a segment's first step erases its history, and the host cannot tell. So the coders must look.
   storage_.note_reset();
   has_step_ = true;
@@ -136,6 +147,7 @@ void NativeStore::blend(Moment moment, Stream stream) {
   };
   blend_array(memory.residuals, residuals_before_);
   blend_array(memory.dropped, dropped_before_);
+  if (shaping_) launch_op(device_, shaping_->follow(uses), stream);
 }
 
 void NativeStore::give_back(std::size_t tensor, ConstView result, Stream stream) {
@@ -162,8 +174,19 @@ std::unique_ptr<native::MessageCoder> NativeStore::make_coder(native::Layout lay
   return native::make_coder(device_, std::move(layout), memory, options_);
 }
 
-Flatten NativeStore::flatten_with_residuals(float weight, float* flat) const {
-  return {status(), infinity_bits, weight, flat, storage_.memory().residuals};
+shaping::Stage NativeStore::make_stage(std::span<const std::size_t> tensors) const {
+  float* residuals = storage_.memory().residuals;
+  std::vector<shaping::Member> members;
+  for (const std::size_t tensor : tensors) {
+    members.push_back({shaping::Geometry(tensors_[tensor]), shaping_.value().matrix(tensor),
+                       residuals + residual_start(tensors_.size() + tensor)});
+    members.back().matrix.residual = residuals + residual_start(tensor);
+  }
+  return {device_, runner_, members, status()};
+}
+
+Flatten NativeStore::flatten_with_residuals(float weight, float* flat, native::Word limit_bits) const {
+  return {status(), limit_bits, weight, flat, storage_.memory().residuals};
 }
 
 Unflatten NativeStore::unflatten_or_drop(const float* flat) const {
@@ -205,6 +228,15 @@ void NativeStore::report(SharerStats& stats, Stream stream) {
       static_cast<std::int64_t>(fetch_records<StepStatus>(statuses_, stream).front().skipped_steps);
   if (plan_->route.exchange == Exchange::dense) stats.codec.density = 1;
   stats.steps = stats.codec.steps;
+}
+
+Health NativeStore::health(Stream stream) {
+  if (!shaping_) return ResidualStore::health(stream);
+  std::vector<double> norms(tensors_.size());
+  for (std::size_t tensor = 0; tensor < norms.size(); ++tensor) {
+    norms[tensor] = storage_.norm_of(storage_.residual(tensor), stream);
+  }
+  return shaping_->health(norms, stream);
 }
 
 std::unique_ptr<ResidualStore> make_native_store(Device device, std::span<const TensorSpec> tensors,

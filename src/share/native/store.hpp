@@ -4,10 +4,11 @@
 #include "encode/message_coder.hpp"
 #include "memory/records.hpp"
 #include "share/residual_store.hpp"
+#include "share/shaping/stage.hpp"
 
 namespace gradwire {
 
-/// The native codec's residuals and segment histories, and with rollback a copy of both from before the last
+/// The native codec's residuals, segment histories and shaping, and with rollback a copy from before the last
 /// step. Exchangers change them only through the coders and the operations that it makes. All that it decides
 /// about a step is decided on the device.
 class NativeStore final : public ResidualStore {
@@ -30,6 +31,7 @@ class NativeStore final : public ResidualStore {
   void report(SharerStats& stats, Stream stream) override;
   std::int64_t steps(Stream stream) override { return storage_.steps(stream); }
   std::vector<float> usual_factors(Stream stream) override;
+  Health health(Stream stream) override;
   Snapshot snapshot(Stream stream) override;
   void resume(const Snapshot& loaded, Stream stream) override;
   void check_histories(const Snapshot& loaded) const override;
@@ -37,8 +39,10 @@ class NativeStore final : public ResidualStore {
 
   // The rest is for exchangers.
   [[nodiscard]] const TensorSpec& tensor(std::size_t index) const { return tensors_[index]; }
-  [[nodiscard]] std::int64_t residual_start(std::size_t tensor) const {
-    return storage_.residual_start(tensor);
+  /// `coded` is an index into RankPlan::coded.
+  [[nodiscard]] std::int64_t residual_start(std::size_t coded) const {
+    if (coded < tensors_.size()) return storage_.residual_start(coded);
+    return storage_.padded_elements() + side_starts_[coded - tensors_.size()];
   }
   [[nodiscard]] StepStatus* status() const { return records_in<StepStatus>(statuses_); }
   [[nodiscard]] native::Faults* faults() const { return storage_.memory().faults; }
@@ -46,8 +50,10 @@ class NativeStore final : public ResidualStore {
 
   /// The coder's encode adds to these residuals, and takes from them what it sends.
   [[nodiscard]] std::unique_ptr<native::MessageCoder> make_coder(native::Layout layout) const;
+  [[nodiscard]] shaping::Stage make_stage(std::span<const std::size_t> tensors) const;
   // These operations move whole residuals into a float32 sum, or count a sum as dropped.
-  [[nodiscard]] Flatten flatten_with_residuals(float weight, float* flat) const;
+  [[nodiscard]] Flatten flatten_with_residuals(float weight, float* flat,
+                                               native::Word limit_bits = infinity_bits) const;
   [[nodiscard]] Unflatten unflatten_or_drop(const float* flat) const;
   [[nodiscard]] FinishShard finish_shard(float weight, const float* sums) const;
   /// `tensors` holds the bucket's indices as int32.
@@ -68,7 +74,10 @@ class NativeStore final : public ResidualStore {
   CodecOptions options_;
   const float* loss_scale_;
   const RankPlan* plan_ = nullptr;
+  std::vector<std::int64_t> side_starts_;  ///< Among the storage's scratch elements, and last their number.
   native::EncoderStorage storage_;
+  std::optional<shaping::State> shaping_;
+  std::shared_ptr<const shaping::Runner> runner_;
   Buffer statuses_;  ///< Two records: the step's, and a dummy that give_back may write.
   Buffer history_starts_;
   Buffer zeros_;  ///< It stands for the residuals while there are none.

@@ -23,6 +23,7 @@ std::vector<float> NativeStore::usual_factors(Stream stream) {
 Snapshot NativeStore::snapshot(Stream stream) {
   const std::vector<native::Word> words = storage_.stored_histories(stream);
   const std::vector<float> usual = usual_factors(stream);
+  auto shaping = shaping_ ? shaping_->words(stream) : std::vector<std::vector<native::Word>>(tensors_.size());
   Snapshot snapshot{.codec = "native", .stripes = plan_->node.size()};
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
     const OwnedRange stripe = plan_->stripe(index);
@@ -34,7 +35,8 @@ Snapshot NativeStore::snapshot(Stream stream) {
                                 .residual = storage_.has_residuals() ? storage_.residual(index) : View{},
                                 .dropped = storage_.tracks_dropped() ? storage_.dropped(index) : View{},
                                 .stripe = {stripe.first, stripe.elements},
-                                .history = std::move(history)});
+                                .history = std::move(history),
+                                .shaping = std::move(shaping[index])});
   }
   return snapshot;
 }
@@ -48,11 +50,19 @@ void NativeStore::add_residuals(Snapshot& snapshot) {
 
 void NativeStore::check_histories(const Snapshot& loaded) const {
   static_cast<void>(parse_histories(loaded));
+  for (std::size_t index = 0; shaping_ && index < tensors_.size(); ++index) {
+    shaping_->check(index, loaded.tensors[index].shaping);
+  }
 }
 
 void NativeStore::resume(const Snapshot& loaded, Stream stream) {
   const Parsed parsed = parse_histories(loaded);
   storage_.restore_histories(parsed.histories, stream);
+  if (shaping_) {
+    std::vector<std::span<const native::Word>> words(tensors_.size());
+    for (std::size_t index = 0; index < words.size(); ++index) words[index] = loaded.tensors[index].shaping;
+    shaping_->restore(words, stream);
+  }
   if (has_rollback_) {
     store_records(parsed.uses, uses_, stream);
     store_records(std::vector<SavedTotals>(1), saved_totals_, stream);

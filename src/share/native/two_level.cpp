@@ -14,12 +14,20 @@ class TwoLevel final : public Exchanger {
         across_nodes_(std::move(across_nodes)),
         inward_(context, true),
         outward_(context, true) {
-    std::vector<Shard> own(context.tensors.size());
+    std::vector<Shard> own(context.coded.size());
     for (int member = 0; member < node_.size(); ++member) {
       std::int64_t end = stripe_starts_.back() + float_alignment;
-      for (std::size_t view = 0; view < context.tensors.size(); ++view) {
-        const OwnedRange share = range_of(context.plan.stripes[context.tensors[view]], member);
-        if (share.elements > 0) ranges_.push_back({view, share.first, share.elements, end});
+      for (std::size_t view = 0; view < context.coded.size(); ++view) {
+        const std::size_t tensor = context.coded[view];
+        const OwnedRange share = range_of(context.plan.stripes[tensor], member);
+        const ViewRange range{view, share.first, share.elements, end,
+                              context.store.residual_start(tensor) + share.first};
+        // Shaping leaves residuals outside this rank's stripe, and those go to the stripe's holder.
+        const bool hands_over = context.plan.route.shaped && member != node_.me;
+        if (share.elements > 0) {
+          ranges_.push_back(range);
+          (hands_over ? with_residuals_ : without_residuals_).push_back(range);
+        }
         if (member == node_.me) own[view] = {end, share.elements};
         end += aligned_floats(share.elements);
       }
@@ -48,7 +56,10 @@ class TwoLevel final : public Exchanger {
     timer.time(Phase::encode, stream, [&] {
       // Values from this size on count as not finite, so that a node's sum cannot overflow.
       const float limit = float_of(native::overflow_bits) / static_cast<float>(node_.size());
-      launch_op(device, Flatten{status, bits_of(limit), 1, flat, nullptr}, ranges_, gradients, stream);
+      launch_op(device, Flatten{status, bits_of(limit), 1, flat, nullptr}, without_residuals_, gradients,
+                stream);
+      launch_op(device, context_.store.flatten_with_residuals(1, flat, bits_of(limit)), with_residuals_,
+                gradients, stream);
       launch_op(device, WriteStamps{node_.size(), flat_stamps_.places(), -1, stamp_, status}, stream);
     });
     inward_.run(stream);
@@ -89,6 +100,8 @@ class TwoLevel final : public Exchanger {
   Stamp stamp_;
   std::unique_ptr<Exchanger> across_nodes_;
   std::vector<ViewRange> ranges_;
+  std::vector<ViewRange> with_residuals_;
+  std::vector<ViewRange> without_residuals_;
   std::vector<std::int64_t> stripe_starts_{0};
   Buffer flat_;
   Buffer received_;

@@ -3,6 +3,7 @@
 // How the residuals follow what became of a step's results; docs/design.md derives the weights. The CPU and
 // the GPU run the same code.
 
+#include "core/divide.hpp"
 #include "share/ops/step_status.hpp"
 
 namespace gradwire {
@@ -200,13 +201,30 @@ struct BlendChunk {
   int tensor;
 };
 
-/// Does to an array of the residuals' layout, and to its saved copy, what ChooseBlends has chosen.
+/// Appends the chunks of a tensor that starts at element `first`.
+inline void add_chunks(std::vector<BlendChunk>& chunks, std::int64_t first, std::int64_t elements,
+                       std::size_t tensor) {
+  for (const std::int64_t end = first + round_up(elements, 4); first < end;
+       first += BlendChunk::most_elements) {
+    chunks.push_back({first, static_cast<int>(std::min<std::int64_t>(end - first, BlendChunk::most_elements)),
+                      static_cast<int>(tensor)});
+  }
+}
+
+/// Does to an array, and to its saved copy, what ChooseBlends has chosen.
 struct BlendOp {
   const BlendChunk* chunks;
   std::int64_t count;
   const ResultUse* uses;
   float* values;
   float* before;
+  bool only_copies = false;  ///< The values are not in a gradient's units, so no factor changes them.
+
+  [[nodiscard]] GRADWIRE_HD ResultUse use_of(const BlendChunk& chunk) const {
+    ResultUse use = uses[chunk.tensor];
+    if (only_copies) use.next = {};
+    return use;
+  }
 };
 
 }  // namespace gradwire

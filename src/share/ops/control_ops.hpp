@@ -85,6 +85,7 @@ struct EndBucket {
       status->step_not_finite |= status->not_finite;
       status->not_finite = 0;
       status->disagreed = 0;
+      status->shaping_steps = 0;
     }
   }
 };
@@ -103,6 +104,9 @@ struct EndStep : SingleThreadOp {
   }
 };
 
+/// A header's flags hold StepStatus::shaping_steps from this bit on.
+inline constexpr int shaping_shift = 16;
+
 /// Completes the headers of the messages that this rank sends. The encoder writes only the first, and knows
 /// only of the values that it saw.
 struct WriteHeaders {
@@ -112,7 +116,10 @@ struct WriteHeaders {
   const StepStatus* status;
 
   GRADWIRE_HD void operator()(int sweep, int index) const {
-    if (sweep == 0 && index == 0 && status->not_finite != 0) headers[0]->flags |= native::not_finite_flag;
+    if (sweep == 0 && index == 0) {
+      headers[0]->flags |=
+          (status->shaping_steps << shaping_shift) | (status->not_finite != 0 ? native::not_finite_flag : 0);
+    }
     if (sweep == 1 && index > 0) *headers[index] = *headers[0];
   }
 };
@@ -154,7 +161,13 @@ struct CheckHeaders {
   FaultSink sink;
 
   GRADWIRE_HD void operator()(int sweep, int index) const {
-    const auto check = [&](int peer) { return native::check_header(*headers[peer], *headers[0], hash); };
+    const auto check = [&](int peer) {
+      const native::HeaderCheck found = native::check_header(*headers[peer], *headers[0], hash);
+      const bool apart = (headers[peer]->flags ^ headers[0]->flags) >> shaping_shift != 0;
+      return found.fault == native::HeaderFault::none && apart
+                 ? native::HeaderCheck{native::HeaderFault::shaping}
+                 : found;
+    };
     if (sweep == 0) sink.note(check(index), (headers[index]->flags & native::not_finite_flag) == 0);
     if (sweep == 1 && index == 0) sink.report(count, check);
   }

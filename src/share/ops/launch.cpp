@@ -59,7 +59,7 @@ void launch_op(Device device, const BlendOp& op, Stream stream) {
     return;
   }
   for (const BlendChunk& chunk : std::span(op.chunks, op.count)) {
-    const ResultUse use = op.uses[chunk.tensor];
+    const ResultUse use = op.use_of(chunk);
     float* values = op.values + chunk.first;
     float* before = op.before + chunk.first;
     if (use.swaps || use.next.changes()) {

@@ -11,6 +11,8 @@
 #include "core/hash.hpp"
 #include "core/rank_groups.hpp"
 #include "encode/format.hpp"
+#include "encode/tensors.hpp"
+#include "share/plan/coded_tensors.hpp"
 
 namespace gradwire {
 namespace {
@@ -86,6 +88,7 @@ std::vector<Setting> shared_settings(const SharerOptions& options, std::size_t t
   settings.insert(settings.end(), {{"the exchange", concat(name_of(options.exchange))},
                                    {"the loss scale", options.loss_scale ? "given" : "none"},
                                    {"rollback", options.rollback || options.loss_scale ? "on" : "off"},
+                                   {"shaping", wants_shaping(options) ? "on" : "off"},
                                    {"the node", options.node ? "given" : "found by host"},
                                    {"the number of tensors", concat(tensors)}});
   return settings;
@@ -97,8 +100,8 @@ void compare_tensors(Transport& transport, std::span<const TensorSpec> tensors) 
   for (std::size_t first = 0; first < tensors.size(); first += round) {
     std::vector<TensorText> mine;
     for (const TensorSpec& tensor : tensors.subspan(first, std::min(round, tensors.size() - first))) {
-      mine.emplace_back(
-          concat(tensor.elements, " ", name_of(tensor.dtype), " elements named \"", tensor.name, "\""));
+      mine.emplace_back(concat(tensor.elements, " ", name_of(tensor.dtype), " elements named \"", tensor.name,
+                               "\"", tensor.shape.empty() ? "" : " of shape ", shape_text(tensor.shape)));
     }
     require_agreement(transport, mine, [&](std::size_t index) { return concat("tensor ", first + index); });
   }

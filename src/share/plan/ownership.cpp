@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "core/divide.hpp"
 #include "encode/layout.hpp"
@@ -10,26 +11,43 @@
 namespace gradwire {
 namespace {
 
-/// A range of few tiles spends much of its slot on a margin. So the least is 8 tiles, or as few as 2 if
-/// owners would otherwise get under 8 ranges each. Under 1 bit, both bounds are divided by the budget.
-std::int64_t least_range_tiles(std::span<const TensorSpec> tensors, int owners, double bits) {
+/// How a tensor is cut: into `count` ranges, which are whole multiples of `grain` elements.
+struct Cut {
+  std::int64_t grain;
+  std::int64_t count;
+};
+
+/// `load` is the number of elements that each owner gets of all tensors.
+Cut cut_of(const CodedTensor& tensor, double load, int owners, double bits) {
+  const auto cut = [&](std::int64_t grain, double wanted) {
+    const std::int64_t most = std::min<std::int64_t>(divide_up(tensor.elements, grain), owners);
+    return Cut{grain, std::clamp<std::int64_t>(static_cast<std::int64_t>(wanted), 1, most)};
+  };
+  if (tensor.is_side && tensor.elements <= native::max_raw_elements) {
+    // It travels as float32, and is spread so that it adds about a 32nd to an owner's bits.
+    return cut(4, 1 + (32 * 32 * static_cast<double>(tensor.elements) / (load * bits)));
+  }
+  // A range of few tiles spends much of its slot on a margin. So the least is 8 tiles, or as few as 2 if
+  // owners would otherwise get under 8 ranges each. Under 1 bit, both bounds are divided by the budget.
   constexpr double ranges_per_owner = 8;
-  std::int64_t elements = 0;
-  for (const TensorSpec& tensor : tensors) elements += tensor.elements;
-  const double tiles = static_cast<double>(elements) / native::tile_elements;
   const double scale = 1 / std::min(bits, 1.0);
-  return static_cast<std::int64_t>(
-      std::ceil(std::clamp(tiles / (ranges_per_owner * owners), 2 * scale, 8 * scale)));
+  const double least_tiles =
+      std::ceil(std::clamp(load / native::tile_elements / ranges_per_owner, 2 * scale, 8 * scale));
+  // A tensor with a larger share of the budget fills a slot with fewer tiles.
+  const auto tiles = static_cast<double>(divide_up(tensor.elements, native::tile_elements));
+  return cut(native::tile_elements, tiles * std::max(tensor.share, 1.0) / least_tiles);
 }
 
 }  // namespace
 
-Ownership assign_owners(std::span<const TensorSpec> tensors, int owners, double bits) {
+Ownership assign_owners(std::span<const CodedTensor> tensors, int owners, double bits) {
   std::vector<std::size_t> by_name(tensors.size());
   std::iota(by_name.begin(), by_name.end(), 0);
   std::ranges::sort(by_name, {},
-                    [&](std::size_t index) -> const std::string& { return tensors[index].name; });
-  const std::int64_t least_tiles = least_range_tiles(tensors, owners, bits);
+                    [&](std::size_t index) { return std::tie(tensors[index].name, tensors[index].is_side); });
+  std::int64_t all_elements = 0;
+  for (const CodedTensor& tensor : tensors) all_elements += tensor.is_side ? 0 : tensor.elements;
+  const double load = std::max(static_cast<double>(all_elements) / owners, 1.0);
 
   struct Load {
     std::int64_t words;
@@ -45,13 +63,13 @@ Ownership assign_owners(std::span<const TensorSpec> tensors, int owners, double 
   for (const std::size_t index : by_name) {
     const std::int64_t elements = tensors[index].elements;
     if (elements == 0) continue;
-    const std::int64_t tiles = divide_up(elements, native::tile_elements);
-    const std::int64_t count = std::clamp<std::int64_t>(tiles / least_tiles, 1, owners);
+    const auto [grain, count] = cut_of(tensors[index], load, owners, bits);
+    const std::int64_t grains = divide_up(elements, grain);
     // The least loaded owners get a range, and the least loaded of those the longer ones.
     std::ranges::partial_sort(loads, loads.begin() + count);
     std::vector<OwnedRange>& ranges = ownership[index];
     for (std::int64_t place = 0; place < count; ++place) {
-      const std::int64_t length = ((tiles / count) + (place < tiles % count ? 1 : 0)) * native::tile_elements;
+      const std::int64_t length = ((grains / count) + (place < grains % count ? 1 : 0)) * grain;
       ranges.push_back({.elements = length, .owner = loads[place].owner});
       words_of[loads[place].owner] = &loads[place].words;
     }
@@ -61,7 +79,7 @@ Ownership assign_owners(std::span<const TensorSpec> tensors, int owners, double 
       range.first = first;
       range.elements = std::min(range.elements, elements - first);
       first += range.elements;
-      *words_of[range.owner] += native::slot_words(range.elements, bits);
+      *words_of[range.owner] += native::slot_words(range.elements, bits * tensors[index].share);
     }
   }
   return ownership;
@@ -72,9 +90,9 @@ OwnedRange range_of(std::span<const OwnedRange> ranges, int owner) {
   return found != ranges.end() ? *found : OwnedRange{.owner = owner};
 }
 
-std::vector<TensorSpec> tensors_of(std::span<const TensorSpec> tensors, const Ownership& ownership,
-                                   int owner) {
-  std::vector<TensorSpec> parts(tensors.begin(), tensors.end());
+std::vector<CodedTensor> tensors_of(std::span<const CodedTensor> tensors, const Ownership& ownership,
+                                    int owner) {
+  std::vector<CodedTensor> parts(tensors.begin(), tensors.end());
   for (std::size_t index = 0; index < parts.size(); ++index) {
     parts[index].elements = range_of(ownership[index], owner).elements;
   }

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "gradwire/codec.hpp"
+#include "share/plan/coded_tensors.hpp"
 
 namespace gradwire {
 
@@ -20,13 +20,13 @@ using Ownership = std::vector<std::vector<OwnedRange>>;
 
 /// Cuts tensors into ranges that fill a slot well at this budget, and gives all owners about equally many
 /// words. Who owns what depends on names and lengths, but not on their order.
-[[nodiscard]] Ownership assign_owners(std::span<const TensorSpec> tensors, int owners, double bits);
+[[nodiscard]] Ownership assign_owners(std::span<const CodedTensor> tensors, int owners, double bits);
 
 /// The owner's range, or an empty one.
 [[nodiscard]] OwnedRange range_of(std::span<const OwnedRange> ranges, int owner);
 
 /// The tensors, each cut down to one owner's range.
-[[nodiscard]] std::vector<TensorSpec> tensors_of(std::span<const TensorSpec> tensors,
-                                                 const Ownership& ownership, int owner);
+[[nodiscard]] std::vector<CodedTensor> tensors_of(std::span<const CodedTensor> tensors,
+                                                  const Ownership& ownership, int owner);
 
 }  // namespace gradwire

@@ -27,12 +27,14 @@ struct RankPlan {
 
   std::shared_ptr<Transport> transport;
   Route route;
+  std::vector<CodedTensor> coded;  ///< `stripes`, `shards` and `first_histories` go by these.
   Subgroup node;
   Subgroup across;
   Ownership stripes;  ///< How `node` divides the tensors.
   /// How `across` divides this rank's stripe, counted from its start. It is whole for gather, and dense has
   /// no shards.
   Ownership shards;
+  std::vector<int> first_histories;    ///< Those of a tensor's side follow its own.
   std::vector<int> history_starts{0};  ///< Each tensor's first segment history, and last their number.
   std::vector<int> history_tiles;      ///< The number of tiles in each history's segment.
   std::string arrangement;  ///< The text by which a checkpoint recognises this plan and the options.

@@ -12,7 +12,7 @@
 namespace gradwire {
 namespace {
 
-using Tensors = std::span<const TensorSpec>;
+using Tensors = std::span<const CodedTensor>;
 
 std::int64_t framed_bytes(std::int64_t words) { return native::bytes_in(native::framed_words(words)); }
 
@@ -28,18 +28,20 @@ std::int64_t busiest(const std::vector<std::int64_t>& out, const std::vector<std
   return most;
 }
 
-std::vector<std::int64_t> message_bytes_by_owner(const Ownership& ownership, int owners, double bits) {
+std::vector<std::int64_t> message_bytes_by_owner(Tensors tensors, const Ownership& ownership, int owners,
+                                                 double bits) {
   std::vector<std::int64_t> sizes(static_cast<std::size_t>(owners));
-  for (const std::vector<OwnedRange>& shards : ownership) {
-    for (const OwnedRange& shard : shards) sizes[shard.owner] += native::slot_words(shard.elements, bits);
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    for (const OwnedRange& shard : ownership[index])
+      sizes[shard.owner] += native::slot_words(shard.elements, bits * tensors[index].share);
   }
   std::ranges::transform(sizes, sizes.begin(), framed_bytes);
   return sizes;
 }
 
-std::int64_t busiest_of_legs(const Ownership& ownership, int owners, LegBits legs) {
-  return busiest(message_bytes_by_owner(ownership, owners, legs.out),
-                 legs.back > 0 ? message_bytes_by_owner(ownership, owners, legs.back)
+std::int64_t busiest_of_legs(Tensors tensors, const Ownership& ownership, int owners, LegBits legs) {
+  return busiest(message_bytes_by_owner(tensors, ownership, owners, legs.out),
+                 legs.back > 0 ? message_bytes_by_owner(tensors, ownership, owners, legs.back)
                                : std::vector<std::int64_t>(owners));
 }
 
@@ -47,15 +49,17 @@ Route flat_route(Exchange exchange, Tensors tensors, int ranks, double bits) {
   Route route{.exchange = exchange, .across_nodes = exchange};
   std::int64_t total = 0;
   if (exchange == Exchange::dense) {
-    for (const TensorSpec& tensor : tensors) total += tensor.elements;
+    for (const CodedTensor& tensor : tensors) total += tensor.is_side ? 0 : tensor.elements;
     // Each rank's stamp is reduced with the gradients.
     route.bytes_sent = ring_bytes(total + ranks, ranks);
   } else if (exchange == Exchange::gather) {
-    for (const TensorSpec& tensor : tensors) total += native::slot_words(tensor.elements, bits);
+    for (const CodedTensor& tensor : tensors)
+      total += native::slot_words(tensor.elements, bits * tensor.share);
     route.bytes_sent = (ranks - 1) * framed_bytes(total);
   } else {
     const Ownership ownership = assign_owners(tensors, ranks, bits);
-    route.bytes_sent = busiest_of_legs(ownership, ranks, leg_bits(exchange, ownership, ranks, bits));
+    route.bytes_sent =
+        busiest_of_legs(tensors, ownership, ranks, leg_bits(exchange, tensors, ownership, ranks, bits));
   }
   return route;
 }
@@ -66,11 +70,11 @@ Route two_level_route(Tensors tensors, int nodes, int stripes, double bits) {
   std::int64_t gather = 0;
   std::int64_t sharded = 0;
   for (int stripe = 0; stripe < stripes; ++stripe) {
-    const std::vector<TensorSpec> parts = tensors_of(tensors, ownership, stripe);
+    const std::vector<CodedTensor> parts = tensors_of(tensors, ownership, stripe);
     gather = std::max(gather, flat_route(Exchange::gather, parts, nodes, bits).bytes_sent);
     sharded = std::max(sharded, flat_route(Exchange::sharded, parts, nodes, bits).bytes_sent);
     std::int64_t floats = float_alignment;
-    for (const TensorSpec& part : parts) floats += aligned_floats(part.elements);
+    for (const CodedTensor& part : parts) floats += aligned_floats(part.elements);
     part_bytes.push_back(floats * std::int64_t{sizeof(float)});
   }
   return {.exchange = Exchange::two_level,
@@ -111,12 +115,12 @@ Route choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels,
 
 }  // namespace
 
-LegBits leg_bits(Exchange exchange, const Ownership& ownership, int owners, double bits) {
+LegBits leg_bits(Exchange exchange, Tensors tensors, const Ownership& ownership, int owners, double bits) {
   if (exchange == Exchange::reduce_scatter) return {bits, 0};
   double allowed_bytes = 0;
-  for (const std::vector<OwnedRange>& shards : ownership) {
-    for (const OwnedRange& shard : shards)
-      allowed_bytes += 3 * bits * static_cast<double>(shard.elements) / 8;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    for (const OwnedRange& shard : ownership[index])
+      allowed_bytes += 3 * bits * tensors[index].share * static_cast<double>(shard.elements) / 8;
   }
   constexpr int trials = 8;
   const double ranks = std::max(owners, 8);
@@ -124,7 +128,7 @@ LegBits leg_bits(Exchange exchange, const Ownership& ownership, int owners, doub
     const double out =
         std::min(bits * (ranks - 1 + (1.0 * trial / trials)) / (ranks - 1), max_fixed_step_bits);
     const LegBits legs{out, std::min(1.875 * out, max_fixed_step_bits)};
-    if (trial == 0 || static_cast<double>(busiest_of_legs(ownership, owners, legs)) <= allowed_bytes)
+    if (trial == 0 || static_cast<double>(busiest_of_legs(tensors, ownership, owners, legs)) <= allowed_bytes)
       return legs;
   }
 }
@@ -157,7 +161,7 @@ CodecOptions native_options(const SharerOptions& options) {
           .threads = options.threads};
 }
 
-void check_route_inputs(Tensors tensors, const SharerOptions& options) {
+void check_route_inputs(std::span<const TensorSpec> tensors, const SharerOptions& options) {
   check_tensors(tensors);
   check_options(native_options(options));
   if (name_of(options.exchange) == "unknown") {
@@ -165,14 +169,19 @@ void check_route_inputs(Tensors tensors, const SharerOptions& options) {
   }
 }
 
-Route find_route(Tensors tensors, std::span<const int> nodes, const SharerOptions& options) {
-  if (options.exchange == Exchange::automatic || options.exchange == Exchange::two_level) {
-    return choose(tensors, nodes, options.exchange == Exchange::two_level, options.bits);
-  }
-  return flat_route(options.exchange, tensors, static_cast<int>(nodes.size()), options.bits);
+Route find_route(std::span<const TensorSpec> tensors, std::span<const int> nodes,
+                 const SharerOptions& options) {
+  const bool shaped = wants_shaping(options);
+  const std::vector<CodedTensor> coded = coded_tensors(tensors, options.bits, shaped);
+  Route route = options.exchange == Exchange::automatic || options.exchange == Exchange::two_level
+                    ? choose(coded, nodes, options.exchange == Exchange::two_level, options.bits)
+                    : flat_route(options.exchange, coded, static_cast<int>(nodes.size()), options.bits);
+  route.shaped = shaped && route.exchange != Exchange::dense;
+  return route;
 }
 
-Route plan_route(Tensors tensors, std::span<const int> nodes, const SharerOptions& options) {
+Route plan_route(std::span<const TensorSpec> tensors, std::span<const int> nodes,
+                 const SharerOptions& options) {
   check_route_inputs(tensors, options);
   if (nodes.empty()) fail(ErrorCode::invalid_argument, "a route needs at least 1 rank");
   if (options.nd4j) fail(ErrorCode::invalid_argument, "the nd4j codec's traffic depends on the gradients");

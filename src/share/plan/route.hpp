@@ -18,7 +18,8 @@ struct LegBits {
 /// Rounding twice costs quality, so sharded may send three times the budget, padding included. The first leg
 /// gets the budget, and the second 1.875 times that. No rank sends its own shard, so both are raised by up to
 /// P/(P - 1), and at most 8/7, for as long as the busiest rank stays within that limit.
-[[nodiscard]] LegBits leg_bits(Exchange exchange, const Ownership& ownership, int owners, double bits);
+[[nodiscard]] LegBits leg_bits(Exchange exchange, std::span<const CodedTensor> tensors,
+                               const Ownership& ownership, int owners, double bits);
 
 /// In two_level's flat stripes, each tensor's share starts at a multiple of this, and the first follows a
 /// stamp.

@@ -4,6 +4,7 @@
 
 #include "share/checkpoint/crc32.hpp"
 #include "share/checkpoint/rig.hpp"
+#include "support/gradients.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -12,7 +13,7 @@ constexpr std::int64_t sample_elements = 5;
 constexpr std::size_t header_bytes = 72;
 
 /// Written from docs/formats.md with Python's struct and zlib, not by the library.
-Bytes sample() { return contents_of(file_of(GRADWIRE_CHECKPOINT_SAMPLE, 1)); }
+Bytes sample() { return contents_of(file_of(GRADWIRE_CHECKPOINT_SAMPLES "/version1", 1)); }
 
 void verify(const Bytes& file) {
   const auto read = [&](std::int64_t offset, std::span<std::byte> target) {
@@ -22,10 +23,9 @@ void verify(const Bytes& file) {
   static_cast<void>(checkpoint::verify_file({"the sample", std::ssize(file), read}));
 }
 
-/// The sample with one field changed, and the checksums of its index and header made right again.
+/// A sample with one field changed, and the checksums of its index and header made right again.
 template <class T>
-Bytes sample_with(std::size_t offset, T value) {
-  Bytes file = sample();
+Bytes sample_with(std::size_t offset, T value, Bytes file = sample()) {
   const auto put = [&](std::size_t at, auto number) { std::memcpy(&file[at], &number, sizeof number); };
   std::int64_t index_bytes = 0;
   std::memcpy(&index_bytes, &file[40], sizeof index_bytes);
@@ -46,7 +46,7 @@ TEST(CheckpointFormat, TheChecksumIsCrc32WhereverTheDataIsCut) {
 
 TEST(CheckpointFormat, Version1IsStillRead) {
   on_threads(2, [](const std::shared_ptr<Transport>& transport, Stream /*stream*/) {
-    EXPECT_EQ(version_in(*transport, GRADWIRE_CHECKPOINT_SAMPLE, 3, sample_elements), 3);
+    EXPECT_EQ(version_in(*transport, GRADWIRE_CHECKPOINT_SAMPLES "/version1", 3, sample_elements), 3);
   });
 }
 
@@ -59,6 +59,73 @@ TEST(CheckpointFormat, Version1IsWrittenWhateverTheOrderOfTheTensors) {
                            [&](auto data) { file.insert(file.end(), data.begin(), data.end()); });
     EXPECT_EQ(file, sample());
     EXPECT_EQ(checkpoint::file_bytes(state.snapshot, state.attachment.size()), std::ssize(file));
+  }
+}
+
+/// One rank's state after 20 steps of Gaussian gradients.
+Bytes shaped_sample() { return contents_of(file_of(GRADWIRE_CHECKPOINT_SAMPLES "/version2", 0)); }
+
+Sharer sharer_of_shaped_sample(const std::vector<std::int64_t>& shape = {65, 64}) {
+  return {in_process_transports(1).front(),
+          {{"w", 65 * 64, DType::float32, shape}, {"b", 7}},
+          {.exchange = Exchange::gather}};
+}
+
+TEST(CheckpointFormat, Version2IsStillRead) {
+  const Bytes stored = shaped_sample();
+  Sharer sharer = sharer_of_shaped_sample();
+  EXPECT_TRUE(sharer.restore(std::array{std::span(stored)}).exact);
+  EXPECT_EQ(sharer.state(), stored);
+}
+
+TEST(CheckpointFormat, ShapingStartsFromEachRanksOwnResidualsOfVersion1) {
+  on_threads(4, [](const std::shared_ptr<Transport>& transport, Stream /*stream*/) {
+    for (const Exchange exchange : {Exchange::sharded, Exchange::two_level}) {
+      const std::vector<TensorSpec> tensors{{"w", 300 * 300, DType::float32, {300, 300}}, {"b", 2000}};
+      SharerOptions options{.exchange = exchange, .node = transport->rank() / 2, .shaping = false};
+      Sharer before(transport, tensors, options);
+      GradientSource source(Pattern::gaussian, tensors[0].elements, transport->rank());
+      std::array gradients{source.next(tensors[0].elements), source.next(tensors[1].elements)};
+      before.average(std::array{view_of(gradients[0]), view_of(gradients[1])});
+      const Bytes state = before.state();
+      EXPECT_EQ(state[8], std::byte{1});
+
+      options.shaping = true;
+      Sharer after(transport, tensors, options);
+      EXPECT_TRUE(after.restore(std::array{std::span(state)}).exact);
+      EXPECT_EQ(download(after.residual("w"), nullptr), download(before.residual("w"), nullptr));
+    }
+  });
+}
+
+TEST(CheckpointFormat, AnotherShapeKeepsTheResiduals) {
+  const Bytes stored = shaped_sample();
+  Sharer same = sharer_of_shaped_sample();
+  Sharer other = sharer_of_shaped_sample({64, 65});
+  same.restore(std::array{std::span(stored)});
+  EXPECT_FALSE(other.restore(std::array{std::span(stored)}).exact);
+  EXPECT_EQ(download(other.residual("w"), nullptr), download(same.residual("w"), nullptr));
+}
+
+TEST(CheckpointFormat, ImpossibleShapingIsRefused) {
+  // "w" is the last tensor, so the index ends with its words: 3 + 65 + 16 * 65 for the rows, 3 + 64 + 16 * 64
+  // for the columns, and 9 * 64 bytes of mask.
+  const Bytes good = shaped_sample();
+  std::int64_t index_bytes = 0;
+  std::memcpy(&index_bytes, &good[40], sizeof index_bytes);
+  const std::size_t scales = header_bytes + index_bytes - (9 * 64) - (4 * (3 + (17 * 64))) - (4 * 17 * 65);
+  const std::vector<std::pair<Bytes, std::string>> cases{
+      {sample_with(scales, INT32_MAX, good), "a scale out of range"},
+      {sample_with(scales, INT32_MIN, good), "a scale out of range"},
+      {sample_with(scales + (4 * 65), 1.5F, good), "a direction that is too long"},
+      {sample_with(scales + (4 * 65), NAN, good), "a direction that is too long"}};
+  for (auto [file, cause] : cases) {
+    const auto body = std::span(file).first(file.size() - 4).subspan(header_bytes + index_bytes);
+    const std::uint32_t sum = checkpoint::crc32(checkpoint::crc32(0, std::span(file).first(68)), body);
+    std::memcpy(&file[file.size() - 4], &sum, sizeof sum);
+    const std::array<std::span<const std::byte>, 1> states{file};
+    EXPECT_THAT([&] { sharer_of_shaped_sample().restore(states); },
+                fails_with(ErrorCode::bad_message, cause));
   }
 }
 
@@ -83,7 +150,7 @@ TEST(CheckpointFormat, WrongFieldsUnderRightChecksumsAreRefused) {
   constexpr std::size_t tensor_count = header_bytes + (8 + 6) + (8 + 9) + (8 + 8);
   constexpr std::size_t first_name = tensor_count + 8 + 8;
   const std::vector<std::pair<Bytes, std::string>> cases{
-      {sample_with(8, 2), "format version 2, but this build reads version 1"},
+      {sample_with(8, 3), "format version 3, but this build reads versions 1 to 2"},
       {sample_with(12, 7), "out of range"},
       {sample_with(32, 2), "out of range"},
       {sample_with(32, -1), "out of range"},

@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(block_threads) blend_kernel(const BlendOp op) 
   constexpr int loads = 4;
   for (std::int64_t index = blockIdx.x; index < op.count; index += gridDim.x) {
     const BlendChunk chunk = op.chunks[index];
-    const ResultUse use = op.uses[chunk.tensor];
+    const ResultUse use = op.use_of(chunk);
     if (!use.has_work()) continue;
     const bool changes = use.swaps || use.next.changes();
     auto* values = reinterpret_cast<float4*>(op.values + chunk.first);

@@ -1,0 +1,65 @@
+#include "share/plan/coded_tensors.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "encode/layout.hpp"
+#include "share/shaping/geometry.hpp"
+
+namespace gradwire {
+namespace {
+
+/// Under this budget a side would get too few bits to be of use.
+constexpr double min_shaped_bits = 0.1;
+constexpr double max_side_bits = 12;
+constexpr double max_side_share = 0.375;  ///< Of a tensor's bits.
+/// A dead zone trades noise for lag. What changes quickly lies along the directions, and bears less lag.
+constexpr float remainder_dead_zone = 0.8F;
+constexpr float side_dead_zone = 0.65F;
+
+/// The bits for each element of a side that is `ratio` times as long as its tensor. They give it about the
+/// remainder's step size. Only square roots occur, because they round
+/// alike on all machines.
+double side_bits(double bits, double ratio) {
+  const double wanted = 1.4 * std::sqrt(bits / std::sqrt(ratio));
+  return std::min({std::max(wanted, bits), max_side_bits, max_side_share * bits / ratio});
+}
+
+}  // namespace
+
+bool may_shape(const SharerOptions& options) {
+  const SharerOptions usual;
+  return options.shaping && (options.rollback || options.loss_scale) && !options.nd4j &&
+         options.exchange != Exchange::dense && options.exchange != Exchange::reduce_scatter &&
+         options.guard == usual.guard && options.rounding == usual.rounding && options.decay == usual.decay &&
+         options.step_size == usual.step_size;
+}
+
+bool wants_shaping(const SharerOptions& options) {
+  return may_shape(options) && options.bits >= min_shaped_bits;
+}
+
+std::vector<CodedTensor> coded_tensors(std::span<const TensorSpec> tensors, double bits, bool shaped) {
+  std::vector<CodedTensor> coded;
+  for (const TensorSpec& tensor : tensors) coded.push_back({tensor.name, tensor.elements, tensor.dtype});
+  for (std::size_t index = 0; shaped && index < tensors.size(); ++index) {
+    const shaping::Geometry geometry(tensors[index]);
+    CodedTensor side{.name = tensors[index].name, .elements = geometry.side_elements(), .is_side = true};
+    if (geometry.has_side()) {
+      CodedTensor& remainder = coded[index];
+      const auto elements = static_cast<double>(remainder.elements);
+      side.share = side_bits(bits, static_cast<double>(side.elements) / elements) / bits;
+      // The remainder pays for the side's whole slot, which may be raw or have the least capacity.
+      const auto taken = static_cast<double>(32 * native::slot_words(side.elements, bits * side.share));
+      remainder.share = std::max(1 - (taken / (bits * elements)), 0.0);
+      if (geometry.is_matrix()) {
+        remainder.dead_zone = remainder_dead_zone;
+        side.dead_zone = side_dead_zone;
+      }
+    }
+    coded.push_back(std::move(side));
+  }
+  return coded;
+}
+
+}  // namespace gradwire

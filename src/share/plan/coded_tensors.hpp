@@ -1,0 +1,27 @@
+#pragma once
+
+#include "encode/format.hpp"
+#include "gradwire/sharer.hpp"
+
+namespace gradwire {
+
+/// A tensor as the exchanges see it. With shaping, each of the caller's tensors becomes two: its remainder
+/// and its side.
+struct CodedTensor {
+  std::string name;
+  std::int64_t elements = 0;
+  DType dtype = DType::float32;
+  double share = 1;  ///< Its bits an element over the budget.
+  float dead_zone = native::nearest_dead_zone;
+  bool is_side = false;
+};
+
+/// Whether the options allow shaping at some budget, and at their own.
+[[nodiscard]] bool may_shape(const SharerOptions& options);
+[[nodiscard]] bool wants_shaping(const SharerOptions& options);
+
+/// The tensors in their order. If they are `shaped`, their sides follow in the same order.
+[[nodiscard]] std::vector<CodedTensor> coded_tensors(std::span<const TensorSpec> tensors, double bits,
+                                                     bool shaped);
+
+}  // namespace gradwire

@@ -1,0 +1,53 @@
+#include "core/cuda/launch.cuh"
+#include "share/shaping/passes.hpp"
+
+namespace gradwire::shaping {
+namespace {
+
+struct ThreadBlock {
+  float* sums;
+
+  [[nodiscard]] __device__ int lane() const { return static_cast<int>(threadIdx.x); }
+  __device__ void barrier() const { __syncthreads(); }
+  [[nodiscard]] __device__ float* partial_sums() const { return sums; }
+};
+
+template <class Kind>
+__global__ void __launch_bounds__(team_lanes, 4)
+    pass_kernel(const __grid_constant__ Kind pass, const Job* jobs) {
+  __shared__ typename Kind::Scratch scratch;
+  __shared__ float sums[team_lanes];
+  pass(LaneTeam<ThreadBlock>{{sums}}, scratch, jobs[blockIdx.x]);
+}
+
+template <class... Kinds>
+void preload_all(const std::variant<Kinds...>* /*kinds*/) {
+  (gpu::preload(pass_kernel<Kinds>), ...);
+}
+
+class CudaRunner final : public Runner {
+ public:
+  explicit CudaRunner(Device device) : device_(device) {
+    const gpu::DeviceScope scope(device);
+    preload_all(static_cast<Pass*>(nullptr));
+  }
+
+  void run(const Pass& pass, std::span<const Job> jobs, Stream stream) const override {
+    const gpu::DeviceScope scope(device_);
+    std::visit(
+        [&](const auto& chosen) {
+          gpu::launch(pass_kernel<std::decay_t<decltype(chosen)>>, {std::ssize(jobs), team_lanes}, stream,
+                      chosen, jobs.data());
+        },
+        pass);
+  }
+
+ private:
+  Device device_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Runner> make_cuda_runner(Device device) { return std::make_shared<CudaRunner>(device); }
+
+}  // namespace gradwire::shaping

@@ -1,0 +1,144 @@
+#pragma once
+
+// What the passes know of one tensor. docs/design.md describes the method.
+
+#include "share/ops/step_status.hpp"
+#include "share/shaping/geometry.hpp"
+#include "share/shaping/team.hpp"
+
+namespace gradwire::shaping {
+
+/// A scale is kept as the bits of a float less those of 1. That is its base-2 logarithm in fixed point, to
+/// within 0.09, and needs no library function whose last bit differs between devices.
+using LogScale = std::int32_t;
+inline constexpr float octave = 0x1p23F;
+inline constexpr LogScale min_log_scale = -(16 << 23);
+inline constexpr LogScale max_log_scale = 24 << 23;
+
+GRADWIRE_HD float scale_of(LogScale log) { return float_of(bits_of(1.0F) + static_cast<std::uint32_t>(log)); }
+GRADWIRE_HD LogScale log_of(float value) { return static_cast<LogScale>(bits_of(value) - bits_of(1.0F)); }
+GRADWIRE_HD float rough_log2(float value) { return static_cast<float>(log_of(value)) / octave; }
+GRADWIRE_HD float rough_exp2(float power) { return scale_of(static_cast<LogScale>(power * octave)); }
+
+/// A wish travels as this many units for each octave, and at most so many octaves are granted in a step.
+inline constexpr float units_per_octave = 0.25F;
+inline constexpr float max_octaves = 12;
+/// A scale follows about so many steps.
+inline constexpr float scale_memory = 8;
+
+/// A job sums over at most this many elements of a line. Longer lines have several parts.
+inline constexpr int part_elements = 4096;
+inline constexpr int tile_lines = 64;
+/// A byte of the live mask holds one column of so many rows.
+inline constexpr int rows_per_byte = 8;
+
+/// How far one axis has come. All ranks have the same.
+struct AxisProgress {
+  native::Word steps = 0;    ///< The finite steps, modulo 2^32.
+  native::Word lessons = 0;  ///< Those of them in which some rank had a gradient, up to a limit.
+  native::Word found = 0;    ///< A bit for each direction that is not zero.
+
+  /// The weight of this step in a running mean that forgets after about `memory` lessons.
+  [[nodiscard]] GRADWIRE_HD float weight(float memory) const {
+    return 1 / std::fmin(static_cast<float>(lessons) + 1, memory);
+  }
+};
+
+/// The sums of squares of one part of one line in this step.
+struct Energies {
+  float gradient;
+  float coefficients;
+  float result;
+};
+
+/// A row's recent energies, in the steps in which this rank had a gradient for it.
+struct RowHealth {
+  float gradient = 0;
+  float result = 0;
+};
+
+struct GradientHealth {
+  float last = 0;    ///< The last gradient's energy.
+  float recent = 0;  ///< Over `weight`, it is the mean energy of the recent ones.
+  float weight = 0;
+};
+
+/// The rows or the columns of a tensor. Arrays over directions and lines have the lines next to each other.
+struct Lines {
+  std::int64_t count = 0;
+  int directions = 0;
+  int parts = 0;
+  // These last from step to step, and are null where the geometry has none.
+  AxisProgress* progress = nullptr;
+  LogScale* scales = nullptr;
+  float* basis = nullptr;  ///< The directions. They are orthonormal or zero.
+  // These two lie in the side: this rank's own before the exchange, and the mean after it.
+  float* wishes = nullptr;
+  float* coefficients = nullptr;
+  // These last only for a step.
+  float* errors = nullptr;       ///< What rounding left of this rank's coefficients.
+  float* pulls = nullptr;        ///< Where the results pull each direction. It overwrites the errors.
+  float* later_parts = nullptr;  ///< The coefficients or the pulls of all parts but the first.
+  Energies* energies = nullptr;
+
+  [[nodiscard]] GRADWIRE_HD float energy(std::int64_t line, float Energies::* kind) const {
+    float sum = 0;
+    for (int part = 0; part < parts; ++part) sum += energies[(part * count) + line].*kind;
+    return sum;
+  }
+
+  /// Adds the later parts to the `size` values of the first.
+  template <class Team>
+  GRADWIRE_TEAM void join_parts(const Team& team, float* first, std::int64_t size) const {
+    if (parts <= 1) return;
+    team.each(size, [&](std::int64_t index) {
+      float sum = first[index];
+      for (int part = 1; part < parts; ++part) sum += later_parts[((part - 1) * size) + index];
+      first[index] = sum;
+    });
+  }
+};
+
+struct Matrix {
+  void* data = nullptr;  ///< The gradient, and then the result.
+  DType dtype = DType::float32;
+  std::int64_t elements = 0;
+  float* residual = nullptr;
+  /// A bit for each element that has recently had a result of its own. Only those get a share of the
+  /// directions, so an element without a gradient stays exactly zero. It is null for a tensor of blocks.
+  std::uint8_t* live = nullptr;
+  float* unit = nullptr;  ///< The side's first element. It is 0 if there are no wishes.
+  Lines axes[2];
+  GradientHealth* health = nullptr;
+  RowHealth* row_health = nullptr;
+
+  [[nodiscard]] GRADWIRE_HD bool is_blocks() const { return live == nullptr; }
+  /// After the exchange: whether any rank had a gradient to learn from.
+  [[nodiscard]] GRADWIRE_HD bool teaches() const { return unit != nullptr && native::is_step_size(*unit); }
+};
+
+/// Some rows and columns of a matrix.
+struct Tile {
+  std::int64_t top;
+  std::int64_t left;
+  int height;
+  int width;
+};
+
+/// One team's share of a pass. Each pass says what the numbers mean.
+struct Job {
+  int matrix = 0;
+  int axis = 0;
+  int block = 0;
+  int part = 0;
+};
+
+/// What all passes of a bucket are given.
+struct Step {
+  Matrix* matrices;
+  StepStatus* status;
+
+  [[nodiscard]] GRADWIRE_HD bool failed() const { return status->not_finite != 0; }
+};
+
+}  // namespace gradwire::shaping

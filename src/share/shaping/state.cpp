@@ -1,0 +1,155 @@
+#include "share/shaping/state.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/divide.hpp"
+#include "core/fail.hpp"
+#include "memory/records.hpp"
+
+namespace gradwire::shaping {
+namespace {
+
+using native::Word;
+
+constexpr std::int64_t progress_words = sizeof(AxisProgress) / sizeof(Word);
+
+double ratio_of_worst_rows(std::span<const RowHealth> rows) {
+  std::vector<double> ratios;
+  for (const RowHealth& row : rows) {
+    if (row.gradient > 0) ratios.push_back(double{row.result} / row.gradient);
+  }
+  if (ratios.empty()) return 0;
+  const auto worst = ratios.end() - 1 - (std::ssize(ratios) / 20);
+  std::ranges::nth_element(ratios, worst);
+  return *worst;
+}
+
+double steps_of(double residual_squares, double gradient_squares) {
+  return gradient_squares > 0 ? std::sqrt(residual_squares / gradient_squares) : 0;
+}
+
+}  // namespace
+
+State::State(Device device, std::span<const TensorSpec> tensors) : tensors_(tensors) {
+  std::vector<BlendChunk> chunks;
+  std::int64_t all_words = 0;
+  std::int64_t all_rows = 0;
+  for (const TensorSpec& tensor : tensors) {
+    Places places{Geometry(tensor), all_words, all_rows};
+    const auto take = [&](std::int64_t words) { return std::exchange(places.words, places.words + words); };
+    const auto& [rows, columns] = places.geometry.axes;
+    for (const int axis : {row_axis, column_axis}) {
+      const Axis& lines = places.geometry.axes[axis];
+      places.progress[axis] = take(lines.scales > 0 ? progress_words : 0);
+      places.scales[axis] = take(lines.scales);
+      places.basis[axis] = take(lines.entries());
+    }
+    places.live = take(divide_up(divide_up(rows.lines, rows_per_byte) * columns.lines, sizeof(Word)));
+    add_chunks(chunks, all_words, places.words, places_.size());
+    all_words += round_up(places.words, 32);
+    all_rows += rows.lines;
+    places_.push_back(places);
+  }
+  words_ = Buffer::zeros(device, DType::int32, all_words);
+  words_before_ = Buffer::zeros(device, DType::int32, all_words);
+  chunks_ = place_records(chunks, device);
+  health_ = place_records(std::vector<GradientHealth>(tensors.size()), device);
+  row_health_ = place_records(std::vector<RowHealth>(all_rows), device);
+}
+
+Matrix State::matrix(std::size_t tensor) const {
+  const Places& places = places_[tensor];
+  const auto at = [&](std::int64_t word) -> void* {
+    return records_in<Word>(words_) + places.first_word + word;
+  };
+  Matrix matrix{.dtype = tensors_[tensor].dtype,
+                .elements = tensors_[tensor].elements,
+                .live = places.geometry.is_matrix() ? static_cast<std::uint8_t*>(at(places.live)) : nullptr,
+                .health = records_in<GradientHealth>(health_) + tensor,
+                .row_health = records_in<RowHealth>(row_health_) + places.first_row};
+  for (const int axis : {row_axis, column_axis}) {
+    const Axis& sizes = places.geometry.axes[axis];
+    Lines& lines = matrix.axes[axis];
+    lines = {.count = sizes.lines, .directions = sizes.directions};
+    if (sizes.scales == 0) continue;
+    lines.progress = static_cast<AxisProgress*>(at(places.progress[axis]));
+    lines.scales = static_cast<LogScale*>(at(places.scales[axis]));
+    lines.basis = static_cast<float*>(at(places.basis[axis]));
+  }
+  return matrix;
+}
+
+BlendOp State::follow(const ResultUse* uses) const {
+  return {.chunks = records_in<BlendChunk>(chunks_),
+          .count = chunks_.size() / std::int64_t{sizeof(BlendChunk)},
+          .uses = uses,
+          .values = records_in<float>(words_),
+          .before = records_in<float>(words_before_),
+          .only_copies = true};
+}
+
+void State::check(std::size_t tensor, std::span<const Word> words) const {
+  if (words.empty()) return;
+  const Places& places = places_[tensor];
+  const auto require = [&](bool holds, const char* what) {
+    if (!holds)
+      fail(ErrorCode::bad_message, "the checkpoint's shaping of \"", tensors_[tensor].name, "\" has ", what);
+  };
+  require(std::ssize(words) == places.words, "another size than the tensor's shape needs");
+  for (const int axis : {row_axis, column_axis}) {
+    const Axis& lines = places.geometry.axes[axis];
+    for (const Word word : words.subspan(places.scales[axis], lines.scales)) {
+      const auto log = static_cast<LogScale>(word);
+      require(log >= min_log_scale && log <= max_log_scale, "a scale out of range");
+    }
+    for (const Word word : words.subspan(places.basis[axis], lines.entries())) {
+      require(std::fabs(float_of(word)) <= 1, "a direction that is too long");
+    }
+  }
+}
+
+std::vector<std::vector<Word>> State::words(Stream stream) const {
+  const std::vector<Word> all = fetch_records<Word>(words_, stream);
+  std::vector<std::vector<Word>> by_tensor;
+  by_tensor.reserve(places_.size());
+  for (const Places& places : places_) {
+    by_tensor.emplace_back(all.begin() + places.first_word, all.begin() + places.first_word + places.words);
+  }
+  return by_tensor;
+}
+
+void State::restore(const std::vector<std::span<const Word>>& words, Stream stream) {
+  std::vector<Word> all(words_.size());
+  for (std::size_t tensor = 0; tensor < places_.size(); ++tensor) {
+    std::ranges::copy(words[tensor], all.begin() + places_[tensor].first_word);
+  }
+  store_records(all, words_, stream);
+}
+
+Health State::health(std::span<const double> residual_norms, Stream stream) const {
+  const std::vector<GradientHealth> gradients = fetch_records<GradientHealth>(health_, stream);
+  const std::vector<RowHealth> rows = fetch_records<RowHealth>(row_health_, stream);
+  Health health;
+  double all_last = 0;
+  double all_recent = 0;
+  double all_residual = 0;
+  for (std::size_t tensor = 0; tensor < places_.size(); ++tensor) {
+    const GradientHealth& gradient = gradients[tensor];
+    const Places& places = places_[tensor];
+    const double recent = gradient.weight > 0 ? double{gradient.recent} / gradient.weight : 0;
+    const double residual = residual_norms[tensor] * residual_norms[tensor];
+    const double worst =
+        ratio_of_worst_rows(std::span(rows).subspan(places.first_row, places.geometry.axes[row_axis].lines));
+    health.tensors.push_back({std::sqrt(double{gradient.last}), worst, steps_of(residual, recent)});
+    health.total.worst_rows = std::max(health.total.worst_rows, worst);
+    all_last += gradient.last;
+    all_recent += recent;
+    all_residual += residual;
+  }
+  health.total.gradient_norm = std::sqrt(all_last);
+  health.total.residual_steps = steps_of(all_residual, all_recent);
+  return health;
+}
+
+}  // namespace gradwire::shaping
