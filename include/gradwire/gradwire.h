@@ -222,6 +222,12 @@ typedef struct gradwire_nd4j_options { /* NOLINT(readability-identifier-naming) 
   int32_t sum;         /* Non-zero: give the sum over ranks in place of the mean. */
 } gradwire_nd4j_options;
 
+/* A tensor's sizes in the order of memory, slowest first. Their product is its elements. */
+typedef struct gradwire_shape {
+  const int64_t* sizes;
+  int64_t dimensions; /* 0 is a tensor without a shape. */
+} gradwire_shape;
+
 /* All but node, threads and track_dropped must be the same on all ranks. */
 typedef struct gradwire_sharer_options {
   uint64_t size;
@@ -235,6 +241,8 @@ typedef struct gradwire_sharer_options {
   int32_t rollback; /* Non-zero overrides `no_rollback`. */
   /* Non-zero saves the second residual. A step that is not finite then loses what its messages carried. */
   int64_t no_rollback;
+  const gradwire_shape* shapes; /* One for each tensor, or null. The rounding is shaped by them. */
+  int64_t no_shaping;           /* Non-zero rounds all elements of a tensor alike. */
 } gradwire_sharer_options;
 
 /* How a step's gradients travel. */
@@ -245,6 +253,7 @@ typedef struct gradwire_route {
   int64_t bytes_sent;             /* In a step of one bucket, by the rank that sends most. */
   int64_t in_node_bytes;
   const char* notice; /* Why two levels are not in use, or "". It lasts as long as the sharer. */
+  int64_t shaped;     /* Non-zero if the rounding is shaped. */
 } gradwire_route;
 
 /* This rank's totals since creation. */
@@ -260,6 +269,14 @@ typedef struct gradwire_sharer_stats {
   double nd4j_threshold; /* The next step's threshold. */
   int64_t nd4j_bitmap_steps;
 } gradwire_sharer_stats;
+
+/* How well results stand in for gradients, as this rank sees it. See TensorHealth in sharer.hpp. */
+typedef struct gradwire_health {
+  uint64_t size;
+  double gradient_norm;  /* Of this rank's own last gradient. */
+  double worst_rows;     /* The recent results' energy over the gradients', in the worst rows. */
+  double residual_steps; /* The residual's norm over that of a recent gradient. */
+} gradwire_health;
 
 /* What load or restore found. */
 typedef struct gradwire_resumed {
@@ -369,6 +386,11 @@ gradwire_status gradwire_sharer_get_shard(const gradwire_sharer* sharer, int64_t
 /* Waits for `stream`. `codec` may be null. */
 gradwire_status gradwire_sharer_get_stats(gradwire_sharer* sharer, gradwire_sharer_stats* stats,
                                           gradwire_codec_stats* codec, gradwire_stream stream);
+
+/* Waits for `stream`, and needs a shaped route. `tensors` has an element for each tensor, or `count` is 0.
+ * Only `total` needs its size set. */
+gradwire_status gradwire_sharer_get_health(gradwire_sharer* sharer, gradwire_health* total,
+                                           gradwire_health* tensors, int64_t count, gradwire_stream stream);
 
 #pragma GCC visibility pop
 

@@ -4,7 +4,7 @@ from ._arrays import Span
 from ._callbacks import Collectives
 from ._codec import Codec, CodecStats, TensorSpec
 from ._library import Error, ErrorCode, version
-from ._records import Nd4jOptions, Resumed, Route, SharerStats
+from ._records import Health, Nd4jOptions, Resumed, Route, SharerStats, TensorHealth
 from ._sharer import Bucket, Sharer
 from ._transport import Transport, in_process_transports
 
@@ -15,12 +15,14 @@ __all__ = [
     "Collectives",
     "Error",
     "ErrorCode",
+    "Health",
     "Nd4jOptions",
     "Resumed",
     "Route",
     "Sharer",
     "SharerStats",
     "Span",
+    "TensorHealth",
     "TensorSpec",
     "Transport",
     "in_process_transports",

@@ -42,6 +42,10 @@ class TensorSpec(Structure):
     _fields_ = _fields(name=c_char_p, elements=c_int64, dtype=c_int32)
 
 
+class Shape(Structure):
+    _fields_ = _fields(sizes=POINTER(c_int64), dimensions=c_int64)
+
+
 class Sized(Structure):
     _fields_ = _fields(size=c_uint64)
 
@@ -118,12 +122,19 @@ class SharerOptions(Sized):
         exchange=c_int32,
         rollback=c_int32,
         no_rollback=c_int64,
+        shapes=POINTER(Shape),
+        no_shaping=c_int64,
     )
 
 
 class Route(Sized):
     _fields_ = _fields(
-        exchange=c_int32, across_nodes=c_int32, bytes_sent=c_int64, in_node_bytes=c_int64, notice=c_char_p
+        exchange=c_int32,
+        across_nodes=c_int32,
+        bytes_sent=c_int64,
+        in_node_bytes=c_int64,
+        notice=c_char_p,
+        shaped=c_int64,
     )
 
 
@@ -139,6 +150,10 @@ class SharerStats(Sized):
         nd4j_threshold=c_double,
         nd4j_bitmap_steps=c_int64,
     )
+
+
+class Health(Sized):
+    _fields_ = _fields(gradient_norm=c_double, worst_rows=c_double, residual_steps=c_double)
 
 
 class Resumed(Sized):
@@ -184,6 +199,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sharer_load": (_status, _pointer, c_char_p, _pointer, _pointer),
     "sharer_read": (_status, _pointer, c_int32, _count, _pointer, _count, _pointer),
     "sharer_get_usual_factors": (_status, _pointer, _pointer, _count, _pointer),
+    "sharer_get_health": (_status, _pointer, _pointer, _pointer, _count, _pointer),
     "sharer_get_route": (_status, _pointer, _pointer),
     "sharer_get_shard": (_status, _pointer, _count, c_int32, _pointer, _pointer),
     "sharer_get_stats": (_status, _pointer, _pointer, _pointer, _pointer),

@@ -19,6 +19,7 @@ class TensorSpec:
     name: str
     elements: int
     dtype: str = "float32"  # Its gradient's type; or "float16" or "bfloat16".
+    shape: tuple[int, ...] = ()  # Its sizes in the order of memory. A Sharer shapes its rounding by them.
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,16 @@ class Tensors:
             item.name = _c_name(spec.name)
             item.elements = integer(f'the length of "{spec.name}"', spec.elements, 64)
             item.dtype = choice(f'the type of "{spec.name}"', spec.dtype, _abi.DTYPES)
+        return array
+
+    def shapes_to_c(self) -> "ctypes.Array[_abi.Shape]":
+        array = (_abi.Shape * len(self.specs))()
+        for item, spec in zip(array, self.specs, strict=True):
+            what = f'the shape of "{spec.name}"'
+            if not isinstance(spec.shape, Iterable):
+                raise Error(f"{what} must be a tuple of sizes, not {spec.shape!r}")
+            sizes = [integer(f"a size in {what}", size, 64) for size in spec.shape]
+            item.sizes, item.dimensions = (ctypes.c_int64 * len(sizes))(*sizes), len(sizes)
         return array
 
     def read(

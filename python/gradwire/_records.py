@@ -32,6 +32,22 @@ class Route:
     bytes_sent: int  # In a step of one bucket, by the rank that sends most.
     in_node_bytes: int
     notice: str  # Why two levels are not in use, where one might expect them.
+    shaped: bool  # Whether the rounding is shaped to the gradients.
+
+
+@dataclass(frozen=True)
+class TensorHealth:
+    """How well results stand in for gradients, as this rank sees it. "Recent" is about the last 16 steps."""
+
+    gradient_norm: float  # Of this rank's own last gradient, without the loss scale.
+    worst_rows: float  # The recent results' energy over the gradients', in the row that is worse than 95%.
+    residual_steps: float  # The residual's norm over that of a recent gradient.
+
+
+@dataclass(frozen=True)
+class Health:
+    total: TensorHealth  # Norms are over all tensors, and worst_rows is the largest.
+    tensors: dict[str, TensorHealth]
 
 
 @dataclass(frozen=True)
@@ -80,7 +96,12 @@ def take_bytes(owned: _abi.Bytes) -> bytes:
 
 def route(found: _abi.Route) -> Route:
     names = _abi.EXCHANGES[found.exchange], _abi.EXCHANGES[found.across_nodes]
-    return Route(*names, found.bytes_sent, found.in_node_bytes, found.notice.decode(errors="replace"))
+    notice = found.notice.decode(errors="replace")
+    return Route(*names, found.bytes_sent, found.in_node_bytes, notice, bool(found.shaped))
+
+
+def tensor_health(found: _abi.Health) -> TensorHealth:
+    return TensorHealth(found.gradient_norm, found.worst_rows, found.residual_steps)
 
 
 def resumed(found: _abi.Resumed) -> Resumed:

@@ -15,7 +15,7 @@ from ._arrays import Reader, Views, listed
 from ._codec import Tensors, TensorSpec, codec_options
 from ._library import Error, Handle, c_string, call, choice, integer
 from ._lifetime import SharerHandle
-from ._records import Nd4jOptions, Resumed, Route, SharerStats
+from ._records import Health, Nd4jOptions, Resumed, Route, SharerStats
 from ._transport import Transport
 
 
@@ -54,6 +54,7 @@ class Sharer:
         node: int | None = None,
         track_dropped: bool = False,
         threads: int = 0,
+        shaping: bool = True,
     ) -> None:
         self.rank, self.ranks, self.device = transport.rank, transport.ranks, transport.device
         self._reader = Reader(transport.device)
@@ -70,6 +71,8 @@ class Sharer:
                     node=None if node is None else ctypes.pointer(ctypes.c_int32(integer("node", node))),
                     exchange=choice("exchange", exchange, _abi.EXCHANGES),
                     no_rollback=not rollback,
+                    shapes=self._tensors.shapes_to_c(),
+                    no_shaping=not shaping,
                 )
             made = byref(self._life.handle.pointer)
             transport._call(
@@ -276,6 +279,14 @@ class Sharer:
             "sharer_get_stats", byref(totals), byref(codec), self._reader.streams.without_arrays(stream)
         )
         return _records.sharer_stats(totals, codec)
+
+    def health(self, *, stream: int | None = None) -> Health:
+        """Local. Waits for the stream, which the steps never do. It needs a shaped route."""
+        total, each = _abi.Health(), (_abi.Health * len(self.tensors))()
+        handle = self._reader.streams.without_arrays(stream)
+        self._call("sharer_get_health", byref(total), each, len(each), handle)
+        tensors = dict(zip(self._tensors.names, map(_records.tensor_health, each), strict=True))
+        return Health(_records.tensor_health(total), tensors)
 
     def close(self) -> None:
         """Frees the residuals now. In mid-step it waits until the started buckets finish or fail."""

@@ -48,6 +48,7 @@ constexpr std::size_t oldest_options_size = 48;
 constexpr std::size_t oldest_route_size = 40;
 constexpr std::size_t oldest_stats_size = 80;
 constexpr std::size_t oldest_resumed_size = 32;
+constexpr std::size_t oldest_health_size = 32;
 
 constexpr gradwire_exchange number_of(Exchange exchange) { return static_cast<gradwire_exchange>(exchange); }
 
@@ -86,9 +87,15 @@ Nd4jOptions nd4j_from(const gradwire_nd4j_options* pointer) {
           .sum = given.sum != 0};
 }
 
-SharerOptions sharer_options_from(const gradwire_sharer_options* pointer, Device device) {
+/// Also gives the tensors their shapes.
+SharerOptions sharer_options_from(const gradwire_sharer_options* pointer, Device device,
+                                  std::span<TensorSpec> tensors) {
   if (pointer == nullptr) return {};
   const gradwire_sharer_options given = Sized(pointer, oldest_options_size, "options").read();
+  for (std::size_t index = 0; given.shapes != nullptr && index < tensors.size(); ++index) {
+    const std::span sizes = array_of(given.shapes[index].sizes, given.shapes[index].dimensions, "a shape");
+    tensors[index].shape.assign(sizes.begin(), sizes.end());
+  }
   const CodecOptions codec = options_from(given.codec);
   SharerOptions options{.bits = codec.bits,
                         .exchange = exchange_from(given.exchange),
@@ -98,7 +105,8 @@ SharerOptions sharer_options_from(const gradwire_sharer_options* pointer, Device
                         .step_size = codec.step_size,
                         .rollback = given.no_rollback == 0 || given.rollback != 0,
                         .track_dropped = codec.track_dropped,
-                        .threads = codec.threads};
+                        .threads = codec.threads,
+                        .shaping = given.no_shaping == 0};
   if (given.loss_scale != nullptr) options.loss_scale = view_of(given.loss_scale, 1, device);
   if (given.nd4j != nullptr) options.nd4j = nd4j_from(given.nd4j);
   if (given.node != nullptr) options.node = *given.node;
@@ -144,7 +152,7 @@ gradwire_status gradwire_sharer_create(gradwire_transport* transport, const grad
     gw::SharerOptions settings;
     gw::comm::succeed_or_fail_together(*over, [&] {
       specs = gw::capi::specs_from(tensors, count);
-      settings = gw::capi::sharer_options_from(options, over->device());
+      settings = gw::capi::sharer_options_from(options, over->device(), specs);
     });
     *sharer = new gradwire_sharer{gw::Sharer(over, specs, settings), over, specs,
                                   std::vector<gw::View>(specs.size())};
@@ -289,7 +297,8 @@ gradwire_status gradwire_sharer_get_route(const gradwire_sharer* sharer, gradwir
                 .across_nodes = gw::capi::number_of(taken.across_nodes),
                 .bytes_sent = taken.bytes_sent,
                 .in_node_bytes = taken.in_node_bytes,
-                .notice = taken.notice.c_str()});
+                .notice = taken.notice.c_str(),
+                .shaped = taken.shaped ? 1 : 0});
   });
 }
 
@@ -320,5 +329,28 @@ gradwire_status gradwire_sharer_get_stats(gradwire_sharer* sharer, gradwire_shar
                   .decode_seconds = totals.decode_seconds,
                   .nd4j_threshold = totals.nd4j_threshold,
                   .nd4j_bitmap_steps = totals.nd4j_bitmap_steps});
+  });
+}
+
+gradwire_status gradwire_sharer_get_health(gradwire_sharer* sharer, gradwire_health* total,
+                                           gradwire_health* tensors, int64_t count, gradwire_stream stream) {
+  return guarded([&] {
+    const Sized target(total, gw::capi::oldest_health_size, "total");
+    const gw::Health health = sharer_of(sharer).health(stream_of(stream));
+    if (count != 0 && count != std::ssize(health.tensors)) {
+      gw::fail(gw::ErrorCode::invalid_argument, "got room for ", count, " tensors, but there are ",
+               health.tensors.size());
+    }
+    const auto for_c = [](const gw::TensorHealth& figures) {
+      return gradwire_health{0, figures.gradient_norm, figures.worst_rows, figures.residual_steps};
+    };
+    target.write(for_c(health.total));
+    // The elements lie as far apart as the caller's struct is long.
+    auto* next = reinterpret_cast<char*>(array_of(tensors, count, "tensors").data());
+    for (std::int64_t index = 0; index < count; ++index, next += total->size) {
+      auto* element = reinterpret_cast<gradwire_health*>(next);
+      element->size = total->size;
+      Sized(element, gw::capi::oldest_health_size, "tensors").write(for_c(health.tensors[index]));
+    }
   });
 }

@@ -1,6 +1,7 @@
 // What only a C caller can get wrong. tests/python covers what the Sharer computes through this interface.
 
 #include <array>
+#include <cmath>
 #include <functional>
 #include <memory>
 #include <numeric>
@@ -100,6 +101,30 @@ TEST(CSharer, ByDefaultAFactorOfZeroUndoesAStep) {
   EXPECT_THAT(
       step_and_read([&] { return gradwire_sharer_applied(sharer.get(), factors.data(), 1, nullptr); }),
       testing::Not(nothing));
+}
+
+TEST(CSharer, ShapesAreCheckedAndHealthFitsTheCallersStruct) {
+  const std::array<std::int64_t, 2> sizes{64, 65};
+  const std::array<gradwire_shape, 2> shapes{{{sizes.data(), 2}, {nullptr, 0}}};
+  const gradwire_sharer_options options{.size = sizeof options, .shapes = shapes.data()};
+  gradwire_sharer* refused = nullptr;
+  expect_refused(gradwire_sharer_create(alone().get(), tensors.data(), 2, &options, &refused),
+                 "the shape 64x65");
+
+  struct Newer {
+    gradwire_health known;
+    double unknown;
+  };
+  const SharerHandle sharer = lone_sharer();
+  Gradients gradients;
+  expect_ok(gradwire_sharer_average(sharer.get(), gradients.views.data(), 2, nullptr));
+  Newer total{{.size = sizeof(Newer)}};
+  std::array<Newer, 2> each{};
+  expect_refused(gradwire_sharer_get_health(sharer.get(), &total.known, &each[0].known, 1, nullptr),
+                 "room for 1");
+  expect_ok(gradwire_sharer_get_health(sharer.get(), &total.known, &each[0].known, 2, nullptr));
+  EXPECT_DOUBLE_EQ(total.known.gradient_norm, std::sqrt(2.0 * elements));
+  EXPECT_DOUBLE_EQ(each[1].known.gradient_norm, std::sqrt(1.0 * elements));
 }
 
 TEST(CSharer, AWarmStepAllocatesNothing) {

@@ -58,13 +58,18 @@ def lightning_of(rank, callbacks, plugins=(), **options):
 
     kind = torch.device(rank.device).type
     trainer = lightning.Trainer(
-        **{"strategy": "ddp", "num_nodes": rank.size, "max_epochs": STEPS // SAVED_STEP, **options},
+        **{
+            "strategy": "ddp",
+            "num_nodes": rank.size,
+            "max_epochs": STEPS // SAVED_STEP,
+            "logger": False,
+            **options,
+        },
         callbacks=callbacks,
         plugins=[ScalingOnly("16-mixed", kind, scaler_for(rank)), *plugins],
         accelerator=kind,
         devices=1,
         use_distributed_sampler=False,
-        logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )

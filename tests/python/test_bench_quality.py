@@ -285,7 +285,9 @@ def test_all_methods_learn_and_count_their_bits(train, device, capsys):
     assert status == 0
     assert all(dense["loss"] != row["loss"] < 0.6 * row["start_loss"] for row in rows)
     factors = 8 * (256 + 64 + 32 + 256) / dense["setup"]["parameters"]
-    assert [row["bits_sent"] for row in rows] == pytest.approx([3, 3, 3, 48 * factors], rel=0.05)
+    # With shaping, both of the small matrices take the least size of 2 KB.
+    shaped = 3 * 2 * 8 * 2048 / dense["setup"]["parameters"]
+    assert [row["bits_sent"] for row in rows] == pytest.approx([shaped, 3, 3, 48 * factors], rel=0.05)
     assert len(capsys.readouterr().out.splitlines()) == 2 + len(rows)
 
 

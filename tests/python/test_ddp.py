@@ -141,7 +141,7 @@ def accumulates(rank):
         rig.book_inputs(first)
         rig.book_inputs(second)
         rig.book_results()
-    rig.check_books()
+    rig.check_books(most_owed=2 * 2**0.5)  # A step holds two gradients.
     assert rig.handle.stats().steps == 3
 
 

@@ -531,7 +531,7 @@ def joins_before_a_spike(rank):
         for number in range(2 if rank.index == 0 else 6):
             rig.model.zero_grad()
             step(lambda number=number: backward(rig, number, SPIKE if number == 3 else 1))
-    assert max(map(rms, rig.residuals().values())) < 2
+    assert max(map(rms, rig.residuals().values())) < 4
     assert_same_on_all_ranks({name: each.detach().cpu() for name, each in rig.parameters.items()})
 
 

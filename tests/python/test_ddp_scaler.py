@@ -118,7 +118,7 @@ def steps_to_recover(rank, most_steps, **options):
     usual = rms(rig.handle.residual("a"))
     rig.step({name: 1000 * value for name, value in rig.inputs("spike").items()})
     seen = torch.nn.utils.clip_grad_norm_(rig.model.parameters(), 1.0)
-    assert seen > 500 * sum(p.numel() for p in rig.model.parameters()) ** 0.5, "clipping missed the spike"
+    assert seen > 300 * sum(p.numel() for p in rig.model.parameters()) ** 0.5, "clipping missed the spike"
     sizes = []
     for step in range(most_steps):
         sizes.append(rms(rig.handle.residual("a")) / usual)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ddp_rig import Probe, Rig, assert_equal
-from small_model import inputs, loss_of, network, weights_of
+from small_model import inputs, loss_of, network, through_a_file, weights_of
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
@@ -164,6 +164,20 @@ def open_what_version_0_1_saved(rank, folder):
     optimizer.load_state_dict(as_one_file(rank, folder)["update_sharing_adam"])
     moment = saved["update_sharing_adam"]["state"][0]["exp_avg_sq"]
     assert_equal(optimizer.state[models[2].weight]["exp_avg_sq"], moment)
+
+
+def open_a_state_without_shaping(rank, folder):
+    before, after = Rig(rank, shaping=False), Rig(rank)
+    before.steps(range(2))
+    dcp.save({"handle": before.handle}, checkpoint_id=folder)
+    dcp.load({"handle": after.handle}, checkpoint_id=folder)
+    assert_equal(after.residuals(), before.residuals())
+    [state] = through_a_file(after.handle.state_dict()).values()
+    assert type(state) is torch.Tensor
+
+
+def test_a_state_that_is_shorter_since_it_has_no_shaping_opens(ranks, tmp_path):
+    ranks.run(open_a_state_without_shaping, tmp_path / "saved")
 
 
 def test_a_checkpoint_of_version_0_1_opens(ranks_of, tmp_path):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from fits import SAVED_STEP, STEPS, fit_accelerate, fit_by_hand, fit_lightning, fit_transformers, trainer_of
 from frameworks import launched, require
-from small_model import all_equal, network, weights_of
+from small_model import all_equal, inputs, loss_of, network, weights_of
 
 FITS = {"accelerate": fit_accelerate, "lightning": fit_lightning, "transformers": fit_transformers}
 
@@ -40,6 +40,83 @@ def test_the_hook_runs_with_the_scaler_and_each_ranks_state_comes_back(ranks, fi
     # Stored checkpoints depend on these names.
     folder = {fit_accelerate: "gradwire", fit_transformers: f"checkpoint-{SAVED_STEP}/gradwire"}.get(fit)
     assert folder is None or len(list(tmp_path.glob(f"{folder}/*.gwc"))) == ranks.size
+
+
+def logged_by_accelerate(rank, folder):
+    from accelerate import Accelerator
+    from accelerate.tracking import GeneralTracker
+
+    from gradwire.torch.accelerate import attach
+
+    class Tracker(GeneralTracker):
+        name, requires_logging_directory, tracker = "list", False, None
+
+        def log(self, values, step):
+            rows.append(values)
+
+    rows = []
+    accelerator = Accelerator(cpu=rank.device == "cpu", log_with=Tracker())
+    accelerator.init_trackers("test")
+    model = accelerator.prepare(network())
+    handle = attach(accelerator, model)
+    for step in range(STEPS):
+        accelerator.backward(loss_of(model, inputs(rank, step)))
+        if step % 2 == 1:
+            accelerator.log({"loss": 1.0}, step=step)
+    assert all(row["loss"] == 1 for row in rows)
+    return rows, handle
+
+
+def logged_by_lightning(rank, folder):
+    from lightning.pytorch.loggers import Logger
+
+    class ListLogger(Logger):
+        name, version = "list", 0
+
+        def log_hyperparams(self, *_):
+            pass
+
+        def log_metrics(self, metrics, step):
+            rows.append(metrics)
+
+    rows = []
+    return rows, fit_lightning(rank, folder, resumes=False, logger=ListLogger(), log_every_n_steps=2)[1]
+
+
+def logged_by_transformers(rank, folder):
+    from transformers import TrainerCallback
+
+    from gradwire.torch.transformers import attach
+
+    class Logger(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            rows.extend([dict(logs)] if "loss" in logs else [])
+
+    rows = []
+    trainer = trainer_of(rank, folder, logging_steps=2)
+    trainer.add_callback(Logger())  # As the Trainer's own loggers do, it comes before the adapter.
+    sharing = attach(trainer)
+    trainer.train()
+    return rows, sharing.handle
+
+
+def check_the_log(rank, run, folder):
+    with launched(rank):
+        rows, handle = run(rank, folder)
+    stats, health = handle.stats(), handle.health()
+    assert any(name.endswith("2.weight") for name in health.tensors)
+    if rank.index == 0:
+        saved = stats.dense_bytes - stats.bytes_sent
+        assert [row["gradwire/bytes_saved"] for row in rows] == pytest.approx([saved / 2, saved], 1e-3)
+        assert rows[-1]["gradwire/gradient_norm"] == health.total.gradient_norm > 0
+        assert rows[-1]["gradwire/worst_rows"] == health.total.worst_rows > 0
+        assert rows[-1]["gradwire/residual_steps"] > 0
+
+
+@pytest.mark.parametrize("run", [logged_by_accelerate, logged_by_lightning, logged_by_transformers])
+def test_health_and_the_bytes_saved_reach_the_frameworks_logger(ranks, run, tmp_path):
+    require(run.__name__.removeprefix("logged_by_"))
+    ranks.run(check_the_log, run, tmp_path)
 
 
 def resume_a_dense_run(rank, fit, folder):

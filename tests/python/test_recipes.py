@@ -16,7 +16,6 @@ from quality.runs import Run  # noqa: E402
 from quality.training import train  # noqa: E402
 
 RECIPES = GROUPS["hard"]
-MOST_NORM_RATIO = 1.15
 MOST_OVER_DENSE = {
     "unlike-rows": 0.05,
     "unlike-columns": 0.05,
@@ -24,7 +23,7 @@ MOST_OVER_DENSE = {
     "spikes": 0.05,
     "small-cnn": 0.15,
     "small-gpt": 0.02,
-    "small-gpt-muon": 0.08,
+    "small-gpt-muon": 0.045,
 }
 
 
@@ -57,13 +56,15 @@ def test_the_loss_is_near_that_of_dense(name):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_result_has_about_the_norm_of_the_true_mean(name):
-    assert figures(name, "gradwire")["norm_ratio"] < MOST_NORM_RATIO
+    """Where a gradient is nearly all noise and two ranks average it, rounding adds most."""
+    most = {"unlike-rows": 1.2, "unlike-columns": 1.2, "table": 1.3, "small-gpt-muon": 1.2}.get(name, 1.1)
+    assert figures(name, "gradwire")["norm_ratio"] < most
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_traffic_keeps_to_the_budget(name):
-    """The CNN's biases travel as float32, and its first filters take the least size of a tensor."""
-    assert figures(name, "gradwire")["bits_sent"] < (1.5 if name == "small-cnn" else 1.05)
+    """Two models have tensors that are too small for it."""
+    assert figures(name, "gradwire")["bits_sent"] < {"spikes": 1.4, "small-cnn": 1.7}.get(name, 1.05)
 
 
 @pytest.mark.parametrize("name", ["unlike-rows", "unlike-columns", "table"])

@@ -15,7 +15,7 @@ from thread_ranks import (
 
 from gradwire import Error, ErrorCode, Nd4jOptions, Resumed, Sharer, TensorSpec, in_process_transports
 
-SPECS = [TensorSpec("weight", 70_001), TensorSpec("other", 9_000), TensorSpec("bias", 7)]
+SPECS = [TensorSpec("weight", 70_001), TensorSpec("other", 9_000, shape=(90, 100)), TensorSpec("bias", 7)]
 NAMES = [spec.name for spec in SPECS]
 
 
@@ -274,3 +274,28 @@ def test_a_missing_peer_is_a_timeout():
     with pytest.raises(Error, match="ranks 1 and 2") as raised:
         Sharer(transports[0], SPECS)
     assert raised.value.code == ErrorCode.TIMEOUT
+
+
+def test_health_is_given_by_name_and_needs_shaping():
+    def train(sharer):
+        step_of(sharer)
+        return sharer.health()
+
+    for rank, health in enumerate(with_sharers(train)):
+        norms = dict(zip(NAMES, map(np.linalg.norm, gradients(rank)), strict=True))
+        assert {name: each.gradient_norm for name, each in health.tensors.items()} == pytest.approx(
+            norms, 1e-5
+        )
+        assert health.total.gradient_norm == pytest.approx(np.linalg.norm([*norms.values()]), 1e-5)
+        assert health.tensors["bias"].residual_steps == 0 < health.tensors["weight"].residual_steps
+    with pytest.raises(Error, match="not shaped"):
+        with_sharers(train, shaping=False)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [((3, 5), "but the shape 3x5"), (12, "tuple of sizes"), ((2**70,), "a size in the shape")],
+)
+def test_a_bad_shape_is_refused(shape, cause):
+    with pytest.raises(Error, match=cause):
+        Sharer(in_process(1)[0], [TensorSpec("weight", 12, shape=shape)])

@@ -53,6 +53,12 @@ def make_sharer(
     return GroupSharer(transport, tensors, **{"threads": torch.get_num_threads(), **options})
 
 
+def health_of(sharer: gradwire.Sharer, names: Iterable[str], stream: int) -> gradwire.Health:
+    """With `names` for the Sharer's tensors, whose own also hold their shapes."""
+    health = sharer.health(stream=stream)
+    return gradwire.Health(health.total, dict(zip(names, health.tensors.values(), strict=True)))
+
+
 def copy_from_first_rank(
     tensors: Iterable[torch.Tensor], group: dist.ProcessGroup, device: torch.device
 ) -> None:

@@ -19,6 +19,7 @@ import torch
 import gradwire
 from gradwire.torch._process_group import current_stream
 from gradwire.torch._replicas import GroupSharer
+from gradwire.torch._room import Room
 
 _RANK_KEY = re.compile(r"rank\d+(_of_group\d+)?")
 
@@ -49,7 +50,7 @@ def keys_for(sharer: gradwire.Sharer, keys: Iterable[str]) -> list[str]:
 def state_of(sharer: gradwire.Sharer) -> dict[str, torch.Tensor]:
     """The key names the rank, so that the states of several ranks can be merged."""
     state = bytearray(sharer.state(stream=_stream_of(sharer)))
-    return {rank_key(sharer): torch.frombuffer(state, dtype=torch.uint8)}
+    return {rank_key(sharer): torch.frombuffer(state, dtype=torch.uint8).as_subclass(Room)}
 
 
 def restore(sharer: gradwire.Sharer, state_dict: object) -> gradwire.Resumed:
@@ -57,7 +58,7 @@ def restore(sharer: gradwire.Sharer, state_dict: object) -> gradwire.Resumed:
     with failing_together(sharer):
         entries = _entries_of(state_dict)
         wanted = set(keys_for(sharer, (key for key, _ in entries)))
-        states = [state.cpu().numpy().tobytes() for key, state in entries if key in wanted]
+        states = [_file_in(state) for key, state in entries if key in wanted]
     return sharer.restore(states, stream=_stream_of(sharer))
 
 
@@ -89,6 +90,18 @@ def require_version(what: str, found: object, newest: int) -> None:
             f"{what} has format version {found!r}, but this build reads up to version {newest}",
             gradwire.ErrorCode.BAD_MESSAGE,
         )
+
+
+def _file_in(state: torch.Tensor) -> bytes:
+    """A Room may have been filled with a shorter file. docs/formats.md has the offsets."""
+    data = state.cpu().numpy()
+    if isinstance(state, Room) and len(data) >= 72:
+        (flags,), (index, attachment, elements) = (
+            struct.unpack_from("<I", data, 12),
+            struct.unpack_from("<3Q", data, 40),
+        )
+        data = data[: 72 + index + attachment + 4 * elements * flags.bit_count() + 4]
+    return data.tobytes()
 
 
 def _stream_of(sharer: gradwire.Sharer) -> int:

@@ -24,8 +24,8 @@ class _Attached:
     was_prepared: bool  # The caller may also have wrapped the model in DDP.
 
 
-class _Checkpoints:
-    """Adds the residuals of an Accelerator's models to its checkpoints. It keeps no model alive."""
+class _Models:
+    """An Accelerator's attached models, whose residuals it adds to its checkpoints. It keeps none alive."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = weakref.proxy(accelerator)
@@ -48,6 +48,14 @@ class _Checkpoints:
             name = next(name for name, attached in self._in_use() if attached.handle is handle)
             _frameworks.load_folder(handle, ddp.process_group, self._loaded / name)
         return handle
+
+    def metrics(self) -> dict[str, float]:
+        """Those of a second model are under `gradwire_1`."""
+        return {
+            key.replace("gradwire", name, 1): figure
+            for name, attached in self._in_use()
+            for key, figure in attached.handle.metrics().items()
+        }
 
     def _prepared(self) -> set[torch.nn.Module]:
         """The hooks are given the list too, but those of other libraries empty it."""
@@ -72,13 +80,26 @@ class _Checkpoints:
             _frameworks.load_folder(attached.handle, attached.group, Path(checkpoint, name))
 
 
-_checkpoints: weakref.WeakKeyDictionary[Accelerator, _Checkpoints] = weakref.WeakKeyDictionary()
+_models: weakref.WeakKeyDictionary[Accelerator, _Models] = weakref.WeakKeyDictionary()
 
 
-def _checkpoints_of(accelerator: Accelerator) -> _Checkpoints:
-    if accelerator not in _checkpoints:
-        _checkpoints[accelerator] = _Checkpoints(accelerator)
-    return _checkpoints[accelerator]
+def _models_of(accelerator: Accelerator) -> _Models:
+    if accelerator not in _models:
+        _models[accelerator] = _Models(accelerator)
+    return _models[accelerator]
+
+
+def _watch_logs() -> None:
+    """Accelerate has no hook for logging, and only its caller knows when to log, and at which step."""
+    log = Accelerator.log
+
+    @functools.wraps(log)
+    def watched(accelerator: Accelerator, values: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if accelerator in _models and accelerator.trackers and accelerator.is_main_process:
+            values = _models[accelerator].metrics() | dict(values)
+        return log(accelerator, values, *args, **kwargs)
+
+    Accelerator.log = watched
 
 
 def _watch_loads() -> None:
@@ -87,13 +108,14 @@ def _watch_loads() -> None:
 
     @functools.wraps(load_state)
     def watched(accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
-        _checkpoints_of(accelerator)
+        _models_of(accelerator)
         return load_state(accelerator, *args, **kwargs)
 
     Accelerator.load_state = watched
 
 
 _watch_loads()
+_watch_logs()
 
 
 def attach(accelerator: Accelerator, model: torch.nn.Module, **options: Any) -> gradwire.torch.Handle:
@@ -101,8 +123,8 @@ def attach(accelerator: Accelerator, model: torch.nn.Module, **options: Any) -> 
 
     `options` are those of `gradwire.torch.attach`. Each rank that calls `save_state` puts its state in the
     checkpoint's folder `gradwire`: `gradwire_1` for a second model. `load_state` becomes collective, and may
-    also come before this call.
+    also come before this call. `accelerator.log` adds the handle's `metrics`.
     """
     _frameworks.refuse_scaler(options)
     ddp = _frameworks.find_ddp(model, "pass what accelerator.prepare returns, and launch several processes")
-    return _checkpoints_of(accelerator).attach(ddp, scaler=accelerator.scaler, **options)
+    return _models_of(accelerator).attach(ddp, scaler=accelerator.scaler, **options)

@@ -32,7 +32,10 @@ class Averager:
         self._group = _replicas.group_or_world(group)
         self._device = _replicas.common_device(tensors)
         self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        specs = [gradwire.TensorSpec(key_of(name, t.shape), t.numel()) for name, t in tensors.items()]
+        specs = [
+            gradwire.TensorSpec(key_of(name, t.shape), t.numel(), shape=t.shape)
+            for name, t in tensors.items()
+        ]
         self._sharer = _replicas.make_sharer(
             transport_of(self._group, self._device), specs, bits=bits, rollback=True, **sharer_options
         )
@@ -91,6 +94,10 @@ class Averager:
     def stats(self) -> gradwire.SharerStats:
         self._require_no_round()
         return self._sharer.stats(stream=self._stream())
+
+    def health(self) -> gradwire.Health:
+        self._require_no_round()
+        return _replicas.health_of(self._sharer, self._shapes, self._stream())
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """This rank's residuals. They differ on every rank, and so does the key."""

@@ -17,6 +17,12 @@ from gradwire.torch._torch_private import FsdpGroup, FsdpParameter
 __all__ = ["Handle", "attach"]
 
 
+def _padded_shape(sharded: torch.Tensor, elements: int) -> tuple[int, ...]:
+    """That of a shard in FSDP's buffer, which pads the first dimension."""
+    rest = local_part(sharded).shape[1:]
+    return (elements // rest.numel(), *rest) if rest.numel() > 0 else ()
+
+
 class _Unit:
     """The parameters of one `fully_shard` call. FSDP needs their mean at once, so each has its own Sharer."""
 
@@ -28,7 +34,11 @@ class _Unit:
         # With the shard in the name, another shard's state is refused.
         shard = f"shard {group.shard_group().rank()} of {group.shard_group().size()}"
         self.tensors = [
-            gradwire.TensorSpec(f"{_state.key_of(names[sharded], sharded.shape)}, {shard}", elements)
+            gradwire.TensorSpec(
+                f"{_state.key_of(names[sharded], sharded.shape)}, {shard}",
+                elements,
+                shape=_padded_shape(sharded, elements),
+            )
             for sharded, elements in self._trained.values()
         ]
 
@@ -87,6 +97,10 @@ class Handle:
     def stats(self) -> dict[str, gradwire.SharerStats]:
         stream = current_stream(self._device)
         return {name: sharer.stats(stream=stream) for name, sharer in self._sharers.items()}
+
+    def health(self) -> dict[str, gradwire.Health]:
+        stream = current_stream(self._device)
+        return {name: sharer.health(stream=stream) for name, sharer in self._sharers.items()}
 
     def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
         """This rank's residuals. They differ on every rank, and so do the keys."""

@@ -46,6 +46,7 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
         # All ranks' states from a checkpoint, until a handle can take them. Empty if it has none.
         self._loaded: list[Any] | None = None
         self._is_resuming = False  # Whether a fit has loaded them.
+        self._step = 0  # The optimizer's steps at the end of the last batch.
 
     @property
     def handle(self) -> gradwire.torch.Handle:
@@ -96,16 +97,24 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Under Slurm, Lightning saves inside a signal's handler, wherever in a step each rank then is."""
+        self._step = trainer.global_step
         number = getattr(trainer.strategy.cluster_environment, "requeue_signal", None)
         handler = signal.getsignal(number) if number is not None and self._save_state else None
         if number is not None and callable(handler) and type(handler).__name__ == "_HandlersCompose":
             self._requeue_signal = HeldSignal(number, handler)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        every, step = trainer.log_every_n_steps, trainer.global_step
+        if trainer.loggers and every > 0 and step // every > self._step // every:
+            metrics = self.handle.metrics()
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=step - 1)  # Lightning's own metrics count from 0.
+        self._step = step
+        self.on_train_end(trainer, pl_module)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._requeue_signal is not None:
             self._requeue_signal.release_together(trainer.strategy.root_device)
-
-    on_train_end = on_train_batch_end
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         if self._requeue_signal is not None:

@@ -92,7 +92,8 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
         # Each group's learning rate and weight decay. Tensors this small travel as float32.
         self._rates = [self._zeros((2,)) for _ in self.param_groups]
         tensors = [
-            gradwire.TensorSpec(_state.key_of(name, p.shape), p.numel()) for name, p in trained.items()
+            gradwire.TensorSpec(_state.key_of(name, p.shape), p.numel(), shape=p.shape)
+            for name, p in trained.items()
         ]
         tensors += [gradwire.TensorSpec(f"rates {index}", 2) for index in range(len(self._rates))]
         options = {"bits": bits, "decay": decay, "rounding": "toward-zero", "exchange": "gather"}

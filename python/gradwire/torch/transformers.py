@@ -73,6 +73,8 @@ class SharingCallback(TrainerCallback):  # type: ignore[misc]
         # A callback hears of no load, and of only some saves.
         _call_before(trainer, "_save_checkpoint", self._save)
         _call_before(trainer, "_load_optimizer_and_scheduler", self._note_resume)
+        # The loggers' callbacks may come before this one.
+        _call_before(trainer, "log", self._add_metrics)
 
     @property
     def handle(self) -> gradwire.torch.Handle:
@@ -123,6 +125,11 @@ class SharingCallback(TrainerCallback):  # type: ignore[misc]
             run = trainer._get_output_dir(trial=arguments["trial"])
             checkpoint = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
             _folder.save(self._handle, Path(run, checkpoint, _FOLDER))
+
+    def _add_metrics(self, arguments: dict[str, Any]) -> None:
+        logs = arguments["logs"]
+        if self._handle is not None and "loss" in logs:
+            logs.update(self._handle.metrics())
 
     def _note_resume(self, arguments: dict[str, Any]) -> None:
         self._resumed = arguments["checkpoint"]

@@ -1,5 +1,6 @@
 """attach, and the handle that it returns."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradwire import Resumed, Route, Sharer, SharerStats
+from gradwire import Health, Resumed, Route, Sharer, SharerStats
 from gradwire.torch import _replicas, _state
 from gradwire.torch._ddp.hook import Hook, LossScale
 from gradwire.torch._ddp.outcome import Outcome
@@ -69,6 +70,18 @@ class Handle:
         """Local. This rank's totals since attach, without sparse gradients. It waits for the GPU."""
         return self._sharer.stats(stream=self._settled_stream())
 
+    def health(self) -> Health:
+        """Local. By the parameters' names. It waits for the GPU, and needs a shaped route."""
+        return _replicas.health_of(self._sharer, self._parameters, self._settled_stream())
+
+    def metrics(self) -> dict[str, float]:
+        """Local. The total health and the bytes saved, under names for a logger. It waits for the GPU."""
+        stats = self.stats()
+        figures = {"bytes_saved": float(stats.dense_bytes - stats.bytes_sent)}
+        if self.route().shaped:
+            figures |= dataclasses.asdict(self.health().total)
+        return {f"gradwire/{name}": figure for name, figure in figures.items()}
+
     def route(self) -> Route:
         """The exchange in use."""
         return self._sharer.route()
@@ -108,6 +121,7 @@ def attach(
     rollback: bool = True,
     node: int | None = None,
     track_dropped: bool = False,
+    shaping: bool = True,
 ) -> Handle:
     """Collective over the model's process group. From now on its gradients travel at `bits` an element.
 
@@ -130,6 +144,7 @@ def attach(
         loss_scale=loss_scale.copy if loss_scale else None,
         node=node,
         track_dropped=track_dropped,
+        shaping=shaping,
     )
     if sharer.rank == 0 and exchange != "dense":
         for notice in _notices(sharer.route(), compressed, sharer.ranks):

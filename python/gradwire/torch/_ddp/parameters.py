@@ -31,7 +31,7 @@ class Parameter:
 
     @property
     def spec(self) -> TensorSpec:
-        return TensorSpec(self.key, self.tensor.numel(), self.dtype)
+        return TensorSpec(self.key, self.tensor.numel(), self.dtype, tuple(self.tensor.shape))
 
 
 def find_ddp(model: torch.nn.Module) -> DistributedDataParallel:
