@@ -114,6 +114,8 @@ void Flags::sharer_options(SharerOptions& target) {
          fmt::format("Bits sent per element, {} to {}", min_bits, max_bits));
   on_or_off("guard", target.guard, "Clip a residual that a spike has left far too large",
             "Never clip a residual");
+  on_or_off("shaping", target.shaping, "Shape the rounding to each tensor's rows, columns and directions",
+            "Round all elements of a tensor alike");
 }
 
 void Flags::timeout(double& seconds) {

@@ -46,7 +46,7 @@ class Flags {
   /// --NAME and --no-NAME.
   void on_or_off(const std::string& name, bool& target, std::string on_help, std::string off_help);
 
-  /// --exchange, --bits and the guard's two flags.
+  /// --exchange, --bits, and two flags each for the guard and for shaping.
   void sharer_options(SharerOptions& target);
 
   /// --timeout. The program starts the Job with it too.

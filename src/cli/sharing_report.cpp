@@ -26,6 +26,7 @@ std::string averaged_residuals_note(int ranks) {
 void describe(const Route& route, Json& json) {
   json["exchange"] = name_of(route.exchange);
   json["across_nodes"] = route.exchange == Exchange::two_level ? Json(name_of(route.across_nodes)) : Json();
+  json["shaped"] = route.shaped;
   json["notice"] = text_or_null(route.notice);
 }
 

@@ -251,3 +251,24 @@ def test_a_late_failure_on_one_rank_leaves_all_files_as_they_were(gradwire):
     assert message == "rank 1: cannot read 'in1.npy': the value 1e+300 at index (4, 7) does not fit float32"
     assert sorted(path.name for path in gradwire.folder.iterdir()) == ["in0.npy", "in1.npy", "out0.npy"]
     assert (gradwire.folder / "out0.npy").read_text() == "old"
+
+
+def test_a_stack_of_matrices_is_shaped_by_them_and_its_health_is_reported(gradwire):
+    gradients = gaussian(3, 12, 150 * 200).reshape(3, 12, 150, 200)
+    gradients[..., ::3] *= 1000
+    save(gradwire, gradients)
+
+    def quiet_residual(*flags):
+        report = gradwire.json(*REPLAY, *CPU, *flags, ranks=3)
+        results = np.load(gradwire.folder / "out0.npy")
+        residuals = np.stack([np.load(gradwire.folder / f"left{rank}.npy") for rank in range(3)])
+        assert (results.shape, residuals.shape) == ((12, 150, 200), (3, 150, 200))
+        assert conservation_error(gradients, results, residuals) < 1e-5
+        return report, residuals[..., 1::3].std()
+
+    report, shaped = quiet_residual()
+    assert report["shaped"]
+    assert report["health"]["gradient_norm"] == pytest.approx(np.linalg.norm(gradients[0, -1]), 1e-4)
+    report, unshaped = quiet_residual("--no-shaping")
+    assert not report["shaped"] and report["health"] is None
+    assert shaped < 1.5 < 3 < unshaped

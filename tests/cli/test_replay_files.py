@@ -48,8 +48,7 @@ BAD_FILES = {
     "holds complex64": saved(ARRAY.astype(np.complex64)),
     "pickled Python objects": saved(ARRAY.astype(object)),
     "structured dtype": saved(np.zeros((2, 3), [("g", "f4")])),
-    "shape (6,), and replay needs (steps, n)": saved(ARRAY.ravel()),
-    "shape (1, 2, 3), and replay needs (steps, n)": saved(ARRAY[None]),
+    "shape (6,), and replay needs (steps, ...)": saved(ARRAY.ravel()),
     "up to 1000000 steps": saved(np.empty((10**12, 0))),
 }
 

@@ -62,13 +62,13 @@ std::vector<TensorSpec> sample_of_transformer(std::int64_t parameters, std::int6
   const std::int64_t layer = (12 * width * width) + (13 * width);
   std::vector<TensorSpec> tensors;
   std::int64_t taken = 0;
-  const auto take = [&](std::int64_t elements) {
-    tensors.push_back({std::to_string(tensors.size()), elements});
+  const auto take = [&](std::int64_t elements, std::vector<std::int64_t> shape = {}) {
+    tensors.push_back({std::to_string(tensors.size()), elements, DType::float32, std::move(shape)});
     taken += elements;
   };
   while (width > 0 && taken + layer < parameters) {
     if (taken > std::max(ranks << 22, std::int64_t{1} << 30)) return tensors;
-    for (const std::int64_t matrix : {3, 1, 4, 4}) take(matrix * width * width);
+    for (const std::int64_t matrix : {3, 1, 4, 4}) take(matrix * width * width, {matrix * width, width});
     for (const std::int64_t bias_or_norm : {3, 1, 4, 1, 1, 1, 1, 1}) take(bias_or_norm * width);
   }
   take(parameters - taken);

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -36,7 +37,7 @@ ArrayReader open_gradients(const std::filesystem::path& path, const ArrayReadOpt
     refuse(fmt::format("'{}' has shape ({}{}), and {}", path.string(), fmt::join(shape, ", "),
                        shape.size() == 1 ? "," : "", why));
   };
-  if (shape.size() != 2) refuse_shape("replay needs (steps, n); save array.reshape(steps, -1)");
+  if (shape.size() < 2) refuse_shape("replay needs (steps, ...); save a stack of gradients");
   if (shape[0] > max_steps) refuse_shape(fmt::format("replay takes up to {} steps", max_steps));
   return reader;
 }
@@ -45,11 +46,12 @@ ArrayReader open_gradients(const std::filesystem::path& path, const ArrayReadOpt
 class Replayer {
  public:
   /// `gradient` is on the connection's device.
-  Replayer(Job& job, const Connection& connection, Buffer gradient, const SharerOptions& options)
+  Replayer(Job& job, const Connection& connection, Buffer gradient, const std::vector<std::int64_t>& shape,
+           const SharerOptions& options)
       : job_(job),
         device_(connection.transport->device()),
         stream_(device_),
-        sharer_(connection.transport, {{tensor_name, gradient.size()}}, options),
+        sharer_(connection.transport, {{tensor_name, gradient.size(), DType::float32, shape}}, options),
         host_(device_.is_cuda() ? Buffer(Device::cpu(), DType::float32, gradient.size())
                                 : gradient.slice(0, gradient.size())),
         gradient_(std::move(gradient)),
@@ -113,6 +115,7 @@ class Replayer {
     outcome.guard_clips = static_cast<std::int64_t>(sums[0]);
     outcome.dropped_norm = std::sqrt(sums[1]);
     outcome.residual_norm = std::sqrt(sums[2]);
+    if (route().shaped) outcome.health = sharer_.health(stream_.get()).total;
   }
 
  private:
@@ -164,10 +167,11 @@ class Replay final : public Command {
 
   void declare(Flags& flags) override {
     flags.required_text("INPUT", "FILE", input_.pattern,
-                        "A .npy or ND4J array of shape (steps, n); {rank} is the rank");
+                        "A .npy or ND4J array of shape (steps, ...); {rank} is the rank");
     declare_read_options(flags, read_options_);
-    flags.required_text(out_.flag, "FILE", out_.pattern, "Each step's result: float32, (steps, n)");
-    flags.text(residual_.flag, "FILE", residual_.pattern, "The rank's residual at the end: float32, (n,)");
+    flags.required_text(out_.flag, "FILE", out_.pattern, "Each step's result: float32, in the input's shape");
+    flags.text(residual_.flag, "FILE", residual_.pattern,
+               "The rank's residual at the end: float32, in the shape of a step");
     flags.text("--load", "DIR", load_, "Begin with the residuals of this checkpoint");
     flags.text("--save", "DIR", save_, "Write a checkpoint at the end");
     flags.sharer_options(options_);
@@ -183,13 +187,14 @@ class Replay final : public Command {
     require_separate_outputs(job, input_, std::span(outputs).first(keep_residual ? 2 : 1));
     ArrayReader input = open_gradients(input_.of(job.rank()), read_options_);
     const std::int64_t steps = input.shape()[0];
-    const std::int64_t elements = input.shape()[1];
-    job.require_same("the input's shape (steps, n)", fmt::format("({}, {})", steps, elements));
+    const std::vector shape(input.shape().begin() + 1, input.shape().end());
+    const std::int64_t elements = std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies{});
+    job.require_same("the input's shape", fmt::format("({})", fmt::join(input.shape(), ", ")));
 
     ArrayWriter out(out_.of(job.rank()), input.shape(), DType::float32, ArrayFormat::npy);
     std::optional<ArrayWriter> residual;
     if (keep_residual) {
-      residual.emplace(residual_.of(job.rank()), std::vector{elements}, DType::float32, ArrayFormat::npy);
+      residual.emplace(residual_.of(job.rank()), shape, DType::float32, ArrayFormat::npy);
     }
     if (!save_.empty()) require_writable_directory(save_, elements * std::int64_t{sizeof(float)});
     job.require_same("--load", load_.empty() ? "" : "a directory");
@@ -202,7 +207,7 @@ class Replay final : public Command {
     require_host_memory(elements, host_bytes_an_element * static_cast<double>(job.host_ranks().size()));
     job.meet();
     const auto replayer =
-        std::make_shared<Replayer>(job, connection, std::move(gradient), connection.place(options_));
+        std::make_shared<Replayer>(job, connection, std::move(gradient), shape, connection.place(options_));
     job.keep(replayer);
     Outcome outcome{.elements = elements, .route = replayer->route()};
     job.note(outcome.route.notice);

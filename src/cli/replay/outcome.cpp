@@ -35,6 +35,13 @@ std::string format_guard(const Outcome& outcome, const SharerOptions& options) {
                      outcome.dropped_norm);
 }
 
+std::string format_health(const std::optional<TensorHealth>& health) {
+  if (!health) return "not measured, since the rounding is not shaped";
+  return fmt::format(
+      "gradient norm {:.4g}, {:.3g} times its energy in the worst rows, residual of {:.3g} steps",
+      health->gradient_norm, health->worst_rows, health->residual_steps);
+}
+
 }  // namespace
 
 void fill_report(const Outcome& outcome, const Connection& connection, const SharerOptions& options,
@@ -83,6 +90,12 @@ void fill_report(const Outcome& outcome, const Connection& connection, const Sha
   json["residual_norm"] = outcome.residual_norm;
   json["guard_clips"] = outcome.guard_clips;
   json["dropped_norm"] = outcome.dropped_norm;
+  json["health"] = nullptr;
+  if (const auto& health = outcome.health) {
+    json["health"] = {{"gradient_norm", health->gradient_norm},
+                      {"worst_rows", health->worst_rows},
+                      {"residual_steps", health->residual_steps}};
+  }
   json["per_step"] = std::move(per_step);
 
   report.add_table({"step", "error of the step", "error of the sum", "bytes sent"}, std::move(rows));
@@ -94,6 +107,7 @@ void fill_report(const Outcome& outcome, const Connection& connection, const Sha
                                                    format_error(results), format_error(sum))},
                     {"sent", format_traffic(outcome)},
                     {"residual norm", fmt::format("{:.4g}", outcome.residual_norm)},
+                    {"health of rank 0", format_health(outcome.health)},
                     {"guard", format_guard(outcome, options)}});
 }
 

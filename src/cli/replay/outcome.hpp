@@ -44,6 +44,7 @@ struct Outcome {
   std::int64_t guard_clips = 0;  ///< Over all ranks, as are the norms.
   double dropped_norm = 0;
   double residual_norm = 0;
+  std::optional<TensorHealth> health;  ///< This rank's, if the route is shaped.
 };
 
 void fill_report(const Outcome& outcome, const Connection& connection, const SharerOptions& options,

@@ -56,7 +56,10 @@ std::vector<TensorSpec> Mlp::tensors() {
   std::vector<TensorSpec> specs;
   for (std::size_t layer = 0; layer < layers; ++layer) {
     const std::string name = "layer" + std::to_string(layer);
-    specs.push_back({name + ".weight", widths[layer] * widths[layer + 1]});
+    specs.push_back({name + ".weight",
+                     widths[layer] * widths[layer + 1],
+                     DType::float32,
+                     {widths[layer], widths[layer + 1]}});
     specs.push_back({name + ".bias", widths[layer + 1]});
   }
   return specs;
