@@ -24,8 +24,15 @@ def ranks(request, ranks_of):
     return ranks_of(4, request.param)
 
 
-class Units(torch.nn.ModuleDict):
+class Units(torch.nn.Module):
     """The gradient of each unit is the input of its name. One without an input is not run."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (Probe({"weight": SHAPE}) for _ in "ab")
+
+    def __getitem__(self, name):
+        return self.get_submodule(name)
 
     def forward(self, inputs):
         return sum(self[name]({"weight": value}) for name, value in inputs.items())
@@ -34,8 +41,8 @@ class Units(torch.nn.ModuleDict):
 class Loop:
     def __init__(self, rank):
         self.rank = rank
-        self.model = Units({name: Probe({"weight": SHAPE}) for name in "ab"}).to(rank.device)
-        for module in (*self.model.values(), self.model):
+        self.model = Units().to(rank.device)
+        for module in (self.model.a, self.model.b, self.model):
             fully_shard(module, mesh=mesh_of(rank)["inside"])
         self.handle = attach(self.model, across(rank))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1)

@@ -47,7 +47,8 @@ TEST_P(FolderOwnership, ASaveKeepsALaterVersionButReplacesWhatIsDamaged) {
     };
     constexpr std::size_t version_at = 8;
     alter(version_at);
-    EXPECT_THAT([&] { sharer.save(folder, {}, stream); }, fails_with(ErrorCode::bad_message, "version 65"));
+    EXPECT_THAT([&] { sharer.save(folder, {}, stream); },
+                fails_with(ErrorCode::bad_message, sharer.route().shaped ? "version 66" : "version 65"));
     alter(0);
     sharer.save(folder, {}, stream);
     EXPECT_TRUE(sharer.load(folder, stream));
