@@ -578,3 +578,19 @@ def never_waits(rank):
 
 def test_no_step_waits_for_cuda(ranks_of):
     ranks_of(3, "cuda").run(never_waits)
+
+
+def skips_with_a_share_of_the_optimizer(rank):
+    rig = Rig(rank)
+    optimizer = torch.optim.SGD(list(rig.parameters.values())[rank.index :: rank.size], lr=0)
+    for number in range(5):
+        rig.model.zero_grad()
+        backward(rig, number, SPIKE if number == 2 else 1)
+        if number != 2:
+            optimizer.step()
+    assert_same_on_all_ranks(rig.gradients())
+    assert max(map(rms, rig.residuals().values())) < 4
+
+
+def test_ranks_whose_optimizers_hold_other_parameters_undo_a_skipped_step_alike(ranks):
+    ranks.run(skips_with_a_share_of_the_optimizer)

@@ -135,7 +135,12 @@ class Observer:
         suspect = waiting & ((self._discards_left > 0) | self._results.isnan().any())
         cleared = suspect & (~present | ~(kept & suspect).any())
         discarded = cleared & (cleared & telling).any() & ~self._applied_by_hand(cleared & telling)
-        return self._factors.masked_fill(carried, CARRIED).masked_fill(discarded, 0)
+        factors = self._factors.masked_fill(carried, CARRIED).masked_fill(discarded, 0)
+
+        # Another rank's optimizer may hold the parameters that ours do not, and all ranks must undo alike.
+        strays = waiting & ~kept & ~self._mask(self._optimized)
+        is_skipped = (factors == 0).any() & ~(factors > 0).any()
+        return factors.masked_fill(strays & is_skipped & ~self._applied_by_hand(strays & telling), 0)
 
     def _seek_optimizers(self) -> None:
         """The first result may be discarded too. An optimizer that has not stepped vouches for only one."""
