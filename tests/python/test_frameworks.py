@@ -59,12 +59,12 @@ def logged_by_accelerate(rank, folder):
     accelerator.init_trackers("test")
     model = accelerator.prepare(network())
     handle = attach(accelerator, model)
+    next(model.parameters()).register_hook(lambda _: accelerator.log({"in a hook": 1}, step=0))
     for step in range(STEPS):
         accelerator.backward(loss_of(model, inputs(rank, step)))
         if step % 2 == 1:
             accelerator.log({"loss": 1.0}, step=step)
-    assert all(row["loss"] == 1 for row in rows)
-    return rows, handle
+    return [row for row in rows if row.get("loss") == 1], handle
 
 
 def logged_by_lightning(rank, folder):

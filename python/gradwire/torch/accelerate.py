@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 
 import gradwire.torch
-from gradwire.torch import _folder, _frameworks
+from gradwire.torch import _folder, _frameworks, _torch_private
 
 __all__ = ["attach"]
 
@@ -96,7 +97,9 @@ def _watch_logs() -> None:
     @functools.wraps(log)
     def watched(accelerator: Accelerator, values: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if accelerator in _models and accelerator.trackers and accelerator.is_main_process:
-            values = _models[accelerator].metrics() | dict(values)
+            # A hook or another thread may log in mid-step, when the figures cannot be read.
+            if threading.current_thread() is threading.main_thread() and not _torch_private.in_backward():
+                values = _models[accelerator].metrics() | dict(values)
         return log(accelerator, values, *args, **kwargs)
 
     Accelerator.log = watched

@@ -110,9 +110,12 @@ class SharingCallback(*_callback_bases()):  # type: ignore[misc]
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=step - 1)  # Lightning's own metrics count from 0.
         self._step = step
-        self.on_train_end(trainer, pl_module)
+        self._release_signal(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._release_signal(trainer)
+
+    def _release_signal(self, trainer: Any) -> None:
         if self._requeue_signal is not None:
             self._requeue_signal.release_together(trainer.strategy.root_device)
 
