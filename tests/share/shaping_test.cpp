@@ -105,6 +105,50 @@ TEST_P(Shaping, QuietRowsColumnsAndBlocksGetNoiseOfTheirOwnSize) {
   });
 }
 
+TEST_P(Shaping, QuietLinesThatBecomeLoudCauseNoSpike) {
+  on_ranks([](Peer transport, Stream stream) {
+    constexpr std::int64_t side = 128;
+    struct Quiet {
+      std::int64_t lines;
+      float rows;
+      float columns;
+    };
+    const SharerOptions options = each_shaped_exchange(*transport, {.track_dropped = true}).back();
+    for (const Quiet quiet : {Quiet{64, 1e-3F, 1}, {64, 1, 1e-3F}, {64, 1e-5F, 1e-4F}, {1, 1e-3F, 1e-3F}}) {
+      SCOPED_TRACE(testing::PrintToString(std::tuple(quiet.lines, quiet.rows, quiet.columns)));
+      SharerRig rig(transport, stream, {matrix("w", side, side)}, options);
+      Balance balance(*transport, rig);
+      Gradients source(Pattern::gaussian, *transport);
+      for (int step = 0; step < 20; ++step) {
+        Floats values = weighted(source.next(rig.size()), side, [&](auto row, auto column) {
+          return step >= 10
+                     ? 1
+                     : (row < quiet.lines ? quiet.rows : 1) * (column < quiet.lines ? quiet.columns : 1);
+        });
+        balance.average(values);
+        EXPECT_LT(norm(values), 5 * side / std::sqrt(ranks())) << "step " << step;
+      }
+      balance.expect_balance();
+    }
+  });
+}
+
+TEST_P(Shaping, ALoudElementOrBlockIsNotHeldBack) {
+  on_ranks([](Peer transport, Stream stream) {
+    constexpr std::int64_t side = 128;
+    for (const std::int64_t loud : {1, 64}) {
+      SharerRig rig(transport, stream, {matrix("w", side, side)}, each_shaped_exchange(*transport).back());
+      Gradients source(Pattern::gaussian, *transport);
+      for (int step = 0; step < 20; ++step) {
+        Floats values = source.next(rig.size());
+        for (std::int64_t row = 0; row < loud; ++row) std::fill_n(&values[row * side], loud, 1e4F);
+        static_cast<void>(rig.result_of(values));
+      }
+      EXPECT_LT(std::abs(mean_over_ranks(*transport, rig.residuals(), stream).front()), 3e4) << loud;
+    }
+  });
+}
+
 TEST_P(Shaping, AGradientOfLowRankArrivesWithLittleError) {
   on_ranks([](Peer transport, Stream stream) {
     constexpr std::int64_t rows = 200;
@@ -187,10 +231,11 @@ TEST_P(Shaping, AStepThatOneRankUndoesIsAnErrorAndNoWrongResult) {
   if (ranks() == 1) GTEST_SKIP() << "it needs a peer";
   on_ranks([](Peer transport, Stream stream) {
     for (const Exchange exchange : {Exchange::gather, Exchange::sharded}) {
-      SharerRig rig(transport, stream, {matrix("w", 70, 70)}, {.exchange = exchange});
+      SharerRig rig(transport, stream, {matrix("v", 70, 70), matrix("w", 70, 70)}, {.exchange = exchange});
       Gradients source(Pattern::gaussian, *transport);
       static_cast<void>(rig.result_of(source.next(rig.size())));
-      if (transport->rank() == 1) rig.sharer.roll_back(stream);
+      const Buffer factors = upload(transport->rank() == 1 ? Floats{0, 1} : Floats{1, 0}, device());
+      rig.sharer.applied(factors.view(), stream);
       EXPECT_THAT([&] { return rig.result_of(source.next(rig.size())); },
                   fails_with(ErrorCode::mismatch, "only one of them undid a step"));
       EXPECT_EQ(count_nan(download(rig.buffer.view(), stream)), rig.size());
@@ -265,7 +310,7 @@ TEST_P(Shaping, BadShapesAreRefusedOnAllRanks) {
 
 GRADWIRE_ON_ALL_TRANSPORTS_AND_NODES(Shaping);
 
-TEST(LongShaping, ElementsWhoseGradientStopsBecomeZeroAgain) {
+TEST(ShapingOnThreads, ElementsWhoseGradientStopsBecomeZeroAgain) {
   run_threads(in_process_transports(3, {Device::cpu(), test_timeout}), [](Peer transport, Stream stream) {
     constexpr std::int64_t columns = 90;
     const auto pruned = [](std::int64_t row, std::int64_t column) {
@@ -280,6 +325,16 @@ TEST(LongShaping, ElementsWhoseGradientStopsBecomeZeroAgain) {
                           }).first;
     const Floats left = weighted(result, columns, pruned);
     EXPECT_LT(std::ranges::count_if(left, [](float value) { return value != 0; }), rig.size() / 100);
+  });
+}
+
+TEST(ShapingOnThreads, RanksOfOneNodeThatUndoDifferentStepsGetAnError) {
+  run_threads(in_process_transports(4, {Device::cpu(), test_timeout}), [](Peer transport, Stream stream) {
+    SharerRig rig(transport, stream, {matrix("w", 70, 70)}, each_shaped_exchange(*transport).front());
+    static_cast<void>(rig.result_of(Floats(rig.size(), 1)));
+    if (transport->rank() % 2 == 1) rig.sharer.roll_back(stream);
+    EXPECT_THAT([&] { return rig.result_of(Floats(rig.size(), 1)); },
+                fails_with(ErrorCode::mismatch, "another bucket or step"));
   });
 }
 

@@ -21,7 +21,7 @@ class _Capacity(int):
         return int, (int(self),)
 
 
-class Room(torch.Tensor):
+class Room(torch.Tensor):  # type: ignore[misc]
     """Bytes whose beginning a shorter tensor can be loaded into. It is stored as a plain tensor."""
 
     def size(self, *args: Any, **kwargs: Any) -> Any:

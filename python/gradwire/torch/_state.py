@@ -101,7 +101,7 @@ def _file_in(state: torch.Tensor) -> bytes:
             struct.unpack_from("<3Q", data, 40),
         )
         data = data[: 72 + index + attachment + 4 * elements * flags.bit_count() + 4]
-    return data.tobytes()
+    return bytes(data.tobytes())
 
 
 def _stream_of(sharer: gradwire.Sharer) -> int:

@@ -46,7 +46,7 @@ class NativeStore final : public ResidualStore {
   }
   [[nodiscard]] StepStatus* status() const { return records_in<StepStatus>(statuses_); }
   [[nodiscard]] native::Faults* faults() const { return storage_.memory().faults; }
-  [[nodiscard]] Stamp stamp(std::uint64_t hash) const { return {hash, storage_.memory().totals}; }
+  [[nodiscard]] Stamp stamp(std::uint64_t hash) const { return {hash, storage_.memory().totals, status()}; }
 
   /// The coder's encode adds to these residuals, and takes from them what it sends.
   [[nodiscard]] std::unique_ptr<native::MessageCoder> make_coder(native::Layout layout) const;

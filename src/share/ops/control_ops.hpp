@@ -178,8 +178,11 @@ struct CheckHeaders {
 struct Stamp {
   std::uint64_t hash;
   const native::Totals* totals;
+  const StepStatus* status;
 
-  [[nodiscard]] GRADWIRE_HD std::uint64_t number() const { return 1 + ((hash + totals->steps) % (1U << 23)); }
+  [[nodiscard]] GRADWIRE_HD std::uint64_t number() const {
+    return 1 + ((hash + totals->steps + status->shaping_steps) % (1U << 23));
+  }
 };
 
 struct WriteStamps {

@@ -9,7 +9,7 @@ struct StepStatus {
   native::Word not_finite = 0;       ///< The bucket's results will be NaN.
   native::Word disagreed = 0;        ///< Ranks are at different buckets or steps. It implies not_finite.
   native::Word step_not_finite = 0;  ///< Some bucket of the step was not finite.
-  native::Word shaping_steps = 0;    ///< The steps that the bucket's scales and directions have seen.
+  native::Word shaping_steps = 0;    ///< A hash of the steps that the bucket's shaping has seen.
   native::Counter skipped_steps = 0;
   native::LossScale loss_scale;
 };

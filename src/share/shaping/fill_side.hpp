@@ -13,6 +13,7 @@ struct FillSide {
   static constexpr float unit_size = 16;
   /// A gradient of this energy or more, or one that is not finite, goes without a side.
   static constexpr float max_energy = 0x1p120F;
+  static constexpr float max_inflation = 4;
 
   Step step;
 
@@ -25,18 +26,30 @@ struct FillSide {
       return team.sum(lines.count, [&](std::int64_t line) { return lines.energy(line, kind); });
     };
     const float gradient = total(rows, &Energies::gradient);
-    const float projected = total(rows, &Energies::coefficients) + total(columns, &Energies::coefficients);
+    const float by_rows = total(columns, &Energies::gradient);
+    const float of_rows = total(rows, &Energies::coefficients);
+    const float of_columns = total(columns, &Energies::coefficients);
     const std::int64_t coefficients = (rows.count * columns.directions) + (columns.count * rows.directions);
-    if (!(gradient + projected < max_energy)) {
+    if (!(gradient + by_rows + of_rows + of_columns < max_energy)) {
       const std::int64_t side = 1 + rows.count + columns.count + coefficients;
       team.each(side, [&](std::int64_t index) { matrix.unit[index] = 0; });
       return;
     }
 
-    rows.join_parts(team, rows.coefficients, rows.count * columns.directions);
-    columns.join_parts(team, columns.coefficients, columns.count * rows.directions);
-    if (rows.directions > 0 && columns.directions > 0) remove_overlap(team, scratch, rows, columns);
+    // Scales keep a gradient's energy, unless quiet lines have just become loud. The directions of their axis
+    // would spread the rounding error of those inflated lines over all others, so they rest for this step.
+    const float by_both = team.sum(columns.count, [&](std::int64_t line) {
+      const float scale = scale_of(columns.scales[line]);
+      return columns.energy(line, &Energies::gradient) / (scale * scale);
+    });
+    const bool rows_woke = by_rows > max_inflation * gradient;
+    const bool columns_woke = by_both > max_inflation * by_rows;
+    join_or_clear(team, rows, columns.directions, columns_woke);
+    join_or_clear(team, columns, rows.directions, rows_woke);
+    if (rows.directions > 0 && columns.directions > 0 && !rows_woke)
+      remove_overlap(team, scratch, rows, columns);
 
+    const float projected = (columns_woke ? 0 : of_rows) + (rows_woke ? 0 : of_columns);
     const float typical = std::sqrt(std::fmax(gradient / static_cast<float>(matrix.elements),
                                               projected / static_cast<float>(coefficients + 1)));
     const float unit = gradient > 0 ? unit_size * typical * step.status->loss_scale.value : 0;
@@ -46,6 +59,15 @@ struct FillSide {
   }
 
  private:
+  template <class Team>
+  GRADWIRE_TEAM static void join_or_clear(const Team& team, const Lines& lines, int directions, bool clear) {
+    if (clear) {
+      team.each(lines.count * directions, [&](std::int64_t index) { lines.coefficients[index] = 0; });
+    } else {
+      lines.join_parts(team, lines.coefficients, lines.count * directions);
+    }
+  }
+
   /// What lies along directions of both axes is sent with the rows' coefficients alone.
   template <class Team>
   GRADWIRE_TEAM static void remove_overlap(const Team& team, Scratch& scratch, const Lines& rows,

@@ -166,8 +166,8 @@ struct Subtract {
           team, matrix, job, [=](std::int64_t index) { return Element{widen(data[index]), residual[index]}; },
           [=](std::int64_t index, Element element, float factor, float lift) {
             const float scaled = element.gradient * factor;
-            const bool finite = (magnitude_bits(element.gradient * unscale) < native::overflow_bits) &
-                                (magnitude_bits(scaled) < infinity_bits);
+            const bool finite = magnitude_bits(element.gradient * unscale) < native::overflow_bits &&
+                                magnitude_bits(scaled) < infinity_bits;
             const T kept = narrow<T>(finite ? scaled : float_of(nan_bits));
             // The residual also takes what a 16-bit type cannot hold of the scaled gradient.
             const float owed = (element.residual * factor) + (((scaled - widen(kept)) - lift) * unscale);

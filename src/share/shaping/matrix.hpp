@@ -38,13 +38,15 @@ struct AxisProgress {
   native::Word lessons = 0;  ///< Those of them in which some rank had a gradient, up to a limit.
   native::Word found = 0;    ///< A bit for each direction that is not zero.
 
-  /// The weight of this step in a running mean that forgets after about `memory` lessons.
+  /// The weight of this step in a running mean that forgets after about `memory` lessons. The second replaces
+  /// the first, in which the columns were measured without the rows' scales.
   [[nodiscard]] GRADWIRE_HD float weight(float memory) const {
-    return 1 / std::fmin(static_cast<float>(lessons) + 1, memory);
+    return 1 / std::fmin(std::fmax(static_cast<float>(lessons), 1.0F), memory);
   }
 };
 
-/// The sums of squares of one part of one line in this step.
+/// The sums of squares of one part of one line in this step. A column's gradient is first divided by the
+/// rows' scales, so that one large element does not count twice.
 struct Energies {
   float gradient;
   float coefficients;

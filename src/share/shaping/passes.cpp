@@ -49,7 +49,9 @@ struct SerialTeam {
   template <int Columns, class Load, class Store>
   void map(int rows, int columns, Load load, Store store) const {
     for (int row = 0; row < rows; ++row) {
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
       for (int column = 0; column < columns; ++column) store(row, column, load(row, column));
     }
   }

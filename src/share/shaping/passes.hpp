@@ -9,8 +9,8 @@
 
 namespace gradwire::shaping {
 
-/// Tells the device where some of a bucket's gradients lie, and adds their steps to the bucket's status, so
-/// that ranks notice if their scales and directions have come apart. It is one job.
+/// Tells the device where some of a bucket's gradients lie, and adds a hash of their steps to the bucket's
+/// status, so that ranks notice if their scales and directions have come apart. It is one job.
 struct Begin {
   /// The addresses travel as kernel arguments, which hold 4 KB.
   static constexpr int max_tensors = 480;
@@ -28,7 +28,10 @@ struct Begin {
       Matrix& matrix = step.matrices[first + index];
       matrix.data = addresses[index];
       const AxisProgress* progress = matrix.axes[row_axis].progress;
-      return progress != nullptr ? static_cast<float>(progress->steps % 4096) : 0.0F;
+      return progress != nullptr
+                 ? static_cast<float>(scrambled(progress->steps, static_cast<native::Word>(first + index)) >>
+                                      20)
+                 : 0.0F;
     });
     team.each(
         1, [&](std::int64_t /*index*/) { step.status->shaping_steps += static_cast<native::Word>(steps); });

@@ -7,13 +7,16 @@ namespace gradwire::shaping {
 /// A stride that keeps rows aligned, and spreads a column over the banks of shared memory.
 inline constexpr int direction_stride = max_directions + 4;
 
+GRADWIRE_HD native::Word scrambled(native::Word one, native::Word other) {
+  native::Word bits = (one * 0x9E3779B1U) ^ (other * 0x85EBCA6BU);
+  bits = (bits ^ (bits >> 15)) * 0x2C1B3C6DU;
+  return (bits ^ (bits >> 12)) * 0x297A2D39U;
+}
+
 /// Stands in for the coefficients of a direction that has yet to be found: +1 or -1, alike on all ranks.
 GRADWIRE_HD float probe(native::Word step, int direction, std::int64_t line) {
-  native::Word bits =
-      (static_cast<native::Word>(line) * 0x9E3779B1U) ^ (((step * max_directions) + direction) * 0x85EBCA6BU);
-  bits = (bits ^ (bits >> 15)) * 0x2C1B3C6DU;
-  bits = (bits ^ (bits >> 12)) * 0x297A2D39U;
-  return (bits >> 31) != 0 ? -1.0F : 1.0F;
+  return (scrambled(static_cast<native::Word>(line), (step * max_directions) + direction) >> 31) != 0 ? -1.0F
+                                                                                                      : 1.0F;
 }
 
 /// Measures each line's energy, and multiplies the scaled lines by vectors of the other axis.
@@ -72,8 +75,8 @@ struct Project {
     team.each(1, [&](std::int64_t /*index*/) { matrix.axes[row_axis].energies[block].*measured = energy; });
   }
 
-  /// Puts the scaled elements into `values`, and adds the plain ones' squares to `squares`.
-  template <int Columns, class Team, class T>
+  /// Puts the scaled elements into `values`, and adds squares for the energies to `squares`.
+  template <int Axis, int Columns, class Team, class T>
   GRADWIRE_TEAM void load_tile(const Team& team, Scratch& scratch, const Matrix& matrix, const T* data,
                                Tile tile) const {
     const float unscale = step.status->loss_scale.inverse;
@@ -96,7 +99,8 @@ struct Project {
           // Without a gradient, sending it would mostly put new noise in the place of the old.
           const bool is_live = ((element.live >> (row % rows_per_byte)) & 1) != 0;
           const float owed = is_live && value != 0 ? element.residual : 0;
-          scratch.squares[index] += value * value;
+          const float counted = Axis == row_axis ? value : value * scratch.inverse_scales[row_axis][row];
+          scratch.squares[index] += counted * counted;
           scratch.values[index] =
               (OfResults ? element.gradient : value + owed) *
               (scratch.inverse_scales[row_axis][row] * scratch.inverse_scales[column_axis][column]);
@@ -119,7 +123,7 @@ struct Project {
     const float per_unit = pulled > 0 ? 1 / *matrix.unit : 1;
     const std::int64_t first_line = std::int64_t{job.block} * tile_lines;
     const int count = part_of(lines.count, first_line, tile_lines);
-    const auto by_line = [](float* tile) {
+    const auto by_line = [&](float* tile) {
       const Strided in_memory{tile, tile_columns + 1};
       return rows ? in_memory : in_memory.transposed();
     };
@@ -150,7 +154,8 @@ struct Project {
 
       const Tile tile = rows ? Tile{first_line, first, count, taken} : Tile{first, first_line, taken, count};
       with_gradient_type(matrix.dtype, [&](auto type) {
-        load_tile<tile_columns>(team, scratch, matrix, static_cast<const decltype(type)*>(matrix.data), tile);
+        load_tile<Axis, tile_columns>(team, scratch, matrix, static_cast<const decltype(type)*>(matrix.data),
+                                      tile);
       });
       team.add(
           {scratch.products.view(), by_line(scratch.values), scratch.vectors.view(), count, vectors, taken});
