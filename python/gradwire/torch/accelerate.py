@@ -96,10 +96,10 @@ def _watch_logs() -> None:
 
     @functools.wraps(log)
     def watched(accelerator: Accelerator, values: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if accelerator in _models and accelerator.trackers and accelerator.is_main_process:
-            # A hook or another thread may log in mid-step, when the figures cannot be read.
-            if threading.current_thread() is threading.main_thread() and not _torch_private.in_backward():
-                values = _models[accelerator].metrics() | dict(values)
+        # A hook or another thread may log in mid-step, when the figures cannot be read.
+        is_safe = threading.current_thread() is threading.main_thread() and not _torch_private.in_backward()
+        if is_safe and accelerator in _models and accelerator.trackers and accelerator.is_main_process:
+            values = _models[accelerator].metrics() | dict(values)
         return log(accelerator, values, *args, **kwargs)
 
     Accelerator.log = watched
