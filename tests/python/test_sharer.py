@@ -276,6 +276,12 @@ def test_a_missing_peer_is_a_timeout():
     assert raised.value.code == ErrorCode.TIMEOUT
 
 
+def test_at_8_bits_the_first_result_of_a_matrix_has_the_norm_of_the_mean():
+    mean = np.mean([gradients(rank)[1] for rank in range(3)], axis=0)
+    result = with_sharers(step_of, bits=8, exchange="gather")[0][SPECS[0].elements :][: mean.size]
+    assert np.linalg.norm(result) == pytest.approx(np.linalg.norm(mean), 0.02)
+
+
 def test_health_is_given_by_name_and_needs_shaping():
     def train(sharer):
         step_of(sharer)

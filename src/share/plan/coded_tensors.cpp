@@ -25,6 +25,12 @@ double side_bits(double bits, double ratio) {
   return std::min({std::max(wanted, bits), max_side_bits, max_side_share * bits / ratio});
 }
 
+/// A dead zone fades from 1 bit to 4, where little noise is left for it to take out.
+float narrowed(float dead_zone, double bits) {
+  const auto share = static_cast<float>(std::clamp((4 - bits) / 3, 0.0, 1.0));
+  return native::nearest_dead_zone + (share * (dead_zone - native::nearest_dead_zone));
+}
+
 }  // namespace
 
 bool may_shape(const SharerOptions& options) {
@@ -53,8 +59,8 @@ std::vector<CodedTensor> coded_tensors(std::span<const TensorSpec> tensors, doub
       const auto taken = static_cast<double>(32 * native::slot_words(side.elements, bits * side.share));
       remainder.share = std::max(1 - (taken / (bits * elements)), 0.0);
       if (geometry.is_matrix()) {
-        remainder.dead_zone = remainder_dead_zone;
-        side.dead_zone = side_dead_zone;
+        remainder.dead_zone = narrowed(remainder_dead_zone, bits);
+        side.dead_zone = narrowed(side_dead_zone, bits);
       }
     }
     coded.push_back(std::move(side));
