@@ -25,6 +25,9 @@ if(GRADWIRE_SANITIZE MATCHES thread)
   set(cases On/AbsentPeer.*/cpu On/Buckets.*/in_process_cpu_3 On/Buckets.*/in_process_cpu_4
     On/Disagreements.*/in_process_cpu_3 On/Nd4jSharers.*/in_process_cpu_3 On/Transactions.Rollback*/in_process_cpu_3
     Teams.*)
+  # These files have none of them, and are not compiled.
+  set_source_files_properties(applied_test.cpp conservation_test.cpp lifetimes_test.cpp nd4j_policy_test.cpp
+    shaping_test.cpp traffic_test.cpp PROPERTIES HEADER_FILE_ONLY ON)
   list(JOIN cases : filter)
   add_test(NAME share.threads COMMAND share_test --gtest_filter=${filter})
   set_tests_properties(share.threads PROPERTIES ENVIRONMENT GRADWIRE_SOAK_STEPS=100 TIMEOUT 600)
