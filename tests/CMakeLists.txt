@@ -13,7 +13,7 @@ endif()
 set(GRADWIRE_NEWEST_TORCH_PYTHON "" CACHE FILEPATH "An interpreter with another PyTorch, for the tests *.newest")
 
 # conftest.py gives a run in which all skipped the status 77, and names the skipped cases.
-set(pytest -B -m pytest -q -p no:cacheprovider)
+set(pytest -m pytest -q -p no:cacheprovider)
 set(python_package "PYTHONPATH=${PROJECT_SOURCE_DIR}/python" "GRADWIRE_LIBRARY=$<TARGET_FILE:gradwire::gradwire>")
 
 add_test(NAME layers COMMAND "${Python3_EXECUTABLE}" ${pytest} "${CMAKE_CURRENT_SOURCE_DIR}/test_layers.py")
@@ -65,20 +65,20 @@ function(gradwire_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
-# gradwire_python_test(NAME [NEWEST] arguments...)
-# Runs pytest on the package in the checkout. NEWEST marks tests that depend on PyTorch's version: they also run
-# as NAME.newest, on the CPU, if GRADWIRE_NEWEST_TORCH_PYTHON is set.
+# gradwire_python_test(NAME arguments...)
+# Runs pytest on the package in the checkout. A NAME that ends in .newest runs on GRADWIRE_NEWEST_TORCH_PYTHON, on the
+# CPU, and is left out if that is not set.
 function(gradwire_python_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg NEWEST "" "")
-  add_test(NAME ${name} COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} ${arg_UNPARSED_ARGUMENTS})
-  set(tests ${name})
-  if(arg_NEWEST AND GRADWIRE_NEWEST_TORCH_PYTHON)
-    add_test(NAME ${name}.newest COMMAND "${GRADWIRE_NEWEST_TORCH_PYTHON}" ${pytest} ${arg_UNPARSED_ARGUMENTS})
-    set_tests_properties(${name}.newest PROPERTIES ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:)
-    list(APPEND tests ${name}.newest)
+  if(NOT name MATCHES "\\.newest$")
+    add_test(NAME ${name} COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} ${ARGN})
+  elseif(GRADWIRE_NEWEST_TORCH_PYTHON)
+    add_test(NAME ${name} COMMAND "${GRADWIRE_NEWEST_TORCH_PYTHON}" ${pytest} ${ARGN})
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:)
+  else()
+    return()
   endif()
-  set_tests_properties(${tests} PROPERTIES ENVIRONMENT "${python_package}" SKIP_RETURN_CODE 77 TIMEOUT 900)
-  gradwire_own_mpi_folder(${tests})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${python_package}" SKIP_RETURN_CODE 77 TIMEOUT 900)
+  gradwire_own_mpi_folder(${name})
 endfunction()
 
 # gradwire_property_test(NAME ...), with the same arguments: RapidCheck properties on the CPU, with a fixed

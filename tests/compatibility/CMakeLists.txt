@@ -21,5 +21,6 @@ target_include_directories(c_client SYSTEM PRIVATE 0.1.0)
 add_test(NAME compatibility.c COMMAND sh -c "rm -rf checkpoint && exec \"$0\" checkpoint" $<TARGET_FILE:c_client>)
 
 if(NOT GRADWIRE_SANITIZE)
-  gradwire_python_test(compatibility.python NEWEST "${CMAKE_CURRENT_SOURCE_DIR}")
+  gradwire_python_test(compatibility.python "${CMAKE_CURRENT_SOURCE_DIR}")
+  gradwire_python_test(compatibility.python.newest "${CMAKE_CURRENT_SOURCE_DIR}")
 endif()

@@ -35,5 +35,6 @@ set_tests_properties(docs.cpp docs.pages PROPERTIES
 
 # An ordinary interpreter cannot load a sanitized library.
 if(NOT GRADWIRE_SANITIZE)
-  gradwire_python_test(docs.python NEWEST "${CMAKE_CURRENT_SOURCE_DIR}/test_python_blocks.py")
+  gradwire_python_test(docs.python "${CMAKE_CURRENT_SOURCE_DIR}/test_python_blocks.py")
+  gradwire_python_test(docs.python.newest "${CMAKE_CURRENT_SOURCE_DIR}/test_python_blocks.py")
 endif()

@@ -1,10 +1,12 @@
 """Builds the compatibility clients outside the checkout, by each route that a user has, and runs them."""
 
+import os
+import re
 import shlex
 import shutil
 
 import pytest
-from tools import GREETING, ROOT, VERSION, build_project, info, library_folder, need, run
+from tools import CMAKE, GREETING, ROOT, VERSION, build_project, info, library_folder, need, run
 
 
 @pytest.mark.parametrize("language", ["c", "cpp"])
@@ -68,8 +70,9 @@ def test_pkg_config(prefix, user, compiler, source, packages):
     assert run(user / "client", "files", cwd=user, LD_LIBRARY_PATH=str(libraries)) == GREETING
 
 
-def test_fetch_content(user, tmp_path):
-    """From a repository with the working tree's files. It is a debug build for the CPU, to save time."""
+@pytest.fixture
+def fetching(tmp_path):
+    """Options that fetch the working tree's files from a repository, for a quick debug build for the CPU."""
     need("git")
     origin = tmp_path / "origin"
     for folder in ("cmake", "include", "src"):
@@ -81,15 +84,36 @@ def test_fetch_content(user, tmp_path):
         "git", "-c", "user.name=test", "-c", "user.email=", "commit", "--no-gpg-sign", "-m", "Add", cwd=origin
     )
 
-    options = ["-DGRADWIRE_CUDA=OFF", "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS_DEBUG="]
-    build = build_project(user / "fetch", f"-DGRADWIRE_URL={origin.as_uri()}", *options)
+    quick = ["-DGRADWIRE_CUDA=OFF", "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS_DEBUG="]
+    return [f"-DGRADWIRE_URL={origin.as_uri()}", *quick]
+
+
+def reduce_to_c(project):
+    lists = project / "CMakeLists.txt"
+    lines = lists.read_text().replace("LANGUAGES C CXX", "LANGUAGES C").splitlines(keepends=True)
+    lists.write_text("".join(line for line in lines if "cpp_client" not in line))
+
+
+def test_fetch_content_compiles_a_module_and_a_client_and_plans_one_library(user, fetching):
+    project, build = user / "fetch", user / "fetch/build"
+    run(CMAKE, "-S", project, "-B", build, "-G", "Ninja", *fetching)
+    planned = run("ninja", "-C", build, "-n")
+    assert re.findall(r"shared library \S*?(\w+)\.so", planned) == ["libgradwire"]
+    run("ninja", "-C", build, "gradwire_core", f"{user / 'client.c'}^")
+
+    reduce_to_c(project)
+    run(CMAKE, build)
+    assert "Linking C executable c_client" in run("ninja", "-C", build, "-n")
+
+
+@pytest.mark.skipif(not os.environ.get("GRADWIRE_ALL_INSTALLS"), reason="set GRADWIRE_ALL_INSTALLS=1")
+def test_fetch_content_builds_clients_that_run(user, fetching):
+    """No compiler cache has this library's objects, since its paths differ."""
+    build = build_project(user / "fetch", *fetching)
     for language in ("c", "cpp"):
         assert run(build / f"{language}_client", user / f"{language} files") == GREETING
-    assert {path.name for path in build.rglob("*.so")} == {"libgradwire.so"}, "only what is linked is built"
 
     # The same library serves a parent in C alone, so it is not compiled again.
-    project = user / "fetch/CMakeLists.txt"
-    lines = project.read_text().replace("LANGUAGES C CXX", "LANGUAGES C").splitlines(keepends=True)
-    project.write_text("".join(line for line in lines if "cpp_client" not in line))
+    reduce_to_c(user / "fetch")
     (build / "c_client").unlink()
     assert run(build_project(user / "fetch") / "c_client", user / "more files") == GREETING

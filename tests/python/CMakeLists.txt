@@ -12,11 +12,14 @@ foreach(file IN LISTS files)
   if(test MATCHES "cuda|^python\\.install$")
     continue()
   elseif(needs_torch AND NOT test MATCHES "^python\\.(bench_|recipes$)")
-    gradwire_python_test(${test} NEWEST "${file}" -k "not cuda")
-  else()
-    gradwire_python_test(${test} "${file}" -k "not cuda")
+    list(APPEND torch_files "${file}")
   endif()
+  gradwire_python_test(${test} "${file}" -k "not cuda")
 endforeach()
+
+# Importing the newest PyTorch takes longer than most files' cases, so one entry has them all. It leaves out the
+# cases whose launchers would import it again in each process.
+gradwire_python_test(python.newest ${torch_files} -k "not (cuda or torchrun_restarts or either_launcher)")
 
 # One entry serves the GPU, since its ranks are slow to start and stay alive from one file to the next.
 set(install_test "${CMAKE_CURRENT_SOURCE_DIR}/test_install.py")

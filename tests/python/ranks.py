@@ -6,6 +6,7 @@ gloo on the CPU, and NCCL on the GPU, which all ranks share. Traffic stays on lo
 
 import dataclasses
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -69,6 +70,7 @@ def run_job(command, deadline, **variables):
 
 
 def _serve(rank, store_path, connection):
+    gc.freeze()  # A collection would walk, and thereby copy, all that the fork server has imported.
     on_gpu = rank.device != "cpu"
     os.environ.update(
         RANK=str(rank.index),
