@@ -19,6 +19,8 @@ struct ThreadBlock {
   float* sums;
 
   [[nodiscard]] int lane() const { return index; }
+  void prefetch(const void* /*address*/) const {}
+  void start_copy(const float* from, float* to) const { *to = *from; }
   void barrier() const { all->arrive_and_wait(); }
   [[nodiscard]] float* partial_sums() const { return sums; }
 };
@@ -49,8 +51,10 @@ class ThreadRunner final : public shaping::Runner {
 
 /// The results, residuals and state of some steps of one rank, whose exchange rounds to halves.
 Floats trace_of(const std::shared_ptr<const shaping::Runner>& runner) {
-  const std::vector<TensorSpec> tensors{
-      {"matrix", 70 * 67, DType::float32, {70, 67}}, {"blocks", 4096 + 131}, {"bias", 5}};
+  const std::vector<TensorSpec> tensors{{"matrix", 70 * 67, DType::float32, {70, 67}},
+                                        {"in parts", 12 * 580, DType::float32, {12, 580}},
+                                        {"blocks", 4096 + 131},
+                                        {"bias", 5}};
   const shaping::State state(Device::cpu(), tensors);
   std::vector<Floats> gradients;
   std::vector<Floats> residuals(2 * tensors.size());
@@ -65,10 +69,11 @@ Floats trace_of(const std::shared_ptr<const shaping::Runner>& runner) {
     members.back().matrix.residual = residuals[index].data();
   }
   StepStatus status;
-  shaping::Stage stage(Device::cpu(), runner, members, &status);
+  ScratchPool pool(Device::cpu());
+  shaping::Stage stage(pool, runner, members, &status);
 
   Floats trace;
-  GradientSource source(Pattern::heavy_tailed, tensors.front().elements, 1);
+  GradientSource source(Pattern::heavy_tailed, tensors[1].elements, 1);
   for (int step = 0; step < 2; ++step) {
     for (Floats& gradient : gradients) source.fill(gradient, 1);
     const std::span<const View> coded = stage.split(views, nullptr);

@@ -36,6 +36,7 @@ NativeStore::NativeStore(Device device, std::span<const TensorSpec> tensors, con
       loss_scale_(options.loss_scale ? options.loss_scale->as<float>() : nullptr),
       side_starts_(side_starts(tensors, may_shape(options))),
       storage_(device, tensors, 0, options_, side_starts_.back()),
+      scratch_(device),
       statuses_(place_records(std::vector<StepStatus>(2), device)),
       has_rollback_(options.rollback || options.loss_scale) {
   if (!has_rollback_) return;
@@ -182,7 +183,7 @@ shaping::Stage NativeStore::make_stage(std::span<const std::size_t> tensors) con
                        residuals + residual_start(tensors_.size() + tensor)});
     members.back().matrix.residual = residuals + residual_start(tensor);
   }
-  return {device_, runner_, members, status()};
+  return {scratch_, runner_, members, status()};
 }
 
 Flatten NativeStore::flatten_with_residuals(float weight, float* flat, native::Word limit_bits) const {

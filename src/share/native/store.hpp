@@ -78,6 +78,7 @@ class NativeStore final : public ResidualStore {
   native::EncoderStorage storage_;
   std::optional<shaping::State> shaping_;
   std::shared_ptr<const shaping::Runner> runner_;
+  mutable ScratchPool scratch_;
   Buffer statuses_;  ///< Two records: the step's, and a dummy that give_back may write.
   Buffer history_starts_;
   Buffer zeros_;  ///< It stands for the residuals while there are none.

@@ -26,11 +26,11 @@ inline constexpr float max_octaves = 12;
 /// A scale follows about so many steps.
 inline constexpr float scale_memory = 8;
 
-/// A job sums over at most this many elements of a line. Longer lines have several parts.
-inline constexpr int part_elements = 4096;
 inline constexpr int tile_lines = 64;
-/// A byte of the live mask holds one column of so many rows.
-inline constexpr int rows_per_byte = 8;
+/// The passes over an axis's directions and coefficients take so many lines in a job.
+inline constexpr int chunk_lines = 128;
+/// A byte of the live mask holds one column of a patch.
+inline constexpr int rows_per_byte = patch_rows;
 
 /// How far one axis has come. All ranks have the same.
 struct AxisProgress {
@@ -49,9 +49,29 @@ struct AxisProgress {
 /// rows' scales, so that one large element does not count twice.
 struct Energies {
   float gradient;
-  float coefficients;
   float result;
 };
+
+/// Sums over the lines of a chunk in this step.
+struct ChunkSums {
+  float gradient;
+  float scaled_gradient;
+  float coefficients;
+  float active;  ///< The number of lines that have a gradient.
+  float excess;
+  float scale_squares;
+};
+
+/// What follows from all chunks of an axis in this step.
+struct AxisSummary {
+  float mean_excess;
+  float mean_change;
+  LogScale scale_level;
+  bool rests;  ///< The lines send no coefficients.
+};
+
+/// A chunk's dot products of directions and of coefficients or pulls fill a square of this side.
+inline constexpr int square_side = 2 * max_directions;
 
 /// A row's recent energies, in the steps in which this rank had a gradient for it.
 struct RowHealth {
@@ -69,7 +89,8 @@ struct GradientHealth {
 struct Lines {
   std::int64_t count = 0;
   int directions = 0;
-  int parts = 0;
+  int parts = 0;  ///< A line is summed in so many parts, by a job each.
+  int part_elements = 0;
   // These last from step to step, and are null where the geometry has none.
   AxisProgress* progress = nullptr;
   LogScale* scales = nullptr;
@@ -81,23 +102,27 @@ struct Lines {
   float* errors = nullptr;       ///< What rounding left of this rank's coefficients.
   float* pulls = nullptr;        ///< Where the results pull each direction. It overwrites the errors.
   float* later_parts = nullptr;  ///< The coefficients or the pulls of all parts but the first.
-  Energies* energies = nullptr;
+  Energies* energies = nullptr;  ///< For each part. Join adds the gradient's to the first part's.
+  ChunkSums* sums = nullptr;
+  AxisSummary* summary = nullptr;
+  float* squares = nullptr;  ///< One for each chunk, if there are directions.
 
-  [[nodiscard]] GRADWIRE_HD float energy(std::int64_t line, float Energies::* kind) const {
-    float sum = 0;
-    for (int part = 0; part < parts; ++part) sum += energies[(part * count) + line].*kind;
-    return sum;
+  [[nodiscard]] GRADWIRE_HD std::int64_t chunks() const { return (count + chunk_lines - 1) / chunk_lines; }
+
+  /// Up to `most` lines from `first` on, of so many vectors.
+  template <class T>
+  [[nodiscard]] GRADWIRE_TEAM Window<T> window(T* values, int vectors, std::int64_t first, int most) const {
+    return {values + first, count, part_of(count, first, most), (vectors * count) - first};
   }
 
-  /// Adds the later parts to the `size` values of the first.
   template <class Team>
-  GRADWIRE_TEAM void join_parts(const Team& team, float* first, std::int64_t size) const {
-    if (parts <= 1) return;
-    team.each(size, [&](std::int64_t index) {
-      float sum = first[index];
-      for (int part = 1; part < parts; ++part) sum += later_parts[((part - 1) * size) + index];
-      first[index] = sum;
-    });
+  [[nodiscard]] GRADWIRE_TEAM float total(const Team& team, float ChunkSums::* kind) const {
+    return team.sum(chunks(), [&](std::int64_t chunk) { return sums[chunk].*kind; });
+  }
+
+  /// A chunk's square, or its beginning as a smaller square.
+  [[nodiscard]] GRADWIRE_TEAM Window<float> square(std::int64_t chunk, int side) const {
+    return {squares + (chunk * square_side * square_side), side, side, std::int64_t{side} * side};
   }
 };
 
@@ -117,14 +142,6 @@ struct Matrix {
   [[nodiscard]] GRADWIRE_HD bool is_blocks() const { return live == nullptr; }
   /// After the exchange: whether any rank had a gradient to learn from.
   [[nodiscard]] GRADWIRE_HD bool teaches() const { return unit != nullptr && native::is_step_size(*unit); }
-};
-
-/// Some rows and columns of a matrix.
-struct Tile {
-  std::int64_t top;
-  std::int64_t left;
-  int height;
-  int width;
 };
 
 /// One team's share of a pass. Each pass says what the numbers mean.

@@ -7,52 +7,74 @@
 namespace gradwire::shaping {
 namespace {
 
-__attribute__((noinline)) void add_plainly(const Product& product) {
-  for (int top = 0; top < product.rows; top += Product::height) {
-    for (int start = 0; start < product.columns; start += 4) product.add_square(top, start);
-  }
-}
-
-GRADWIRE_AVX2 __attribute__((noinline)) void add_with_avx2(const Product& given) {
-  const Product product = given;  // No store can alias a copy.
-  for (int top = 0; top < product.rows; top += Product::height) {
-    for (int start = 0; start < product.columns; start += 16) {
-      __m256 sums[Product::height][2];
+/// The same as add_products, in squares of 4 rows and 16 columns that stay in registers.
+template <class Sums, class Left, class Right>
+GRADWIRE_AVX2 void add_products_with_avx2(Sums& grid, Left left, Right right, int depth) {
+  constexpr int height = 4;
+  for (int top = 0; top < patch_rows && depth > 0; top += height) {
+    for (int start = 0; start < Sums::columns; start += 16) {
+      __m256 sums[height][2];
       const auto each_sum = [&](auto body) GRADWIRE_AVX2 {
-        for (int row = 0; row < Product::height; ++row) {
+        for (int row = 0; row < height; ++row) {
           for (int half = 0; half < 2; ++half) body(sums[row][half], top + row, start + (8 * half));
         }
       };
       each_sum([&](__m256& sum, int row, int column)
-                   GRADWIRE_AVX2 { sum = avx2::load8(&product.out(row, 0) + column); });
-      for (int at = 0; at < product.depth; ++at) {
+                   GRADWIRE_AVX2 { sum = avx2::load8(&grid(row, column)); });
+      for (int at = 0; at < depth; ++at) {
         each_sum([&](__m256& sum, int row, int column) GRADWIRE_AVX2 {
-          sum = _mm256_fmadd_ps(_mm256_set1_ps(product.left(row, at)),
-                                avx2::load8(&product.right(at, 0) + column), sum);
+          sum = _mm256_fmadd_ps(_mm256_set1_ps(left(row, at)), avx2::load8(&right(at, column)), sum);
         });
       }
       each_sum([&](__m256& sum, int row, int column)
-                   GRADWIRE_AVX2 { _mm256_storeu_ps(&product.out(row, 0) + column, sum); });
+                   GRADWIRE_AVX2 { _mm256_storeu_ps(&grid(row, column), sum); });
     }
   }
 }
 
-/// The team of the CPU. Its loops are written so that the compiler vectorises them.
+/// The team of the CPU. LaneTeam describes its calls.
+template <bool HasAvx2>
 struct SerialTeam {
-  void (*add)(const Product&);
-
   template <class Body>
-  void each(std::int64_t count, Body body) const {
-    for (std::int64_t index = 0; index < count; ++index) body(index);
+  void each(int count, Body body) const {
+    for (int index = 0; index < count; ++index) body(index);
   }
 
-  template <int Columns, class Load, class Store>
-  void map(int rows, int columns, Load load, Store store) const {
+  template <int Columns, class Body>
+  void each_cell(int rows, Body body) const {
     for (int row = 0; row < rows; ++row) {
-#ifndef __clang__
-#pragma GCC ivdep
-#endif
-      for (int column = 0; column < columns; ++column) store(row, column, load(row, column));
+      for (int column = 0; column < Columns; ++column) body(row, column);
+    }
+  }
+
+  template <int Columns, class Body>
+  void each_patch(int rows, Body body) const {
+    for (int top = 0; top < rows; top += patch_rows) body(Patch<Columns>{top, 0});
+  }
+
+  template <class Shared>
+  void fetch(Shared& grid, Window<float> window, int rows) const {
+    for (int row = 0; row < rows; ++row) {
+      const float* from = window.from(row, 0).corner;
+      if (window.width == Shared::columns) {
+        std::memcpy(&grid(row, 0), from, Shared::columns * sizeof(float));
+      } else {
+        std::fill_n(std::copy_n(from, window.width, &grid(row, 0)), Shared::columns - window.width, 0.0F);
+      }
+    }
+  }
+
+  void wait() const {}
+
+  template <class T>
+  void prefetch(Window<T> /*window*/) const {}
+
+  template <class Sums, class Left, class Right>
+  void multiply_add(Sums& sums, Left left, Right right, int depth) const {
+    if constexpr (HasAvx2) {
+      add_products_with_avx2(sums, left, right, depth);
+    } else {
+      add_products(sums, left, right, depth);
     }
   }
 
@@ -67,17 +89,17 @@ struct SerialTeam {
   }
 };
 
-template <class Kind>
-void do_job(const Kind& pass, Job job, SerialTeam team) {
+template <bool HasAvx2, class Kind>
+void do_job(const Kind& pass, Job job) {
   typename Kind::Scratch
       scratch;  // NOLINT(cppcoreguidelines-pro-type-member-init): a pass clears what it reads.
-  pass(team, scratch, job);
+  pass(SerialTeam<HasAvx2>{}, scratch, job);
 }
 
 /// Inlining compiles the whole pass for these instructions.
 template <class Kind>
 GRADWIRE_AVX2 __attribute__((flatten)) void do_job_with_avx2(const Kind& pass, Job job) {
-  do_job(pass, job, {add_with_avx2});
+  do_job<true>(pass, job);
 }
 
 class CpuRunner final : public Runner {
@@ -90,7 +112,7 @@ class CpuRunner final : public Runner {
     for_each_item(workers, static_cast<int>(jobs.size()), [&](int index, int /*worker*/) {
       std::visit(
           [&](const auto& chosen) {
-            has_avx2_ ? do_job_with_avx2(chosen, jobs[index]) : do_job(chosen, jobs[index], {add_plainly});
+            has_avx2_ ? do_job_with_avx2(chosen, jobs[index]) : do_job<false>(chosen, jobs[index]);
           },
           pass);
     });

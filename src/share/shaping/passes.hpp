@@ -3,9 +3,10 @@
 #include <memory>
 #include <variant>
 
-#include "share/shaping/fill_side.hpp"
 #include "share/shaping/learn.hpp"
 #include "share/shaping/lift.hpp"
+#include "share/shaping/project.hpp"
+#include "share/shaping/side.hpp"
 
 namespace gradwire::shaping {
 
@@ -33,12 +34,12 @@ struct Begin {
                                       20)
                  : 0.0F;
     });
-    team.each(
-        1, [&](std::int64_t /*index*/) { step.status->shaping_steps += static_cast<native::Word>(steps); });
+    team.each(1, [&](int /*index*/) { step.status->shaping_steps += static_cast<native::Word>(steps); });
   }
 };
 
-using Pass = std::variant<Begin, Project<false>, FillSide, Subtract, Restore, Project<true>, Learn>;
+using Pass = std::variant<Begin, Project<false>, JoinSide, PlanSide, WriteSide, Subtract, Restore,
+                          Project<true>, JoinLessons, Learn, Turn>;
 
 /// Does passes on one device.
 class Runner {

@@ -1,11 +1,8 @@
 #pragma once
 
-#include "share/shaping/matrix.hpp"
+#include "share/shaping/tile.hpp"
 
 namespace gradwire::shaping {
-
-/// A stride that keeps rows aligned, and spreads a column over the banks of shared memory.
-inline constexpr int direction_stride = max_directions + 4;
 
 GRADWIRE_HD native::Word scrambled(native::Word one, native::Word other) {
   native::Word bits = (one * 0x9E3779B1U) ^ (other * 0x85EBCA6BU);
@@ -28,16 +25,14 @@ GRADWIRE_HD float probe(native::Word step, int direction, std::int64_t line) {
 /// A job is one part of a block of tile_lines lines, or one block of a tensor that is no matrix.
 template <bool OfResults>
 struct Project {
-  static constexpr int depth = 32;  ///< The elements of each line that are taken at a time.
   static constexpr auto measured = OfResults ? &Energies::result : &Energies::gradient;
 
   struct Scratch {
-    // These two hold a tile as it lies in memory, with a column of padding.
-    float values[(tile_lines * depth) + tile_lines];
-    float squares[(tile_lines * depth) + tile_lines];
-    Panel<depth, direction_stride> vectors;
-    Panel<tile_lines, direction_stride> products;
-    float inverse_scales[2][tile_lines];
+    Grid<float, tile_lines, tile_lines, 4> values;  ///< Each line is a column here.
+    Grid<float, max_directions, tile_lines> vectors;
+    /// The two halves of each tile add to products of their own, so that all lanes have work.
+    Grid<float, 2 * max_directions, tile_lines> products;
+    Grid<float, tile_lines / 4, tile_lines> squares;  ///< Each line has several sums.
   };
 
   Step step;
@@ -45,11 +40,9 @@ struct Project {
   template <class Team>
   GRADWIRE_TEAM void operator()(const Team& team, Scratch& scratch, Job job) const {
     if (OfResults && step.failed()) return;
-    const Matrix matrix = step.matrices[job.matrix];
+    const Matrix& matrix = step.matrices[job.matrix];
     if (matrix.is_blocks()) {
-      with_gradient_type(matrix.dtype, [&](auto type) {
-        measure_block(team, matrix, static_cast<const decltype(type)*>(matrix.data), job.block);
-      });
+      measure_block(team, scratch, matrix, job.block);
     } else if (job.axis == row_axis) {
       project<row_axis>(team, scratch, matrix, job);
     } else {
@@ -58,128 +51,154 @@ struct Project {
   }
 
  private:
-  struct Element {
-    float gradient;
-    float residual;
-    int live;
-  };
+  static constexpr int patches_down = tile_lines / patch_rows;
 
-  template <class Team, class T>
-  GRADWIRE_TEAM void measure_block(const Team& team, const Matrix& matrix, const T* data, int block) const {
-    const std::int64_t first = std::int64_t{block} * block_elements;
+  template <class Team>
+  GRADWIRE_TEAM void measure_block(const Team& team, Scratch& scratch, const Matrix& matrix,
+                                   int block) const {
+    const Tile tile(matrix, block, 0);
     const float unscale = step.status->loss_scale.inverse;
-    const float energy = team.sum(part_of(matrix.elements, first, block_elements), [&](std::int64_t index) {
-      const float value = widen(data[first + index]) * unscale;
-      return value * value;
+    team.each(patches_down * tile_lines, [&](int index) { scratch.squares.values[index] = 0; });
+    team.template each_patch<tile_lines>(tile_lines, [&](auto patch) {
+      const auto data = tile.load_data(patch);
+      add_squares<column_axis>(scratch, patch,
+                               [&](int row, int column) { return data(row, column) * unscale; });
     });
-    team.each(1, [&](std::int64_t /*index*/) { matrix.axes[row_axis].energies[block].*measured = energy; });
+    const float energy = team.sum(patches_down * tile_lines,
+                                  [&](std::int64_t index) { return scratch.squares.values[index]; });
+    team.each(1, [&](int /*index*/) { matrix.axes[row_axis].energies[block].*measured = energy; });
   }
 
-  /// Puts the scaled elements into `values`, and adds squares for the energies to `squares`.
-  template <int Axis, int Columns, class Team, class T>
-  GRADWIRE_TEAM void load_tile(const Team& team, Scratch& scratch, const Matrix& matrix, const T* data,
-                               Tile tile) const {
-    const float unscale = step.status->loss_scale.inverse;
-    const std::int64_t stride = matrix.axes[column_axis].count;
-    const T* values = data + (tile.top * stride) + tile.left;
-    const float* residuals = matrix.residual + (tile.top * stride) + tile.left;
-    const std::uint8_t* live = matrix.live + (tile.top / rows_per_byte * stride) + tile.left;
-    team.template map<Columns>(
-        tile.height, tile.width,
-        [=](int row, int column) {
-          const std::int64_t index = (row * stride) + column;
-          if (OfResults) return Element{widen(values[index]), 0, 0};
-          return Element{widen(values[index]), residuals[index],
-                         live[(row / rows_per_byte * stride) + column]};
-        },
-        [&scratch, unscale](int row, int column, Element element) {
-          const int index = (row * (Columns + 1)) + column;
-          const float value = element.gradient * unscale;
-          // The directions take nothing from an element that is not live, so they must not send its residual.
-          // Without a gradient, sending it would mostly put new noise in the place of the old.
-          const bool is_live = ((element.live >> (row % rows_per_byte)) & 1) != 0;
-          const float owed = is_live && value != 0 ? element.residual : 0;
-          const float counted = Axis == row_axis ? value : value * scratch.inverse_scales[row_axis][row];
-          scratch.squares[index] += counted * counted;
-          scratch.values[index] =
-              (OfResults ? element.gradient : value + owed) *
-              (scratch.inverse_scales[row_axis][row] * scratch.inverse_scales[column_axis][column]);
-        });
+  /// A row has a sum for each 4 columns of a tile, and a column for each 8 rows, however wide a patch is.
+  template <int Axis, int Width, class Value>
+  GRADWIRE_TEAM static void add_squares(Scratch& scratch, Patch<Width> patch, Value value) {
+    const auto square = [&](int row, int column) { return value(row, column) * value(row, column); };
+    if constexpr (Axis == row_axis) {
+      Grid<float, patch_rows, Width / 4>::each([&](int row, int group) {
+        const int first = 4 * group;
+        scratch.squares.values[((patch.top + row) * (tile_lines / 4)) + (patch.left / 4) + group] +=
+            (square(row, first) + square(row, first + 1)) + (square(row, first + 2) + square(row, first + 3));
+      });
+    } else {
+      Grid<float, 1, Width> sums{};
+      patch.each([&](int row, int column) { sums(0, column) += square(row, column); });
+      sums.each([&](int /*row*/, int column) {
+        scratch.squares(patch.top / patch_rows, patch.left + column) += sums(0, column);
+      });
+    }
+  }
+
+  template <int Axis>
+  GRADWIRE_TEAM static float energy_of(const Scratch& scratch, int line) {
+    constexpr int sums = Axis == row_axis ? tile_lines / 4 : patches_down;
+    float energy = 0;
+    for (int at = 0; at < sums; ++at)
+      energy += Axis == row_axis ? scratch.squares.values[(line * sums) + at] : scratch.squares(at, line);
+    return energy;
+  }
+
+  /// Puts the patch's scaled elements into `values`, and adds their squares.
+  template <int Axis, int Width>
+  GRADWIRE_TEAM static void take_patch(Scratch& scratch, const Tile& tile, Patch<Width> patch, float unscale,
+                                       float per_unit) {
+    auto values = tile.load_data(patch);
+    const auto residual = OfResults ? patch.zeros() : patch.load(tile.residual());
+    const auto live = OfResults ? PatchMask<Width>{} : tile.live(patch);
+    const auto inverse = tile.template scales<true>(patch);
+    add_squares<Axis>(scratch, patch, [&](int row, int column) {
+      const float value = values(row, column) * unscale;
+      return Axis == row_axis ? value : value * inverse.rows(0, row);
+    });
+    patch.each([&](int row, int column) {
+      const float value = values(row, column) * (OfResults ? per_unit : unscale);
+      // The directions take nothing from an element that is not live, so they must not send its residual.
+      // Without a gradient, sending it would mostly put new noise in the place of the old.
+      const float owed = value != 0 ? residual(row, column) : 0;
+      values(row, column) =
+          (OfResults ? value : value + (live(row, column) ? owed : 0)) * inverse(row, column);
+    });
+    Axis == row_axis ? patch.write_transposed(values, scratch.values) : patch.write(values, scratch.values);
+  }
+
+  template <class Team>
+  GRADWIRE_TEAM static void multiply(const Team& team, Scratch& scratch, int vectors) {
+    constexpr int depth = tile_lines / 2;
+    team.template each_patch<tile_lines>(2 * max_directions, [&](auto patch) {
+      const int vector = patch.top & (max_directions - 1);
+      const int first = patch.top < max_directions ? 0 : depth;
+      if (vector >= vectors) return;
+      auto sums = patch.read(scratch.products);
+      team.multiply_add(
+          sums, [&](int row, int at) { return scratch.vectors(vector + row, first + at); },
+          [&](int at, int column) -> const float& { return scratch.values(first + at, patch.left + column); },
+          depth);
+      patch.write(sums, scratch.products);
+    });
   }
 
   template <int Axis, class Team>
   GRADWIRE_TEAM void project(const Team& team, Scratch& scratch, const Matrix& matrix, Job job) const {
-    constexpr bool rows = Axis == row_axis;
-    constexpr int tile_columns = rows ? depth : tile_lines;
     const Lines& lines = matrix.axes[Axis];
     const Lines& across = matrix.axes[1 - Axis];
     const AxisProgress progress = *lines.progress;
     const int pulled = OfResults && matrix.teaches() ? lines.directions : 0;
     const int vectors = OfResults ? pulled : across.directions;
-    if (OfResults && !rows && vectors == 0) return;
+    if (OfResults && Axis == column_axis && vectors == 0) return;
 
-    const float loss_scale = step.status->loss_scale.value;
-    // In the side's unit, the products stay near 1 whatever the size of the gradient.
-    const float per_unit = pulled > 0 ? 1 / *matrix.unit : 1;
-    const std::int64_t first_line = std::int64_t{job.block} * tile_lines;
-    const int count = part_of(lines.count, first_line, tile_lines);
-    const auto by_line = [&](float* tile) {
-      const Strided in_memory{tile, tile_columns + 1};
-      return rows ? in_memory : in_memory.transposed();
+    const float unscale = step.status->loss_scale.inverse;
+    // In the side's unit the results are near 1 whatever the size of the gradient, so no product overflows.
+    const float unit = pulled > 0 ? *matrix.unit : 1;
+    const float per_unit = 1 / unit;
+    const bool probes = pulled > 0 && progress.found != (std::uint64_t{1} << pulled) - 1;
+    const auto tile_at = [&](std::int64_t first) {
+      return Axis == row_axis ? Tile(matrix, job.block, first / tile_lines)
+                              : Tile(matrix, first / tile_lines, job.block);
     };
-    team.each(sizeof scratch.values / sizeof(float),
-              [&](std::int64_t index) { scratch.values[index] = scratch.squares[index] = 0; });
-    scratch.vectors.clear(team);
-    scratch.products.clear(team);
-    team.each(count, [&](std::int64_t line) {
-      scratch.inverse_scales[Axis][line] = per_unit / scale_of(lines.scales[first_line + line]);
+    const std::int64_t start = std::int64_t{job.part} * lines.part_elements;
+    const std::int64_t end = start + part_of(across.count, start, lines.part_elements);
+    tile_at(start).prefetch(team, !OfResults);
+    team.template each_patch<tile_lines>(tile_lines, [&](auto patch) {
+      patch.write(patch.zeros(), scratch.products);
+      if (patch.top < tile_lines / 4) patch.write(patch.zeros(), scratch.squares);
+      if (patch.top < max_directions) patch.write(patch.zeros(), scratch.vectors);
     });
 
-    const std::int64_t start = std::int64_t{job.part} * part_elements;
-    const std::int64_t end = start + part_of(across.count, start, part_elements);
-    for (std::int64_t first = start; first < end; first += depth) {
-      const int taken = part_of(end, first, depth);
-      team.each(taken, [&](std::int64_t at) {
-        scratch.inverse_scales[1 - Axis][at] = 1 / scale_of(across.scales[first + at]);
+    for (std::int64_t first = start; first < end; first += tile_lines) {
+      if (first + tile_lines < end) tile_at(first + tile_lines).prefetch(team, !OfResults);
+      team.fetch(scratch.vectors,
+                 across.window(OfResults ? across.coefficients : across.basis, vectors, first, tile_lines),
+                 vectors);
+      const Tile tile = tile_at(first);
+      team.template each_patch<tile_lines>(tile_lines, [&](auto patch) {
+        if (patch.top < tile.rows()) {
+          take_patch<Axis>(scratch, tile, patch, unscale, per_unit);
+        } else {
+          Axis == row_axis ? patch.write_transposed(patch.zeros(), scratch.values)
+                           : patch.write(patch.zeros(), scratch.values);
+        }
       });
-      team.template map<depth>(
-          vectors, taken,
-          [&](int vector, int at) {
-            const std::int64_t index = (vector * across.count) + first + at;
-            if (!OfResults) return across.basis[index];
-            return ((progress.found >> vector) & 1) != 0 ? across.coefficients[index] * per_unit
-                                                         : probe(progress.steps, vector, first + at);
-          },
-          [&](int vector, int at, float value) { scratch.vectors(at, vector) = value; });
-
-      const Tile tile = rows ? Tile{first_line, first, count, taken} : Tile{first, first_line, taken, count};
-      with_gradient_type(matrix.dtype, [&](auto type) {
-        load_tile<Axis, tile_columns>(team, scratch, matrix, static_cast<const decltype(type)*>(matrix.data),
-                                      tile);
-      });
-      team.add(
-          {scratch.products.view(), by_line(scratch.values), scratch.vectors.view(), count, vectors, taken});
+      if (probes) {
+        team.template each_cell<tile_lines>(vectors, [&](int vector, int at) {
+          if (((progress.found >> vector) & 1) == 0)
+            scratch.vectors(vector, at) = unit * probe(progress.steps, vector, first + at);
+        });
+      }
+      multiply(team, scratch, vectors);
     }
 
-    team.each(count, [&](std::int64_t turn) {
-      const auto line = static_cast<int>(turn);
-      Energies& energies = lines.energies[(job.part * lines.count) + first_line + line];
-      float sum = 0;
-      for (int at = 0; at < depth; ++at) sum += by_line(scratch.squares)(line, at);
-      energies.*measured = sum;
-      if (OfResults) return;
-      sum = 0;
-      for (int vector = 0; vector < vectors; ++vector)
-        sum += scratch.products(line, vector) * scratch.products(line, vector);
-      energies.coefficients = sum;
+    const std::int64_t first_line = std::int64_t{job.block} * tile_lines;
+    team.each(part_of(lines.count, first_line, tile_lines), [&](int line) {
+      lines.energies[(job.part * lines.count) + first_line + line].*measured = energy_of<Axis>(scratch, line);
     });
     float* first_part = OfResults ? lines.pulls : lines.coefficients;
     float* out = job.part == 0 ? first_part : lines.later_parts + ((job.part - 1) * lines.count * vectors);
-    team.template map<tile_lines>(
-        vectors, count, [&](int vector, int line) { return scratch.products(line, vector); },
-        [&](int vector, int line, float product) {
-          out[(vector * lines.count) + first_line + line] = OfResults ? product : product * loss_scale;
-        });
+    team.template each_patch<tile_lines>(vectors, [&](auto patch) {
+      const auto both = patch.make([&](int row, int column) {
+        return scratch.products(patch.top + row, patch.left + column) +
+               scratch.products(max_directions + patch.top + row, patch.left + column);
+      });
+      patch.store(both, lines.window(out, vectors, first_line, tile_lines));
+    });
   }
 };
 

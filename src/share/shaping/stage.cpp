@@ -10,43 +10,50 @@
 namespace gradwire::shaping {
 namespace {
 
-int parts_of(const Geometry& geometry, int axis) {
-  if (!geometry.is_matrix()) return axis == row_axis ? 1 : 0;
-  return static_cast<int>(divide_up(geometry.axes[1 - axis].lines, part_elements));
+/// Cuts an axis's lines into parts that are short enough for a tensor to fill a large GPU with jobs. It
+/// follows from the geometry alone, since it decides the order of the sums.
+void cut_into_parts(Lines& lines, std::int64_t across) {
+  constexpr std::int64_t wanted_jobs = 128;
+  constexpr std::int64_t shortest = 512;
+  constexpr std::int64_t longest = 2048;
+  const std::int64_t wanted = across * divide_up(lines.count, tile_lines) / wanted_jobs;
+  const std::int64_t parts = divide_up(across, std::clamp(wanted, shortest, longest));
+  lines.part_elements = static_cast<int>(round_up(divide_up(across, parts), tile_lines));
+  lines.parts = static_cast<int>(divide_up(across, lines.part_elements));
 }
 
-std::int64_t energy_floats(const Geometry& geometry, int axis) {
-  return parts_of(geometry, axis) * geometry.axes[axis].lines *
-         std::int64_t{sizeof(Energies) / sizeof(float)};
-}
+/// Hands out aligned arrays from a Stage's memory. Without memory it only counts.
+struct Arena {
+  float* memory = nullptr;
+  std::int64_t used = 0;
 
-std::int64_t later_floats(const Geometry& geometry, int axis) {
-  return std::max(parts_of(geometry, axis) - 1, 0) *
-         std::max(geometry.coefficients(axis), geometry.axes[axis].entries());
-}
+  template <class T>
+  T* take(std::int64_t count) {
+    const std::int64_t floats = round_up(count * std::int64_t{sizeof(T) / sizeof(float)}, 32);
+    const std::int64_t first = std::exchange(used, used + floats);
+    return memory != nullptr ? reinterpret_cast<T*>(memory + first) : nullptr;
+  }
+};
 
-/// A tensor's share of a Stage's memory. Its side comes first, and is aligned.
-std::int64_t floats_of(const Geometry& geometry) {
-  std::int64_t floats = geometry.side_elements();
-  for (const int axis : {row_axis, column_axis})
-    floats += energy_floats(geometry, axis) + later_floats(geometry, axis);
-  return round_up(floats, 32);
-}
-
-/// Completes the member's matrix with the fields that last for a step.
-Matrix placed(const Member& member, float* side) {
+/// Completes the member's matrix with the fields that last for a step. Its side comes first in the arena.
+Matrix placed(const Member& member, Arena& arena) {
   const Geometry& geometry = member.geometry;
   Matrix matrix = member.matrix;
+  auto* side = arena.take<float>(geometry.side_elements());
   matrix.unit = geometry.has_side() ? side : nullptr;
   std::int64_t in_side = 1;
   float* pulls = member.side_residual;
-  float* rest = side + geometry.side_elements();
   for (const int axis : {row_axis, column_axis}) {
     Lines& lines = matrix.axes[axis];
-    lines.parts = parts_of(geometry, axis);
-    lines.energies = reinterpret_cast<Energies*>(std::exchange(rest, rest + energy_floats(geometry, axis)));
-    lines.later_parts = std::exchange(rest, rest + later_floats(geometry, axis));
-    if (lines.scales == nullptr) continue;
+    if (lines.count == 0) continue;
+    cut_into_parts(lines, std::max<std::int64_t>(geometry.axes[1 - axis].lines, 1));
+    lines.energies = arena.take<Energies>(lines.parts * lines.count);
+    lines.sums = arena.take<ChunkSums>(lines.chunks());
+    lines.summary = arena.take<AxisSummary>(1);
+    lines.later_parts = arena.take<float>(
+        (lines.parts - 1) * std::max(geometry.coefficients(axis), geometry.axes[axis].entries()));
+    lines.squares = arena.take<float>(lines.directions > 0 ? lines.chunks() * square_side * square_side : 0);
+    if (matrix.unit == nullptr) continue;
     lines.wishes = side + std::exchange(in_side, in_side + lines.count);
     lines.errors = member.side_residual + in_side;
     lines.coefficients = side + std::exchange(in_side, in_side + geometry.coefficients(axis));
@@ -68,30 +75,34 @@ std::int64_t scratch_elements(const Geometry& geometry) {
   return round_up(std::max(geometry.side_elements(), pulls), 32);
 }
 
-Stage::Stage(Device device, std::shared_ptr<const Runner> runner, std::span<const Member> members,
+Stage::Stage(ScratchPool& pool, std::shared_ptr<const Runner> runner, std::span<const Member> members,
              StepStatus* status)
     : runner_(std::move(runner)), views_(members.size()) {
-  std::int64_t floats = 0;
-  for (const Member& member : members) floats += floats_of(member.geometry);
-  floats_ = Buffer::zeros(device, DType::float32, floats);
+  const Device device = pool.device();
+  Arena arena;
+  for (const Member& member : members) placed(member, arena);
+  floats_ = pool.floats(arena.used);
+  arena = {records_in<float>(*floats_)};
 
   std::vector<Matrix> matrices;
   std::vector<Job> lines;
+  std::vector<Job> chunks;
   std::vector<Job> sides;
   std::vector<Job> tiles;
   std::vector<Job> axes;
-  std::int64_t first = 0;
   for (const Member& member : members) {
     const Geometry& geometry = member.geometry;
     const auto index = static_cast<int>(matrices.size());
-    views_.push_back(floats_.view().slice(first, geometry.side_elements()));
-    matrices.push_back(placed(member, records_in<float>(floats_) + first));
-    first += floats_of(geometry);
+    views_.push_back(floats_->view().slice(arena.used, geometry.side_elements()));
+    const Matrix& matrix = matrices.emplace_back(placed(member, arena));
 
     const int lines_per_job = geometry.is_matrix() ? tile_lines : 1;
     const auto blocks = [&](int axis) { return divide_up(geometry.axes[axis].lines, lines_per_job); };
-    for (const int axis : {row_axis, column_axis}) {
-      add_jobs(lines, index, axis, blocks(axis), parts_of(geometry, axis));
+    // The jobs with the longer parts go first, so that few jobs are left to run at the end.
+    const int first = matrix.axes[column_axis].part_elements > matrix.axes[row_axis].part_elements ? 1 : 0;
+    for (const int axis : {first, 1 - first}) {
+      add_jobs(lines, index, axis, blocks(axis), matrix.axes[axis].parts);
+      add_jobs(chunks, index, axis, matrix.axes[axis].chunks(), 1);
       if (blocks(axis) > 0) axes.push_back({index, axis});
     }
     if (!geometry.has_side()) continue;
@@ -102,6 +113,7 @@ Stage::Stage(Device device, std::shared_ptr<const Runner> runner, std::span<cons
   step_ = {records_in<Matrix>(matrices_), status};
   one_job_ = place_records(std::vector<Job>(1), device);
   line_jobs_ = place_records(lines, device);
+  chunk_jobs_ = place_records(chunks, device);
   side_jobs_ = place_records(sides, device);
   tile_jobs_ = place_records(tiles, device);
   axis_jobs_ = place_records(axes, device);
@@ -115,7 +127,9 @@ std::span<const View> Stage::split(std::span<const View> gradients, Stream strea
     run(begin, one_job_, stream);
   }
   run(Project<false>{step_}, line_jobs_, stream);
-  run(FillSide{step_}, side_jobs_, stream);
+  run(JoinSide{step_}, chunk_jobs_, stream);
+  run(PlanSide{step_}, side_jobs_, stream);
+  run(WriteSide{step_}, chunk_jobs_, stream);
   run(Subtract{step_}, tile_jobs_, stream);
   return views_;
 }
@@ -123,7 +137,9 @@ std::span<const View> Stage::split(std::span<const View> gradients, Stream strea
 void Stage::join(Stream stream) const {
   run(Restore{step_}, tile_jobs_, stream);
   run(Project<true>{step_}, line_jobs_, stream);
+  run(JoinLessons{step_}, chunk_jobs_, stream);
   run(Learn{step_}, axis_jobs_, stream);
+  run(Turn{step_}, chunk_jobs_, stream);
 }
 
 template <class Kind>

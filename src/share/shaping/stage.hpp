@@ -1,5 +1,6 @@
 #pragma once
 
+#include "memory/scratch_pool.hpp"
 #include "share/shaping/state.hpp"
 
 namespace gradwire::shaping {
@@ -21,10 +22,10 @@ struct Member {
 [[nodiscard]] std::int64_t scratch_elements(const Geometry& geometry);
 
 /// Turns one bucket's gradients into remainders and sides before an exchange, and back after it. It launches
-/// seven kernels for up to Begin::max_tensors tensors.
+/// 11 kernels for up to Begin::max_tensors tensors.
 class Stage {
  public:
-  Stage(Device device, std::shared_ptr<const Runner> runner, std::span<const Member> members,
+  Stage(ScratchPool& pool, std::shared_ptr<const Runner> runner, std::span<const Member> members,
         StepStatus* status);
 
   /// In stream order. Gives the remainders, which replace the gradients, and then the sides.
@@ -38,11 +39,12 @@ class Stage {
 
   std::shared_ptr<const Runner> runner_;
   std::vector<View> views_;
-  Buffer floats_;
+  std::shared_ptr<const Buffer> floats_;
   Buffer matrices_;
   Step step_{};
   Buffer one_job_;
   Buffer line_jobs_;
+  Buffer chunk_jobs_;
   Buffer side_jobs_;
   Buffer tile_jobs_;
   Buffer axis_jobs_;

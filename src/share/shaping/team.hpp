@@ -8,15 +8,7 @@
 
 #include <cmath>
 
-#include "core/floats.hpp"
-
-#ifdef __CUDACC__
-#define GRADWIRE_TEAM __device__ __forceinline__
-#define GRADWIRE_UNROLL _Pragma("unroll")
-#else
-#define GRADWIRE_TEAM inline
-#define GRADWIRE_UNROLL
-#endif
+#include "share/shaping/patch.hpp"
 
 namespace gradwire::shaping {
 
@@ -32,93 +24,51 @@ GRADWIRE_TEAM float sum_of_lanes(const float* lanes) {
   return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
 }
 
-/// A matrix in a team's scratch memory, whose neighbours lie so far apart.
-struct Strided {
-  float* values;
-  int down;
-  int across = 1;
-
-  GRADWIRE_HD float& operator()(int row, int column) const {
-    return values[(row * down) + (column * across)];
+/// Adds to sums(row, column) the products left(row, at) * right(at, column), fused and in the order of `at`.
+/// `right` gives references, and its rows are contiguous. Passes call it through their team.
+template <class Sums, class Left, class Right>
+GRADWIRE_TEAM void add_products(Sums& sums, Left left, Right right, int depth) {
+  GRADWIRE_UNROLL_BY_4
+  for (int at = 0; at < depth; ++at) {
+    sums.each([&](int row, int column) {
+      sums(row, column) = std::fma(left(row, at), right(at, column), sums(row, column));
+    });
   }
-  [[nodiscard]] GRADWIRE_HD Strided transposed() const { return {values, across, down}; }
-};
+}
 
-/// Adds to out(row, column) the products left(row, at) * right(at, column), fused and in the order of `at`. A
-/// team may go on to the next multiple of 4 rows and 16 columns. The rows of `right` and `out` are
-/// contiguous, and aligned to 16 bytes.
-struct Product {
-  static constexpr int height = 4;
-
-  Strided out;
-  Strided left;
-  Strided right;
-  int rows;
-  int columns;
-  int depth;
-
-  /// Does `height` rows and 4 columns.
-  GRADWIRE_TEAM void add_square(int top, int start) const {
-    struct alignas(16) Four {
-      float values[4];
-    };
-    const auto four = [start](Strided matrix, int row) -> Four& {
-      return *reinterpret_cast<Four*>(&matrix(row, start));
-    };
-    Four sums[height];
-    GRADWIRE_UNROLL
-    for (int row = 0; row < height; ++row) sums[row] = four(out, top + row);
-    for (int at = 0; at < depth; ++at) {
-      const Four others = four(right, at);
-      GRADWIRE_UNROLL
-      for (int row = 0; row < height; ++row) {
-        const float factor = left(top + row, at);
-        GRADWIRE_UNROLL
-        for (int column = 0; column < 4; ++column) {
-          sums[row].values[column] = std::fma(factor, others.values[column], sums[row].values[column]);
-        }
-      }
-    }
-    GRADWIRE_UNROLL
-    for (int row = 0; row < height; ++row) four(out, top + row) = sums[row];
-  }
-};
-
-/// The team of a GPU. `Block` gives this member's lane(), a barrier(), and partial_sums() for all lanes.
+/// The team of a GPU. `Block` gives this member's lane(), and partial_sums() for all lanes. It can prefetch
+/// an address and start a copy, and its barrier() also waits for those copies.
 template <class Block>
 struct LaneTeam {
   Block block;
 
   template <class Body>
-  GRADWIRE_TEAM void each(std::int64_t count, Body body) const {
-    for (std::int64_t index = block.lane(); index < count; index += team_lanes) body(index);
+  GRADWIRE_TEAM void each(int count, Body body) const {
+    for (int index = block.lane(); index < count; index += team_lanes) body(index);
     block.barrier();
   }
 
-  /// Calls store(row, column, load(row, column)) over a rectangle of at most Columns columns.
-  template <int Columns, class Load, class Store>
-  GRADWIRE_TEAM void map(int rows, int columns, Load load, Store store) const {
-    // A batch of loads goes before any store that might alias them, so that they are in flight together.
-    constexpr int batch = 8;
-    constexpr int stride = team_lanes / Columns;
-    const int column = block.lane() % Columns;
-    for (int first = block.lane() / Columns; first < rows && column < columns; first += batch * stride) {
-      decltype(load(0, 0)) loaded[batch]{};
-      GRADWIRE_UNROLL
-      for (int turn = 0; turn < batch; ++turn) {
-        if (first + (turn * stride) < rows) loaded[turn] = load(first + (turn * stride), column);
-      }
-      GRADWIRE_UNROLL
-      for (int turn = 0; turn < batch; ++turn) {
-        if (first + (turn * stride) < rows) store(first + (turn * stride), column, loaded[turn]);
-      }
-    }
+  template <int Columns, class Body>
+  GRADWIRE_TEAM void each_cell(int rows, Body body) const {
+    GRADWIRE_UNROLL_BY_4
+    for (int row = block.lane() / Columns; row < rows; row += team_lanes / Columns)
+      body(row, block.lane() % Columns);
+    block.barrier();
+  }
+
+  /// Calls `body` with patches that cover so many rows and columns.
+  template <int Columns, class Body>
+  GRADWIRE_TEAM void each_patch(int rows, Body body) const {
+    constexpr int across = Columns / 4;
+    for (int down = block.lane() / across; down * patch_rows < rows; down += team_lanes / across)
+      body(Patch<4>{down * patch_rows, block.lane() % across * 4});
     block.barrier();
   }
 
   template <class Term>
   [[nodiscard]] GRADWIRE_TEAM float sum(std::int64_t count, Term term) const {
     float mine = 0;
+    GRADWIRE_UNROLL_BY_4
     for (std::int64_t index = block.lane(); index < count; index += team_lanes) mine += term(index);
     block.partial_sums()[block.lane()] = mine;
     block.barrier();
@@ -127,32 +77,36 @@ struct LaneTeam {
     return total;
   }
 
-  GRADWIRE_TEAM void add(const Product& product) const {
-    const int across = (product.columns + 3) / 4;
-    const int squares = across * ((product.rows + Product::height - 1) / Product::height);
-    for (int square = block.lane(); square < squares; square += team_lanes) {
-      product.add_square(square / across * Product::height, square % across * 4);
+  /// Copies so many whole rows of the window, padded with zeros. They arrive by the end of the next loop,
+  /// which must leave the grid alone.
+  template <class Shared>
+  GRADWIRE_TEAM void fetch(Shared& grid, Window<float> window, int rows) const {
+    constexpr int at_once = team_lanes / Shared::columns;
+    const int column = block.lane() % Shared::columns;
+    int row = block.lane() / Shared::columns;
+    if (column >= window.width) {
+      for (; row < rows; row += at_once) grid(row, column) = 0;
+      return;
     }
-    block.barrier();
+    const float* from = window.from(row, column).corner;
+    GRADWIRE_UNROLL_BY_4
+    for (; row < rows; row += at_once, from += at_once * window.stride)
+      block.start_copy(from, &grid(row, column));
   }
-};
 
-/// The number of items from `first` on, but at most `most`.
-GRADWIRE_HD int part_of(std::int64_t count, std::int64_t first, int most) {
-  return count - first < most ? static_cast<int>(count - first) : most;
-}
+  /// An empty loop.
+  GRADWIRE_TEAM void wait() const { block.barrier(); }
 
-/// The memory of a Strided.
-template <int Rows, int Stride>
-struct Panel {
-  alignas(32) float values[Rows * Stride];
+  /// Hints that the window's first 64 rows and columns will soon be read.
+  template <class T>
+  GRADWIRE_TEAM void prefetch(Window<T> window) const {
+    const Window<T> mine = window.from(block.lane() / 2, block.lane() % 2 * 32);
+    if (mine.width > 0 && mine.rest > 0) block.prefetch(mine.corner);
+  }
 
-  GRADWIRE_TEAM float& operator()(int row, int column) { return values[(row * Stride) + column]; }
-  [[nodiscard]] GRADWIRE_TEAM Strided view() { return {values, Stride}; }
-
-  template <class Team>
-  GRADWIRE_TEAM void clear(const Team& team) {
-    team.each(Rows * Stride, [&](std::int64_t index) { values[index] = 0; });
+  template <class Sums, class Left, class Right>
+  GRADWIRE_TEAM void multiply_add(Sums& sums, Left left, Right right, int depth) const {
+    add_products(sums, left, right, depth);
   }
 };
 

@@ -1,62 +1,105 @@
 #pragma once
 
-#include "share/shaping/project.hpp"
+// Products of up to max_directions long vectors. A team takes one chunk of their lines.
+
+#include "share/shaping/matrix.hpp"
 
 namespace gradwire::shaping {
 
-/// Products of up to max_directions long vectors, by one team. A function of (vector, line) gives entries.
-struct ThinProducts {
-  Panel<tile_lines, max_directions + 1> left;
-  Panel<tile_lines, direction_stride> right;
-  Panel<max_directions, direction_stride> square;
+/// The lines of one job.
+struct Chunk {
+  const Lines& lines;
+  int index;
 
-  /// Sets square(i, j) to the dot product of vector i of `one` and vector j of `other`.
-  template <class Team, class One, class Other>
-  GRADWIRE_TEAM void cross(const Team& team, std::int64_t lines, int ones, One one, int others, Other other) {
-    left.clear(team);
-    right.clear(team);
-    square.clear(team);
-    for (std::int64_t first = 0; first < lines; first += tile_lines) {
-      const int count = part_of(lines, first, tile_lines);
-      load(team, left, first, count, ones, one);
-      load(team, right, first, count, others, other);
-      team.add({square.view(), left.view().transposed(), right.view(), ones, others, count});
-    }
+  [[nodiscard]] GRADWIRE_TEAM std::int64_t first() const { return std::int64_t{index} * chunk_lines; }
+  [[nodiscard]] GRADWIRE_TEAM int count() const { return part_of(lines.count, first(), chunk_lines); }
+  [[nodiscard]] GRADWIRE_TEAM Window<float> of(float* values, int vectors) const {
+    return lines.window(values, vectors, first(), chunk_lines);
   }
 
-  /// Calls store(j, line, value) with the sum over i of square(i, j) times vector i of `from`. It may
-  /// overwrite what `from` reads. Call cross first.
-  template <class Team, class From, class Store>
-  GRADWIRE_TEAM void combine(const Team& team, std::int64_t lines, int inputs, From from, int outputs,
-                             Store store) {
-    for (std::int64_t first = 0; first < lines; first += tile_lines) {
-      const int count = part_of(lines, first, tile_lines);
-      load(team, left, first, count, inputs, from);
-      right.clear(team);
-      team.add({right.view(), left.view(), square.view(), count, outputs, inputs});
-      team.template map<tile_lines>(
-          outputs, count, [&](int vector, int line) { return right(line, vector); },
-          [&](int vector, int line, float value) { store(vector, first + line, value); });
-    }
+  template <class Team, class Body>
+  GRADWIRE_TEAM void each(const Team& team, Body body) const {
+    team.each(count(), [&](int line) { body(first() + line); });
   }
 
- private:
-  template <class Team, class To, class From>
-  GRADWIRE_TEAM static void load(const Team& team, To& panel, std::int64_t first, int count, int vectors,
-                                 From from) {
-    team.template map<tile_lines>(
-        vectors, count, [&](int vector, int line) { return from(vector, first + line); },
-        [&](int vector, int line, float value) { panel(line, vector) = value; });
+  template <class Team, class Term>
+  [[nodiscard]] GRADWIRE_TEAM float sum(const Team& team, Term term) const {
+    return team.sum(count(), [&](std::int64_t line) { return term(first() + line); });
   }
 };
 
-/// The entries of vectors that lie one after the other.
-struct Vectors {
-  float* values;
-  std::int64_t lines;
+/// A chunk's directions, and beside them its coefficients or pulls. Missing vectors are zero.
+struct Stack {
+  Grid<float, chunk_lines, square_side, 4> entries;
 
-  GRADWIRE_TEAM float& operator()(int vector, std::int64_t line) const {
-    return values[(vector * lines) + line];
+  /// Adds the later parts of `values` to the first, and multiplies the sums by `factor`.
+  template <class Team>
+  GRADWIRE_TEAM void join(const Team& team, Chunk chunk, float* values, int vectors, float factor) {
+    const Lines& lines = chunk.lines;
+    team.template each_patch<chunk_lines>(max_directions, [&](auto patch) {
+      patch.write_transposed(patch.load(chunk.of(lines.basis, lines.directions)), entries);
+      auto sums = patch.load(chunk.of(values, vectors));
+      for (int part = 1; part < lines.parts && patch.top < vectors; ++part) {
+        const auto more =
+            patch.load(chunk.of(lines.later_parts + ((part - 1) * lines.count * vectors), vectors));
+        patch.each([&](int row, int column) { sums(row, column) += more(row, column); });
+      }
+      patch.each([&](int row, int column) { sums(row, column) *= factor; });
+      patch.store(sums, chunk.of(values, vectors));
+      patch.top += max_directions;
+      patch.write_transposed(sums, entries);
+    });
+  }
+
+  /// Sets the chunk's square(i, j) to the dot product of vectors `first + i` and j.
+  template <int Side, class Team>
+  GRADWIRE_TEAM void cross(const Team& team, Chunk chunk, int first) const {
+    team.template each_patch<Side>(Side, [&](auto patch) {
+      auto sums = patch.zeros();
+      team.multiply_add(
+          sums, [&](int row, int line) { return entries(line, first + patch.top + row); },
+          [&](int line, int column) -> const float& { return entries(line, patch.left + column); },
+          chunk.count());
+      patch.store(sums, chunk.lines.square(chunk.index, Side));
+    });
+  }
+};
+
+/// Calls keep(patch, sums) with the sum of all chunks' squares.
+template <int Side, class Team, class Keep>
+GRADWIRE_TEAM void sum_squares(const Team& team, const Lines& lines, Keep keep) {
+  team.template each_patch<Side>(Side, [&](auto patch) {
+    auto sums = patch.zeros();
+    const std::int64_t chunks = lines.chunks();
+    // Two loads are in flight at a time.
+    for (std::int64_t chunk = 0; chunk < chunks; chunk += 2) {
+      const auto one = patch.load(lines.square(chunk, Side));
+      const auto next = chunk + 1 < chunks ? patch.load(lines.square(chunk + 1, Side)) : patch.zeros();
+      patch.each([&](int row, int column) { sums(row, column) += one(row, column) + next(row, column); });
+    }
+    keep(patch, sums);
+  });
+}
+
+/// Makes linear combinations of a chunk's vectors.
+struct Combination {
+  Grid<float, max_directions, max_directions> weights;
+  Grid<float, max_directions, chunk_lines> entries;
+
+  /// Calls store(patch, sums), where vector j of the sums adds up square(i, j) times vector i of load(patch).
+  /// It may overwrite what `load` reads.
+  template <class Team, class Load, class Store>
+  GRADWIRE_TEAM void run(const Team& team, Window<float> square, int inputs, Load load, int outputs,
+                         Store store) {
+    team.fetch(weights, square, inputs);
+    team.template each_patch<chunk_lines>(inputs, [&](auto patch) { patch.write(load(patch), entries); });
+    team.template each_patch<chunk_lines>(outputs, [&](auto patch) {
+      auto sums = patch.zeros();
+      team.multiply_add(
+          sums, [&](int row, int input) { return weights(input, patch.top + row); },
+          [&](int input, int column) -> const float& { return entries(input, patch.left + column); }, inputs);
+      store(patch, sums);
+    });
   }
 };
 

@@ -1,3 +1,5 @@
+#include <cuda_pipeline.h>
+
 #include "core/cuda/launch.cuh"
 #include "share/shaping/passes.hpp"
 
@@ -8,7 +10,17 @@ struct ThreadBlock {
   float* sums;
 
   [[nodiscard]] __device__ int lane() const { return static_cast<int>(threadIdx.x); }
-  __device__ void barrier() const { __syncthreads(); }
+  __device__ void prefetch(const void* address) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  }
+  __device__ void start_copy(const float* from, float* to) const {
+    __pipeline_memcpy_async(to, from, sizeof *to);
+  }
+  __device__ void barrier() const {
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+    __syncthreads();
+  }
   [[nodiscard]] __device__ float* partial_sums() const { return sums; }
 };
 
@@ -16,7 +28,7 @@ template <class Kind>
 __global__ void __launch_bounds__(team_lanes, 4)
     pass_kernel(const __grid_constant__ Kind pass, const Job* jobs) {
   __shared__ typename Kind::Scratch scratch;
-  __shared__ float sums[team_lanes];
+  alignas(16) __shared__ float sums[team_lanes];
   pass(LaneTeam<ThreadBlock>{{sums}}, scratch, jobs[blockIdx.x]);
 }
 
