@@ -58,6 +58,7 @@ class Tool : public Command {
 [[nodiscard]] std::unique_ptr<Command> make_inspect_command();
 [[nodiscard]] std::unique_ptr<Command> make_convert_command();
 [[nodiscard]] std::unique_ptr<Command> make_bench_codec_command();
+[[nodiscard]] std::unique_ptr<Command> make_bench_step_command();
 [[nodiscard]] std::unique_ptr<Command> make_bench_exchange_command();
 [[nodiscard]] std::unique_ptr<Command> make_bench_memory_command();
 [[nodiscard]] std::unique_ptr<Command> make_bench_linalg_command();

@@ -72,6 +72,7 @@ int run(int argc, const char* const* argv) {
   commands.push_back(make_inspect_command());
   commands.push_back(make_convert_command());
   commands.push_back(make_bench_codec_command());
+  commands.push_back(make_bench_step_command());
   commands.push_back(make_bench_exchange_command());
   commands.push_back(make_bench_memory_command());
   commands.push_back(make_bench_linalg_command());

@@ -10,7 +10,7 @@ set_source_files_properties(cpu/machine.cpp PROPERTIES COMPILE_OPTIONS -fno-trap
 
 gradwire_sources(gradwire_program
   SOURCES codec_command.cpp codec_report.cpp contender.cpp exchange_command.cpp exchange_report.cpp
-          exchange_rows.cpp local_bench.cpp
+          exchange_rows.cpp local_bench.cpp step_command.cpp
   USES gradwire_bench)
 
 add_subdirectory(memory)

@@ -1,17 +1,43 @@
 #include "cli/bench/buckets.hpp"
 
+#include <numeric>
 #include <ranges>
 
 namespace gradwire::cli::bench {
 namespace {
 
-/// In the order of the forward pass. The output layer shares the token embedding.
-std::vector<std::int64_t> gpt2_lengths() {
+using Shapes = std::vector<std::vector<std::int64_t>>;
+
+/// The shapes are in the order of the forward pass. DDP takes tensors as their gradients become ready, and
+/// closes a bucket once it has reached its limit: 1 MiB for the first, and 25 MiB for the others.
+Layout in_buckets(std::string name, const Shapes& shapes) {
+  constexpr std::int64_t mebibyte = (1 << 20) / sizeof(float);
+  Layout layout{.name = std::move(name)};
+  std::int64_t room = 0;
+  for (const std::vector<std::int64_t>& shape : std::views::reverse(shapes)) {
+    if (room <= 0) {
+      room = layout.buckets.empty() ? mebibyte : 25 * mebibyte;
+      layout.buckets.emplace_back();
+    }
+    const std::int64_t length = std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+    layout.buckets.back().push_back({std::to_string(layout.elements), length, DType::float32, shape});
+    layout.elements += length;
+    room -= length;
+  }
+  return layout;
+}
+
+}  // namespace
+
+Layout Layout::flat(std::int64_t elements) { return {"flat", {{{"flat", elements}}}, elements}; }
+
+// In both models the output layer shares the token embedding.
+Layout Layout::gpt2() {
   constexpr std::int64_t width = 768;
-  std::vector<std::int64_t> lengths{50257 * width, 1024 * width};
-  const auto norm = [&] { lengths.insert(lengths.end(), {width, width}); };
+  Shapes shapes{{50257, width}, {1024, width}};
+  const auto norm = [&] { shapes.insert(shapes.end(), 2, {width}); };
   const auto linear = [&](std::int64_t in, std::int64_t out) {
-    lengths.insert(lengths.end(), {in * out, out});
+    shapes.insert(shapes.end(), {{out, in}, {out}});
   };
   for (int layer = 0; layer < 12; ++layer) {
     norm();
@@ -22,30 +48,26 @@ std::vector<std::int64_t> gpt2_lengths() {
     linear(4 * width, width);
   }
   norm();
-  return lengths;
+  return in_buckets("gpt2", shapes);
 }
 
-}  // namespace
-
-Layout Layout::flat(std::int64_t elements) { return {"flat", {{{"flat", elements}}}, elements}; }
-
-// DDP takes tensors as their gradients become ready, and closes a bucket once it has reached its limit:
-// 1 MiB for the first, and 25 MiB for the others.
-Layout Layout::gpt2() {
-  constexpr std::int64_t mebibyte = (1 << 20) / sizeof(float);
-  Layout layout{.name = "gpt2"};
-  std::int64_t room = 0;
-  const std::vector<std::int64_t> lengths = gpt2_lengths();
-  for (const std::int64_t length : std::views::reverse(lengths)) {
-    if (room <= 0) {
-      room = layout.buckets.empty() ? mebibyte : 25 * mebibyte;
-      layout.buckets.emplace_back();
-    }
-    layout.buckets.back().push_back({std::to_string(layout.elements), length});
-    layout.elements += length;
-    room -= length;
+Layout Layout::llama() {
+  constexpr std::int64_t width = 2048;
+  const Shapes attention{{width}, {width, width}, {width / 4, width}, {width / 4, width}, {width, width}};
+  const Shapes perceptron{{width}, {4 * width, width}, {4 * width, width}, {width, 4 * width}};
+  Shapes shapes{{128256, width}};
+  for (int layer = 0; layer < 16; ++layer) {
+    shapes.insert(shapes.end(), attention.begin(), attention.end());
+    shapes.insert(shapes.end(), perceptron.begin(), perceptron.end());
   }
-  return layout;
+  shapes.push_back({width});
+  return in_buckets("llama", shapes);
+}
+
+std::vector<TensorSpec> Layout::tensors() const {
+  std::vector<TensorSpec> all;
+  for (const std::vector<TensorSpec>& bucket : buckets) all.insert(all.end(), bucket.begin(), bucket.end());
+  return all;
 }
 
 BucketCodecs::BucketCodecs(const Layout& layout, Device device, DType dtype, const CodecOptions& options) {

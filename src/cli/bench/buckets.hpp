@@ -17,6 +17,10 @@ struct Layout {
 
   /// The 148 tensors of GPT-2 (124M), in the buckets that PyTorch's DDP makes by default.
   [[nodiscard]] static Layout gpt2();
+  /// The same for the 146 tensors of Llama 3.2 (1.2B).
+  [[nodiscard]] static Layout llama();
+
+  [[nodiscard]] std::vector<TensorSpec> tensors() const;
 };
 
 /// The native codecs of one rank. Its views are of the whole gradient.

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -65,6 +66,11 @@ class Machine {
 
   /// The milliseconds that each call of `work` takes. It waits.
   [[nodiscard]] virtual std::vector<double> time(int calls, const Prepare& prepare, const Work& work) = 0;
+
+  /// The kernels and fills that `work` would queue on a GPU, without running them.
+  [[nodiscard]] virtual std::optional<std::int64_t> count_launches(const Work& /*work*/) {
+    return std::nullopt;
+  }
 
   /// They must not outlive this machine.
   [[nodiscard]] virtual std::vector<std::unique_ptr<Baseline>> baselines() = 0;

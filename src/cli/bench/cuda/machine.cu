@@ -128,6 +128,23 @@ class CudaMachine final : public Machine {
     return times;
   }
 
+  [[nodiscard]] std::optional<std::int64_t> count_launches(const Work& work) override {
+    gpu::check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
+    work();
+    cudaGraph_t graph = nullptr;
+    gpu::check(cudaStreamEndCapture(stream(), &graph), "cudaStreamEndCapture");
+    const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, cudaGraphDestroy);
+    std::size_t count = 0;
+    gpu::check(cudaGraphGetNodes(graph, nullptr, &count), "cudaGraphGetNodes");
+    std::vector<cudaGraphNode_t> nodes(count);
+    gpu::check(cudaGraphGetNodes(graph, nodes.data(), &count), "cudaGraphGetNodes");
+    return std::count_if(nodes.begin(), nodes.end(), [](cudaGraphNode_t node) {
+      cudaGraphNodeType type{};
+      gpu::check(cudaGraphNodeGetType(node, &type), "cudaGraphNodeGetType");
+      return type == cudaGraphNodeTypeKernel || type == cudaGraphNodeTypeMemset;
+    });
+  }
+
   [[nodiscard]] std::vector<std::unique_ptr<Baseline>> baselines() override {
     return make_cuda_baselines(*this);
   }
