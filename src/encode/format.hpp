@@ -43,6 +43,19 @@ inline constexpr int tiles_per_offset = 4;
 /// The dead zone of rounding to nearest. That of rounding toward zero is 1.
 inline constexpr float nearest_dead_zone = 0.5F;
 
+/// A magnitude under so many step sizes sends nothing. The width changes evenly over a segment's first steps.
+struct DeadZone {
+  static constexpr Word settling_steps = 128;
+
+  float first = nearest_dead_zone;
+  float settled = nearest_dead_zone;
+
+  [[nodiscard]] GRADWIRE_HD float after(Word steps) const {
+    if (steps >= settling_steps) return settled;
+    return first + ((settled - first) * static_cast<float>(steps) / settling_steps);
+  }
+};
+
 /// Between these, a step size and its inverse are normal numbers.
 inline constexpr float min_step_size = 0x1p-120F;
 inline constexpr float max_step_size = 0x1p126F;
@@ -118,7 +131,7 @@ struct Segment {
   int capacity = 0;      ///< Words for tiles. 0 marks a raw segment, whose slot holds float32 values.
   int history = 0;       ///< Its place among the segment histories.
   float ceiling = 0;     ///< No level may decode to more.
-  float dead_zone = nearest_dead_zone;  ///< A magnitude under this many step sizes sends nothing.
+  DeadZone dead_zone{};
 
   [[nodiscard]] GRADWIRE_HD bool raw() const { return capacity == 0; }
   /// The room for tiles, in bits an element.

@@ -16,7 +16,7 @@ struct CodedRange {
   int first_history = 0;
   float ceiling = 0;  ///< See ceiling_of.
   double share = 1;   ///< Its budget over that of the message.
-  float dead_zone = nearest_dead_zone;
+  DeadZone dead_zone{};
 };
 
 [[nodiscard]] constexpr std::int64_t bytes_in(std::int64_t words) {

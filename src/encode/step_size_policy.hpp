@@ -160,7 +160,7 @@ GRADWIRE_HD void choose_rule(SegmentHistory& history, const Sample& sample, cons
   // With few tiles the size is less predictable, and one deferred tile is a large share.
   const float fill = 0.96F - (0.08F / std::sqrt(static_cast<float>(segment.tiles)));
   const float words = fill * static_cast<float>(segment.capacity) / estimates.calibration;
-  float dead_zone = method.toward_zero ? 1 : segment.dead_zone;
+  float dead_zone = method.toward_zero ? 1 : segment.dead_zone.after(history.steps);
   SizeModel model(segment, sample.elements, dead_zone);
   float fitting = policy::fitting_step_size(sample.sums, model, words, finest, last_of_32);
   if (method.guard) {

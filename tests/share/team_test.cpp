@@ -20,7 +20,12 @@ struct ThreadBlock {
 
   [[nodiscard]] int lane() const { return index; }
   void prefetch(const void* /*address*/) const {}
-  void start_copy(const float* from, float* to) const { *to = *from; }
+  template <int Floats>
+  void start_copy(const float* from, float* to) const {
+    EXPECT_EQ((reinterpret_cast<std::uintptr_t>(from) | reinterpret_cast<std::uintptr_t>(to)) % (4 * Floats),
+              0);
+    std::copy_n(from, Floats, to);
+  }
   void barrier() const { all->arrive_and_wait(); }
   [[nodiscard]] float* partial_sums() const { return sums; }
 };

@@ -13,9 +13,11 @@ namespace {
 constexpr double min_shaped_bits = 0.1;
 constexpr double max_side_bits = 12;
 constexpr double max_side_share = 0.375;  ///< Of a tensor's bits.
-/// A dead zone trades noise for lag. What changes quickly lies along the directions, and bears less lag.
-constexpr float remainder_dead_zone = 0.8F;
-constexpr float side_dead_zone = 0.65F;
+/// A dead zone trades noise for lag. What changes quickly lies along the directions, and bears less lag. An
+/// adaptive optimizer remembers the noise of the first steps for long, while a long run suffers more from
+/// lag.
+constexpr native::DeadZone remainder_dead_zone{.first = 0.8F, .settled = 0.7F};
+constexpr native::DeadZone side_dead_zone{.first = 0.65F, .settled = 0.5F};
 
 /// The bits for each element of a side that is `ratio` times as long as its tensor. They give it about the
 /// remainder's step size. Only square roots occur, because they round
@@ -26,9 +28,12 @@ double side_bits(double bits, double ratio) {
 }
 
 /// A dead zone fades from 1 bit to 4, where little noise is left for it to take out.
-float narrowed(float dead_zone, double bits) {
+native::DeadZone narrowed(native::DeadZone dead_zone, double bits) {
   const auto share = static_cast<float>(std::clamp((4 - bits) / 3, 0.0, 1.0));
-  return native::nearest_dead_zone + (share * (dead_zone - native::nearest_dead_zone));
+  const auto narrow = [&](float width) {
+    return native::nearest_dead_zone + (share * (width - native::nearest_dead_zone));
+  };
+  return {narrow(dead_zone.first), narrow(dead_zone.settled)};
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ struct CodedTensor {
   std::int64_t elements = 0;
   DType dtype = DType::float32;
   double share = 1;  ///< Its bits an element over the budget.
-  float dead_zone = native::nearest_dead_zone;
+  native::DeadZone dead_zone{};
   bool is_side = false;
 };
 

@@ -24,7 +24,9 @@ struct JoinLessons {
     const Matrix& matrix = step.matrices[job.matrix];
     const Lines& lines = matrix.axes[job.axis];
     const Chunk chunk{lines, job.block};
-    if (job.axis == row_axis) chunk.each(team, [&](std::int64_t row) { note_health(matrix, row); });
+    const bool studied = matrix.is_studied(lines.progress);
+    if (studied && job.axis == row_axis)
+      chunk.each(team, [&](std::int64_t row) { note_health(matrix, row); });
     if (!matrix.teaches()) return;
     const float unit = *matrix.unit;
     const float weight = lines.progress->weight(scale_memory) / units_per_octave;
@@ -34,7 +36,7 @@ struct JoinLessons {
       return scale * scale;
     });
     team.each(1, [&](int /*index*/) { lines.sums[job.block].scale_squares = squares; });
-    if (lines.directions == 0) return;
+    if (!studied || lines.directions == 0) return;
     scratch.join(team, chunk, lines.pulls, lines.directions, 1 / unit);
     scratch.template cross<square_side>(team, chunk, 0);
   }
@@ -96,9 +98,10 @@ struct Learn {
     if (matrix.teaches()) {
       const float squares = lines.total(team, &ChunkSums::scale_squares);
       const LogScale level = log_of(std::sqrt(squares / static_cast<float>(lines.count)));
-      team.each(1, [&](int /*index*/) { lines.summary->scale_level = level; });
-      if (lines.directions > 0) progress.found = plan_turn(team, scratch, lines, progress);
-      progress.lessons += progress.lessons < max_lessons ? 1 : 0;
+      const bool turns = lines.directions > 0 && matrix.is_studied(&progress);
+      team.each(1, [&](int /*index*/) { *lines.summary = {.scale_level = level, .turns = turns}; });
+      if (turns) progress.found = plan_turn(team, scratch, lines, progress);
+      progress.lessons = (progress.lessons < max_lessons ? progress.lessons : max_lessons - study_period) + 1;
     }
     ++progress.steps;
     team.each(1, [&](int /*index*/) { *lines.progress = progress; });
@@ -140,7 +143,7 @@ struct Learn {
       turning.weights(row, column) = row == column ? 1 : 0;
     });
     const native::Word found = orthonormalise(team, scratch, lines.directions);
-    team.each(sizeof turning / sizeof(float),
+    team.each(sizeof(Turning) / sizeof(float),
               [&](int index) { lines.squares[index] = reinterpret_cast<const float*>(&turning)[index]; });
     return found;
   }
@@ -188,8 +191,8 @@ struct Turn {
       const LogScale log = lines.scales[line] - lines.summary->scale_level;
       lines.scales[line] = log < min_log_scale ? min_log_scale : log;
     });
+    if (!lines.summary->turns) return;
     const int count = lines.directions;
-    if (count == 0) return;
     const auto& turning = *reinterpret_cast<const Turning*>(lines.squares);
     const Window<float> basis = chunk.of(lines.basis, count);
     scratch.run(

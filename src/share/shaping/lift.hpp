@@ -25,14 +25,14 @@ struct TileVectors {
 };
 
 template <class Team, int Width>
-GRADWIRE_TEAM auto lift(const Team& team, const Matrix& matrix, Patch<Width> patch, const TileVectors& basis,
-                        const TileVectors& coefficients) {
+GRADWIRE_TEAM auto lift(const Team& team, const Matrix& matrix, const Tile& tile, Patch<Width> patch,
+                        const TileVectors& basis, const TileVectors& coefficients) {
   auto sums = patch.zeros();
   const auto add = [&](const TileVectors& down, const TileVectors& across, int depth) {
     team.multiply_add(
         sums, [&](int row, int at) { return down.axes[row_axis](at, patch.top + row); },
         [&](int at, int column) -> const float& { return across.axes[column_axis](at, patch.left + column); },
-        depth);
+        depth, tile.count(column_axis));
   };
   add(coefficients, basis, matrix.axes[column_axis].directions);
   add(basis, coefficients, matrix.axes[row_axis].directions);
@@ -58,24 +58,21 @@ struct Subtract {
     scratch.basis.fetch(team, matrix, tile, &Lines::basis);
     scratch.coefficients.fetch(team, matrix, tile, &Lines::coefficients);
     team.wait();
-    team.template each_patch<tile_lines>(tile.rows(), [&](auto patch) {
-      const auto live = tile.live(patch);
-      const auto inverse = tile.template scales<true>(patch);
-      const auto lifted = lift(team, matrix, patch, scratch.basis, scratch.coefficients);
+    team.template each_patch<tile_lines>(tile.count(row_axis), [&](auto patch) {
+      const auto lifted = lift(team, matrix, tile, patch, scratch.basis, scratch.coefficients);
       const auto gradient = tile.load_data(patch);
       auto residual = patch.load(tile.residual());
+      const auto inverse = tile.template lines<true>(patch);
       with_gradient_type(matrix.dtype, [&](auto type) {
         using T = decltype(type);
         const auto kept = patch.make([&](int row, int column) {
-          const float factor = inverse(row, column);
+          const float factor = inverse.factor(row, column);
           const float scaled = gradient(row, column) * factor;
-          const bool fits = magnitude_bits(scaled) < infinity_bits;
-          const bool finite = magnitude_bits(gradient(row, column) * unscale) < native::overflow_bits && fits;
+          const bool finite = is_finite(gradient(row, column) * unscale, scaled);
           const T held = narrow<T>(finite ? scaled : float_of(nan_bits));
           // The residual also takes what a 16-bit type cannot hold of the scaled gradient.
-          const float share = lifted(row, column);
-          const float owed = (residual(row, column) * factor) +
-                             (((scaled - widen(held)) - (live(row, column) ? share : 0)) * unscale);
+          const float share = inverse.if_live(row, column, lifted(row, column));
+          const float owed = (residual(row, column) * factor) + (((scaled - widen(held)) - share) * unscale);
           residual(row, column) = finite ? native::clamped(owed, native::max_step_size) : 0;
           return held;
         });
@@ -83,6 +80,16 @@ struct Subtract {
       });
       patch.store(residual, tile.residual());
     });
+  }
+
+ private:
+  /// Both limits are tested in one comparison, since a branch would keep the CPU's loop from being
+  /// vectorised.
+  GRADWIRE_TEAM static bool is_finite(float unscaled, float scaled) {
+    constexpr native::Word headroom = infinity_bits - native::overflow_bits;
+    const native::Word one = magnitude_bits(unscaled) + headroom;
+    const native::Word other = magnitude_bits(scaled);
+    return (one > other ? one : other) < infinity_bits;
   }
 };
 
@@ -107,24 +114,24 @@ struct Restore {
     scratch.errors.fetch(team, matrix, tile, &Lines::errors);
     scratch.coefficients.fetch(team, matrix, tile, &Lines::coefficients);
     team.wait();
-    team.template each_patch<tile_lines>(tile.rows(), [&](auto patch) {
-      const auto live = tile.live(patch);
-      const auto scales = tile.template scales<false>(patch);
+    team.template each_patch<tile_lines>(tile.count(row_axis), [&](auto patch) {
+      const auto left = patch.load(tile.residual());
+      const auto lines = tile.template lines<false>(patch);
       const auto restored = [&](const auto& remainder, const TileVectors& coefficients) {
-        const auto lifted = lift(team, matrix, patch, scratch.basis, coefficients);
+        const auto lifted = lift(team, matrix, tile, patch, scratch.basis, coefficients);
         return patch.make([&](int row, int column) {
-          const float share = lifted(row, column);
-          return (remainder(row, column) + (live(row, column) ? share : 0)) * scales(row, column);
+          return (remainder(row, column) + lines.if_live(row, column, lifted(row, column))) *
+                 lines.factor(row, column);
         });
       };
-      const auto owed = restored(patch.load(tile.residual()), scratch.errors);
+      const auto owed = restored(left, scratch.errors);
       patch.store(patch.make([&](int row, int column) {
         return native::clamped(owed(row, column), native::max_step_size);
       }),
                   tile.residual());
       const auto remainder = tile.load_data(patch);
       const auto result = restored(remainder, scratch.coefficients);
-      if (!matrix.is_blocks()) mark_live(matrix, tile, patch, live, remainder);
+      if (!matrix.is_blocks()) mark_live(matrix, tile, patch, lines.mask, remainder);
       with_gradient_type(matrix.dtype, [&](auto type) { deliver<decltype(type)>(tile, patch, result); });
     });
   }
@@ -156,12 +163,11 @@ struct Restore {
   /// step of its own, so that an element whose gradient has stopped becomes exactly zero again.
   template <int Width, class Floats>
   GRADWIRE_TEAM static void mark_live(const Matrix& matrix, const Tile& tile, Patch<Width> patch,
-                                      PatchMask<Width> live, const Floats& remainder) {
+                                      Grid<int, 1, Width> bits, const Floats& remainder) {
     const native::Word phase =
         matrix.axes[row_axis].progress->steps +
         static_cast<native::Word>(((tile.first_line(row_axis) + patch.top) / rows_per_byte) +
                                   tile.first_line(column_axis) + patch.left);
-    auto& bits = live.bytes;
     bits.each([&](int /*row*/, int column) {
       bits(0, column) = (phase + column) % live_steps == 0 ? 0 : bits(0, column);
     });

@@ -9,10 +9,10 @@ namespace {
 
 /// The same as add_products, in squares of 4 rows and 16 columns that stay in registers.
 template <class Sums, class Left, class Right>
-GRADWIRE_AVX2 void add_products_with_avx2(Sums& grid, Left left, Right right, int depth) {
+GRADWIRE_AVX2 void add_products_with_avx2(Sums& grid, Left left, Right right, int depth, int columns) {
   constexpr int height = 4;
   for (int top = 0; top < patch_rows && depth > 0; top += height) {
-    for (int start = 0; start < Sums::columns; start += 16) {
+    for (int start = 0; start < columns; start += 16) {
       __m256 sums[height][2];
       const auto each_sum = [&](auto body) GRADWIRE_AVX2 {
         for (int row = 0; row < height; ++row) {
@@ -70,9 +70,9 @@ struct SerialTeam {
   void prefetch(Window<T> /*window*/) const {}
 
   template <class Sums, class Left, class Right>
-  void multiply_add(Sums& sums, Left left, Right right, int depth) const {
+  void multiply_add(Sums& sums, Left left, Right right, int depth, int columns) const {
     if constexpr (HasAvx2) {
-      add_products_with_avx2(sums, left, right, depth);
+      add_products_with_avx2(sums, left, right, depth, columns);
     } else {
       add_products(sums, left, right, depth);
     }

@@ -33,7 +33,7 @@ template <class T, int Rows, int Columns, int Skew = 0>
 struct Grid {
   static constexpr int columns = Columns;
 
-  alignas(16) T values[(Rows * Columns) + (Rows / 4 * Skew)];
+  alignas(32) T values[(Rows * Columns) + (Rows / 4 * Skew)];
 
   GRADWIRE_TEAM T& operator()(int row, int column) { return values[index_of(row, column)]; }
   GRADWIRE_TEAM const T& operator()(int row, int column) const { return values[index_of(row, column)]; }
@@ -67,6 +67,11 @@ struct Window {
     return {corner + skipped, stride, width - left, rest - skipped};
   }
 
+  /// Whether each row starts at a multiple of 4 elements.
+  [[nodiscard]] GRADWIRE_TEAM bool is_aligned() const {
+    return reinterpret_cast<std::uintptr_t>(corner) % (4 * sizeof(T)) == 0 && stride % 4 == 0;
+  }
+
   /// The elements that a row has. It may be negative.
   [[nodiscard]] GRADWIRE_TEAM int width_of(int row) const {
     return part_of(std::max<std::int64_t>(rest - (row * stride), 0), 0, width);
@@ -87,7 +92,7 @@ struct Window {
     } else if constexpr (Columns == 4) {
       GRADWIRE_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const Four four = *reinterpret_cast<const Four*>(corner + (row * stride));
+        const Four four = load_four(corner + (row * stride));
         GRADWIRE_UNROLL
         for (int column = 0; column < 4; ++column) grid(row, column) = read(four.values[column]);
       }
@@ -126,11 +131,21 @@ struct Window {
     T values[4];
   };
 
+  /// A GPU's first cache is small beside its shared memory. Passing it by leaves the tensor's record there.
+  GRADWIRE_TEAM static Four load_four(const T* from) {
+#ifdef __CUDA_ARCH__
+    using Bits =
+        std::conditional_t<sizeof(T) == 4, uint4, std::conditional_t<sizeof(T) == 2, uint2, unsigned>>;
+    const Bits bits = __ldcg(reinterpret_cast<const Bits*>(from));
+    return __builtin_bit_cast(Four, bits);
+#else
+    return {{from[0], from[1], from[2], from[3]}};
+#endif
+  }
+
   template <int Rows, int Columns>
   [[nodiscard]] GRADWIRE_TEAM bool holds() const {
-    const bool aligned =
-        reinterpret_cast<std::uintptr_t>(corner) % sizeof(Four) == 0 && (Rows == 1 || stride % 4 == 0);
-    return width >= Columns && rest >= ((Rows - 1) * stride) + Columns && (Columns != 4 || aligned);
+    return width >= Columns && rest >= ((Rows - 1) * stride) + Columns && (Columns != 4 || is_aligned());
   }
 };
 

@@ -41,6 +41,7 @@ struct Project {
   GRADWIRE_TEAM void operator()(const Team& team, Scratch& scratch, Job job) const {
     if (OfResults && step.failed()) return;
     const Matrix& matrix = step.matrices[job.matrix];
+    if (OfResults && !matrix.is_studied(matrix.axes[job.axis].progress)) return;
     if (matrix.is_blocks()) {
       measure_block(team, scratch, matrix, job.block);
     } else if (job.axis == row_axis) {
@@ -103,8 +104,7 @@ struct Project {
                                        float per_unit) {
     auto values = tile.load_data(patch);
     const auto residual = OfResults ? patch.zeros() : patch.load(tile.residual());
-    const auto live = OfResults ? PatchMask<Width>{} : tile.live(patch);
-    const auto inverse = tile.template scales<true>(patch);
+    const auto inverse = tile.template lines<true>(patch);
     add_squares<Axis>(scratch, patch, [&](int row, int column) {
       const float value = values(row, column) * unscale;
       return Axis == row_axis ? value : value * inverse.rows(0, row);
@@ -115,23 +115,23 @@ struct Project {
       // Without a gradient, sending it would mostly put new noise in the place of the old.
       const float owed = value != 0 ? residual(row, column) : 0;
       values(row, column) =
-          (OfResults ? value : value + (live(row, column) ? owed : 0)) * inverse(row, column);
+          (OfResults ? value : value + inverse.if_live(row, column, owed)) * inverse.factor(row, column);
     });
     Axis == row_axis ? patch.write_transposed(values, scratch.values) : patch.write(values, scratch.values);
   }
 
   template <class Team>
-  GRADWIRE_TEAM static void multiply(const Team& team, Scratch& scratch, int vectors) {
+  GRADWIRE_TEAM static void multiply(const Team& team, Scratch& scratch, int vectors, int lines, int taken) {
     constexpr int depth = tile_lines / 2;
     team.template each_patch<tile_lines>(2 * max_directions, [&](auto patch) {
       const int vector = patch.top & (max_directions - 1);
       const int first = patch.top < max_directions ? 0 : depth;
-      if (vector >= vectors) return;
+      if (vector >= vectors || first >= taken) return;
       auto sums = patch.read(scratch.products);
       team.multiply_add(
           sums, [&](int row, int at) { return scratch.vectors(vector + row, first + at); },
           [&](int at, int column) -> const float& { return scratch.values(first + at, patch.left + column); },
-          depth);
+          depth, lines);
       patch.write(sums, scratch.products);
     });
   }
@@ -170,7 +170,7 @@ struct Project {
                  vectors);
       const Tile tile = tile_at(first);
       team.template each_patch<tile_lines>(tile_lines, [&](auto patch) {
-        if (patch.top < tile.rows()) {
+        if (patch.top < tile.count(row_axis)) {
           take_patch<Axis>(scratch, tile, patch, unscale, per_unit);
         } else {
           Axis == row_axis ? patch.write_transposed(patch.zeros(), scratch.values)
@@ -183,7 +183,7 @@ struct Project {
             scratch.vectors(vector, at) = unit * probe(progress.steps, vector, first + at);
         });
       }
-      multiply(team, scratch, vectors);
+      multiply(team, scratch, vectors, tile.count(Axis), tile.count(1 - Axis));
     }
 
     const std::int64_t first_line = std::int64_t{job.block} * tile_lines;

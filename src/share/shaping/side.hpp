@@ -111,7 +111,8 @@ struct PlanSide {
     const float typical = std::sqrt(std::fmax(gradient / static_cast<float>(matrix.elements),
                                               projected / static_cast<float>(coefficients + 1)));
     const float unit = usable && gradient > 0 ? unit_size * typical * step.status->loss_scale.value : 0;
-    team.each(1, [&](int /*index*/) { *matrix.unit = unit; });
+    team.each(static_cast<int>(rows.wishes - matrix.unit),
+              [&](int index) { matrix.unit[index] = index == 0 ? unit : 0; });
     summarise(team, {matrix, rows}, rows_rest);
     if (!matrix.is_blocks()) summarise(team, {matrix, columns}, columns_rest);
     if (rows.directions == 0 || columns.directions == 0) return;
@@ -129,7 +130,9 @@ struct PlanSide {
     const float changes = team.sum(lines.count, [&](std::int64_t line) {
       return wishes.if_active(line, wishes.change(line, mean_excess, weight));
     });
-    team.each(1, [&](int /*index*/) { *lines.summary = {mean_excess, changes / active, 0, rests}; });
+    team.each(1, [&](int /*index*/) {
+      *lines.summary = {.mean_excess = mean_excess, .mean_change = changes / active, .rests = rests};
+    });
   }
 };
 

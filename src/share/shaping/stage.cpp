@@ -41,7 +41,9 @@ Matrix placed(const Member& member, Arena& arena) {
   Matrix matrix = member.matrix;
   auto* side = arena.take<float>(geometry.side_elements());
   matrix.unit = geometry.has_side() ? side : nullptr;
-  std::int64_t in_side = 1;
+  std::int64_t coefficients =
+      geometry.side_elements() - geometry.coefficients(row_axis) - geometry.coefficients(column_axis);
+  std::int64_t wishes = coefficients - geometry.axes[row_axis].scales - geometry.axes[column_axis].scales;
   float* pulls = member.side_residual;
   for (const int axis : {row_axis, column_axis}) {
     Lines& lines = matrix.axes[axis];
@@ -54,9 +56,9 @@ Matrix placed(const Member& member, Arena& arena) {
         (lines.parts - 1) * std::max(geometry.coefficients(axis), geometry.axes[axis].entries()));
     lines.squares = arena.take<float>(lines.directions > 0 ? lines.chunks() * square_side * square_side : 0);
     if (matrix.unit == nullptr) continue;
-    lines.wishes = side + std::exchange(in_side, in_side + lines.count);
-    lines.errors = member.side_residual + in_side;
-    lines.coefficients = side + std::exchange(in_side, in_side + geometry.coefficients(axis));
+    lines.wishes = side + std::exchange(wishes, wishes + lines.count);
+    lines.errors = member.side_residual + coefficients;
+    lines.coefficients = side + std::exchange(coefficients, coefficients + geometry.coefficients(axis));
     lines.pulls = std::exchange(pulls, pulls + geometry.axes[axis].entries());
   }
   return matrix;

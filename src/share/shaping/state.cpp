@@ -5,6 +5,7 @@
 
 #include "core/divide.hpp"
 #include "core/fail.hpp"
+#include "core/hash.hpp"
 #include "memory/records.hpp"
 
 namespace gradwire::shaping {
@@ -37,7 +38,9 @@ State::State(Device device, std::span<const TensorSpec> tensors) : tensors_(tens
   std::int64_t all_rows = 0;
   for (const TensorSpec& tensor : tensors) {
     Places places{Geometry(tensor), all_words, all_rows};
-    const auto take = [&](std::int64_t words) { return std::exchange(places.words, places.words + words); };
+    const auto take = [&](std::int64_t words) {
+      return std::exchange(places.words, places.words + round_up(words, 4));
+    };
     const auto& [rows, columns] = places.geometry.axes;
     for (const int axis : {row_axis, column_axis}) {
       const Axis& lines = places.geometry.axes[axis];
@@ -66,6 +69,7 @@ Matrix State::matrix(std::size_t tensor) const {
   Matrix matrix{.dtype = tensors_[tensor].dtype,
                 .elements = tensors_[tensor].elements,
                 .live = places.geometry.is_matrix() ? static_cast<std::uint8_t*>(at(places.live)) : nullptr,
+                .phase = static_cast<Word>(hash_in<char>(empty_hash, tensors_[tensor].name) >> 32),
                 .health = records_in<GradientHealth>(health_) + tensor,
                 .row_health = records_in<RowHealth>(row_health_) + places.first_row};
   for (const int axis : {row_axis, column_axis}) {

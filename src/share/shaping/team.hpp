@@ -81,17 +81,11 @@ struct LaneTeam {
   /// which must leave the grid alone.
   template <class Shared>
   GRADWIRE_TEAM void fetch(Shared& grid, Window<float> window, int rows) const {
-    constexpr int at_once = team_lanes / Shared::columns;
-    const int column = block.lane() % Shared::columns;
-    int row = block.lane() / Shared::columns;
-    if (column >= window.width) {
-      for (; row < rows; row += at_once) grid(row, column) = 0;
-      return;
+    if (window.width == Shared::columns && window.is_aligned()) {
+      fetch_by<4>(grid, window, rows);
+    } else {
+      fetch_by<1>(grid, window, rows);
     }
-    const float* from = window.from(row, column).corner;
-    GRADWIRE_UNROLL_BY_4
-    for (; row < rows; row += at_once, from += at_once * window.stride)
-      block.start_copy(from, &grid(row, column));
   }
 
   /// An empty loop.
@@ -104,9 +98,27 @@ struct LaneTeam {
     if (mine.width > 0 && mine.rest > 0) block.prefetch(mine.corner);
   }
 
+  /// Calls add_products. Only so many of the rectangle's columns need their sums.
   template <class Sums, class Left, class Right>
-  GRADWIRE_TEAM void multiply_add(Sums& sums, Left left, Right right, int depth) const {
+  GRADWIRE_TEAM void multiply_add(Sums& sums, Left left, Right right, int depth, int /*columns*/) const {
     add_products(sums, left, right, depth);
+  }
+
+ private:
+  template <int Floats, class Shared>
+  GRADWIRE_TEAM void fetch_by(Shared& grid, Window<float> window, int rows) const {
+    constexpr int across = Shared::columns / Floats;
+    constexpr int at_once = team_lanes / across;
+    const int column = block.lane() % across * Floats;
+    int row = block.lane() / across;
+    if (column >= window.width) {
+      for (; row < rows; row += at_once) grid(row, column) = 0;
+      return;
+    }
+    const float* from = window.from(row, column).corner;
+    GRADWIRE_UNROLL_BY_4
+    for (; row < rows; row += at_once, from += at_once * window.stride)
+      block.template start_copy<Floats>(from, &grid(row, column));
   }
 };
 

@@ -59,7 +59,7 @@ struct Stack {
       team.multiply_add(
           sums, [&](int row, int line) { return entries(line, first + patch.top + row); },
           [&](int line, int column) -> const float& { return entries(line, patch.left + column); },
-          chunk.count());
+          chunk.count(), Side);
       patch.store(sums, chunk.lines.square(chunk.index, Side));
     });
   }
@@ -97,7 +97,8 @@ struct Combination {
       auto sums = patch.zeros();
       team.multiply_add(
           sums, [&](int row, int input) { return weights(input, patch.top + row); },
-          [&](int input, int column) -> const float& { return entries(input, patch.left + column); }, inputs);
+          [&](int input, int column) -> const float& { return entries(input, patch.left + column); }, inputs,
+          chunk_lines);
       store(patch, sums);
     });
   }

@@ -4,21 +4,19 @@
 
 namespace gradwire::shaping {
 
-/// The scales of a patch's lines, or their inverses.
+/// What a pass needs to know of a patch's rows and columns.
 template <int Width>
-struct PatchScales {
-  Grid<float, 1, patch_rows> rows;
+struct PatchLines {
+  Grid<float, 1, patch_rows> rows;  ///< Their scales, or the inverses of those.
   Grid<float, 1, Width> columns;
+  Grid<int, 1, Width> mask;  ///< Their bytes of the live mask.
 
-  GRADWIRE_TEAM float operator()(int row, int column) const { return rows(0, row) * columns(0, column); }
-};
-
-/// A patch's bytes of the live mask.
-template <int Width>
-struct PatchMask {
-  Grid<int, 1, Width> bytes;
-
-  GRADWIRE_TEAM bool operator()(int row, int column) const { return (bytes(0, column) & (1 << row)) != 0; }
+  [[nodiscard]] GRADWIRE_TEAM float factor(int row, int column) const {
+    return rows(0, row) * columns(0, column);
+  }
+  [[nodiscard]] GRADWIRE_TEAM float if_live(int row, int column, float value) const {
+    return (mask(0, column) & (1 << row)) != 0 ? value : 0;
+  }
 };
 
 /// A square of up to tile_lines rows and columns of a matrix, or one block laid out as such a square.
@@ -37,8 +35,8 @@ class Tile {
   [[nodiscard]] GRADWIRE_TEAM std::int64_t first_line(int axis) const {
     return axis == row_axis ? top_ : left_;
   }
-  [[nodiscard]] GRADWIRE_TEAM int rows() const {
-    return is_block_ ? tile_lines : part_of(matrix_.axes[row_axis].count, top_, tile_lines);
+  [[nodiscard]] GRADWIRE_TEAM int count(int axis) const {
+    return is_block_ ? tile_lines : part_of(matrix_.axes[axis].count, first_line(axis), tile_lines);
   }
 
   [[nodiscard]] GRADWIRE_TEAM Window<float> residual() const { return in(matrix_.residual); }
@@ -56,30 +54,32 @@ class Tile {
   template <int Width>
   [[nodiscard]] GRADWIRE_TEAM auto load_data(Patch<Width> patch) const {
     if (matrix_.dtype == DType::float32) return patch.load(data<float>());
-    return matrix_.dtype == DType::bfloat16 ? patch.load(data<BFloat16>()) : patch.load(data<Float16>());
+    if (matrix_.dtype == DType::bfloat16) return patch.load(data<BFloat16>());
+    return patch.load(data<Float16>());
   }
 
+  /// No element of a block is live. A GPU waits here for all earlier loads, so call it after those.
   template <bool Inverse, int Width>
-  [[nodiscard]] GRADWIRE_TEAM PatchScales<Width> scales(Patch<Width> patch) const {
-    const auto read = [](LogScale log) { return Inverse ? 1 / scale_of(log) : scale_of(log); };
+  [[nodiscard]] GRADWIRE_TEAM PatchLines<Width> lines(Patch<Width> patch) const {
     const Lines& rows = matrix_.axes[row_axis];
     const Lines& columns = matrix_.axes[column_axis];
-    if (!is_block_) {
-      return {rows.window(rows.scales, 1, top_ + patch.top, patch_rows).template load<1, patch_rows>(read),
-              columns.window(columns.scales, 1, left_ + patch.left, Width).template load<1, Width>(read)};
+    const auto unchanged = [](auto value) { return int{value}; };
+    const auto factor = [](LogScale log) { return Inverse ? 1 / scale_of(log) : scale_of(log); };
+    PatchLines<Width> lines{};
+    if (is_block_) {
+      const float of_block = factor(rows.scales[top_ / tile_lines]);
+      lines.rows.each([&](int /*row*/, int at) { lines.rows(0, at) = of_block; });
+      lines.columns.each([&](int /*row*/, int at) { lines.columns(0, at) = 1; });
+      return lines;
     }
-    PatchScales<Width> scales;
-    const float of_block = read(rows.scales[top_ / tile_lines]);
-    scales.rows.each([&](int row, int column) { scales.rows(row, column) = of_block; });
-    scales.columns.each([&](int row, int column) { scales.columns(row, column) = 1; });
-    return scales;
-  }
-
-  /// No element of a block is live.
-  template <int Width>
-  [[nodiscard]] GRADWIRE_TEAM PatchMask<Width> live(Patch<Width> patch) const {
-    if (is_block_) return {};
-    return {mask(patch).template load<1, Width>([](std::uint8_t byte) { return int{byte}; })};
+    const auto down =
+        rows.window(rows.scales, 1, top_ + patch.top, patch_rows).template load<1, patch_rows>(unchanged);
+    const auto across =
+        columns.window(columns.scales, 1, left_ + patch.left, Width).template load<1, Width>(unchanged);
+    lines.mask = mask(patch).template load<1, Width>(unchanged);
+    down.each([&](int /*row*/, int at) { lines.rows(0, at) = factor(down(0, at)); });
+    across.each([&](int /*row*/, int at) { lines.columns(0, at) = factor(across(0, at)); });
+    return lines;
   }
 
   template <int Width>

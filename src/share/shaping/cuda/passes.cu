@@ -13,8 +13,9 @@ struct ThreadBlock {
   __device__ void prefetch(const void* address) const {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
   }
+  template <int Floats>
   __device__ void start_copy(const float* from, float* to) const {
-    __pipeline_memcpy_async(to, from, sizeof *to);
+    __pipeline_memcpy_async(to, from, Floats * sizeof(float));
   }
   __device__ void barrier() const {
     __pipeline_commit();
