@@ -15,8 +15,9 @@ USES = {
     "encode": ["memory"],
     "comm": ["memory"],
     "share": ["encode", "comm"],
-    "capi": ["share"],
-    "cli": ["share", "linalg"],
+    "commands": ["share"],
+    "capi": ["commands"],
+    "cli": ["commands", "linalg"],
 }
 PUBLIC_HEADERS = {
     "core": "device dtype error",
@@ -26,10 +27,10 @@ PUBLIC_HEADERS = {
     "encode": "codec nd4j",
     "comm": "mpi nccl transport",
     "share": "sharer",
-    "capi": "gradwire",
+    "capi": "detail gradwire",
 }
 # The program uses the public API, and of the insides only these helpers.
-OPEN_TO_THE_PROGRAM = ("gradwire/", "cli/", "core/", "linalg/cuda/libraries.hpp", "memory/file.hpp")
+OPEN_TO_THE_PROGRAM = ("gradwire/", "cli/", "commands/", "core/", "linalg/cuda/libraries.hpp", "memory/file.hpp")
 # Where other projects' headers may be included.
 FOREIGN = {
     r"mpi(-ext)?\.h": r"src/comm/mpi/|src/cli/|include/gradwire/mpi\.hpp",

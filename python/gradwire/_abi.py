@@ -1,4 +1,4 @@
-"""gradwire.h, as ctypes sees it."""
+"""gradwire.h and detail.h, as ctypes sees them."""
 
 from ctypes import (
     CFUNCTYPE,
@@ -83,6 +83,7 @@ AllToAll = CFUNCTYPE(c_int32, c_void_p, POINTER(Bytes), POINTER(Bytes), c_void_p
 InPlace = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_void_p)
 OnHost = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64)
 LastError = CFUNCTYPE(c_void_p, c_void_p)
+Sink = CFUNCTYPE(None, c_char_p, c_char_p, c_char_p)
 
 
 class Collectives(Sized):
@@ -167,6 +168,8 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "version": (c_char_p,),
     "last_error": (c_char_p,),
     "free": (None, _pointer),
+    "detail_list_commands": (_status, Sink),
+    "detail_run_command": (_status, c_char_p, _pointer, _pointer, _count, Sink),
     "stream_wait": (_status, Device, _pointer, _pointer),
     "device_of": (_status, Device, _pointer, _pointer),
     "codec_create": (_status, Device, _pointer, _count, _pointer, _pointer),

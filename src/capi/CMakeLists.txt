@@ -1,1 +1,3 @@
-gradwire_module(capi SOURCES callback_transport.cpp codec.cpp sharer.cpp status.cpp transport.cpp USES gradwire_share)
+gradwire_module(capi
+  SOURCES callback_transport.cpp codec.cpp commands.cpp sharer.cpp status.cpp transport.cpp
+  USES gradwire_commands gradwire_share)

@@ -5,7 +5,7 @@ find_package(ZLIB REQUIRED)
 
 # The program's modules name none of gradwire's libraries: it links them with the shared ones, and tests with the
 # static ones.
-gradwire_module(host SOURCES host.cpp units.cpp USES fmt::fmt)
+gradwire_module(host SOURCES host.cpp USES gradwire_units fmt::fmt)
 gradwire_module(job SOURCES job.cpp signals.cpp watchdog.cpp
   USES gradwire_host MPI::MPI_CXX fmt::fmt Threads::Threads)
 
@@ -21,17 +21,17 @@ set_source_files_properties(bench/contender.cpp bench/exchange_rows.cpp replay/o
   COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
 
 gradwire_sources(gradwire_program
-  SOURCES command_line.cpp connection.cpp convert.cpp flags.cpp info.cpp main.cpp paths.cpp
+  SOURCES command_line.cpp connection.cpp convert.cpp flags.cpp info.cpp main.cpp paths.cpp plan.cpp
           replay/command.cpp replay/outcome.cpp report.cpp sharing_report.cpp
   CUDA_SOURCES cuda/gpu.cpp
   NO_CUDA_SOURCES cuda/absent.cpp
-  USES gradwire_job CLI11::CLI11 nlohmann_json::nlohmann_json)
+  USES gradwire_commands gradwire_job CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_subdirectory(message)
 add_subdirectory(train)
 add_subdirectory(bench)
-add_subdirectory(plan)
 
-# As in a component, the static modules come last, and give only the helpers that benchmarks need for their floors.
+# As in a component, the static modules come last, and give only the helpers that plan and the benchmarks need.
 target_link_libraries(gradwire_program PRIVATE
-  gradwire::mpi gradwire::nccl gradwire::linalg gradwire::gradwire $<LINK_ONLY:gradwire_linalg>)
+  gradwire::mpi gradwire::nccl gradwire::linalg gradwire::gradwire
+  $<LINK_ONLY:gradwire_shaping> $<LINK_ONLY:gradwire_linalg>)

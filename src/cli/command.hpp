@@ -10,11 +10,7 @@
 
 namespace gradwire::cli {
 
-struct Help {
-  std::string name;  ///< "train", or "bench codec" for a member of a group that command_line.cpp lists.
-  std::string summary;
-  std::string example;  ///< One command line, or several separated by newlines.
-};
+using commands::Help;
 
 /// A subcommand. The program gives it --help and --json, prints its report, and reports what it throws.
 class Command {

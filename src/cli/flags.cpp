@@ -5,12 +5,11 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <concepts>
 #include <utility>
 
 #include "cli/refuse.hpp"
-#include "cli/units.hpp"
+#include "commands/units.hpp"
 
 namespace gradwire::cli {
 namespace {
@@ -21,27 +20,14 @@ std::string with_default(const std::string& help, const T& value) {
   return text.empty() ? help : fmt::format("{} [default: {}]", help, text);
 }
 
-std::optional<double> read_number(const std::string& text) {
-  double value = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
-  return stop == end && error == std::errc{} ? std::optional(value) : std::nullopt;
-}
-
 template <class Target, class T>
 auto assign_in_range(Target& target, T low, T high) {
   return [&target, low, high](const std::string& text) {
-    std::optional<T> value;
     if constexpr (std::integral<T>) {
-      value = read_count(text);
+      target = commands::read_count_in(text, low, high);
     } else {
-      value = read_number(text);
+      target = commands::read_number_in(text, low, high);
     }
-    if (!value || !(*value >= low && *value <= high)) {
-      refuse(fmt::format("expected a {} from {} to {}, found '{}'",
-                         std::integral<T> ? "whole number" : "number", low, high, text));
-    }
-    target = T{*value};
   };
 }
 
@@ -127,11 +113,7 @@ void Flags::timeout(double& seconds) {
 void Flags::one_of(std::string name, const std::vector<std::string>& choices, std::string_view initial,
                    const std::string& help, std::function<void(std::size_t)> select) {
   auto assign = [choices, select = std::move(select)](const std::string& text) {
-    const auto found = std::ranges::find(choices, text);
-    if (found == choices.end()) {
-      refuse(fmt::format("expected one of {}, found '{}'", fmt::join(choices, ", "), text));
-    }
-    select(static_cast<std::size_t>(found - choices.begin()));
+    select(commands::read_choice(text, choices));
   };
   flags_.push_back({std::move(name), fmt::format("{}", fmt::join(choices, "|")), with_default(help, initial),
                     false, std::move(assign)});

@@ -7,23 +7,19 @@
 #include <utility>
 #include <vector>
 
+#include "commands/command.hpp"
 #include "gradwire/sharer.hpp"
 
 namespace gradwire::cli {
 
-/// One entry of a command line, in terms that keep the parser's large headers out of the subcommands.
-struct Flag {
-  std::string name;        ///< "--bits", or "INPUT" for a positional argument.
-  std::string value_name;  ///< "FILE". Empty for a flag that takes no value.
-  std::string help;
-  bool required = false;
-  std::function<void(const std::string&)> assign;  ///< Throws Error if the text is not a valid value.
-};
+using commands::Flag;
 
 /// Collects a subcommand's flags. Targets must outlive the run; the help shows their present values as
 /// defaults.
 class Flags {
  public:
+  void add(Flag flag) { flags_.push_back(std::move(flag)); }
+
   void text(std::string name, std::string value_name, std::string& target, const std::string& help);
   void required_text(std::string name, std::string value_name, std::string& target, std::string help);
 

@@ -1,6 +1,5 @@
 #include "cli/report.hpp"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -10,29 +9,17 @@ Report::Report() : json_(std::make_unique<Json>(Json::object())) {}
 
 Report::~Report() = default;
 
-void Report::add_facts(const std::vector<Row>& rows) { add_columns(rows, false); }
+void Report::add_facts(const std::vector<Row>& rows) { commands::add_columns(text_, rows, false); }
 
 void Report::add_table(Row heading, std::vector<Row> rows) {
   rows.insert(rows.begin(), std::move(heading));
-  add_columns(rows, true);
+  commands::add_columns(text_, rows, true);
 }
 
-void Report::add_columns(const std::vector<Row>& rows, bool align_right) {
-  std::vector<std::size_t> widths;
-  for (const Row& row : rows) {
-    widths.resize(std::max(widths.size(), row.size()));
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  if (!text_.empty()) text_ += '\n';
-  for (const Row& row : rows) {
-    std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - row[i].size(), ' ');
-      line += align_right ? padding + row[i] : row[i] + padding;
-      line += "  ";
-    }
-    text_ += line.erase(line.find_last_not_of(' ') + 1) + '\n';
-  }
+void Report::add(const commands::Answer& answer) {
+  set_fields(*json_, answer.fields);
+  if (!answer.table.empty()) commands::add_columns(text_, answer.table, true);
+  add_facts(answer.facts);
 }
 
 std::string Report::render(bool as_json) const {
@@ -40,5 +27,16 @@ std::string Report::render(bool as_json) const {
 }
 
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+void set_fields(Json& json, const commands::Fields& fields) {
+  const auto to_json = []<class Value>(const Value& value) {
+    if constexpr (std::is_same_v<Value, commands::EmptyList>) {
+      return Json::array();
+    } else {
+      return Json(value);
+    }
+  };
+  for (const auto& [pointer, value] : fields) json[Json::json_pointer(pointer)] = std::visit(to_json, value);
+}
 
 }  // namespace gradwire::cli

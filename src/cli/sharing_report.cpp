@@ -2,16 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <nlohmann/json.hpp>
-
 #include "cli/units.hpp"
 
 namespace gradwire::cli {
-
-std::string summary_of(const Route& route) {
-  if (route.exchange != Exchange::two_level) return std::string(name_of(route.exchange));
-  return fmt::format("{} ({} across nodes)", name_of(route.exchange), name_of(route.across_nodes));
-}
 
 std::string in_node_remark(std::int64_t bytes) {
   return bytes == 0 ? "" : fmt::format("; also {} inside the node", format_bytes(bytes));
@@ -23,11 +16,6 @@ std::string averaged_residuals_note(int ranks) {
       counted(ranks, "rank"));
 }
 
-void describe(const Route& route, Json& json) {
-  json["exchange"] = name_of(route.exchange);
-  json["across_nodes"] = route.exchange == Exchange::two_level ? Json(name_of(route.across_nodes)) : Json();
-  json["shaped"] = route.shaped;
-  json["notice"] = text_or_null(route.notice);
-}
+void describe(const Route& route, Json& json) { set_fields(json, commands::fields_of(route)); }
 
 }  // namespace gradwire::cli

@@ -9,8 +9,7 @@
 
 namespace gradwire::cli {
 
-/// "sharded", or "two-level (gather across nodes)".
-[[nodiscard]] std::string summary_of(const Route& route);
+using commands::summary_of;
 
 /// "; also 1.25 MB inside the node", or nothing for 0.
 [[nodiscard]] std::string in_node_remark(std::int64_t bytes);
@@ -18,7 +17,7 @@ namespace gradwire::cli {
 /// For a resume that is not exact, from a checkpoint of so many ranks.
 [[nodiscard]] std::string averaged_residuals_note(int ranks);
 
-/// Sets the JSON keys exchange, across_nodes and notice. The last two are null where they do not apply.
+/// Sets the JSON keys of commands::fields_of.
 void describe(const Route& route, Json& json);
 
 }  // namespace gradwire::cli

@@ -1,24 +1,12 @@
 #pragma once
 
-// Quantities as people type and read them.
+// The program reads and writes quantities as the library's own commands do.
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
+#include "commands/units.hpp"
 
 namespace gradwire::cli {
 
-/// From 4096, 1e8, 124M, 1.3B, 2^27 or 2^31+5. Nothing unless the text names a whole number exactly.
-[[nodiscard]] std::optional<std::int64_t> read_count(const std::string& text);
-
-/// Bits a second, from 10gbit, 2.5G, 400Gbps, 100 Mbit/s or 1e9. launch/cluster reads the same forms.
-[[nodiscard]] double read_rate(std::string_view flag, const std::string& text);
-
-/// "512 B" or "1.25 MB", in powers of 1000.
-[[nodiscard]] std::string format_bytes(std::int64_t bytes);
-
-/// "1 rank" or "0.5 bits".
-[[nodiscard]] std::string counted(double amount, std::string_view noun);
+using commands::counted;
+using commands::format_bytes;
 
 }  // namespace gradwire::cli

@@ -38,7 +38,8 @@ def test_a_library_is_versioned_and_exports_only_what_the_headers_declare(prefix
 
 
 def test_every_function_of_the_c_header_is_exported(prefix):
-    declared = set(re.findall(r"\b(gradwire_\w+)\(", (prefix / "include/gradwire/gradwire.h").read_text()))
+    code = "".join(path.read_text() for path in prefix.glob("include/gradwire/*.h"))
+    declared = set(re.findall(r"\b(gradwire_\w+)\(", code))
     exported = symbols(library_folder(prefix) / "libgradwire.so", "--dynamic")
     assert {symbol for symbol in exported if symbol.startswith("gradwire_")} == declared
 

@@ -4,6 +4,7 @@ One wheel is built, offline. GRADWIRE_ALL_INSTALLS=1 adds the other routes, whic
 the library anew; that from git takes the last commit. They hide nvcc in a mount namespace of their own.
 """
 
+import json
 import os
 import re
 import shutil
@@ -129,6 +130,13 @@ def test_the_library_needs_only_the_c_runtime_and_openmp(installed):
 
 def test_three_ranks_average_without_pytorch(installed):
     installed.run(f"import importlib.util\nassert not importlib.util.find_spec('torch')\n{AVERAGE}")
+
+
+def test_info_and_plan_need_only_the_wheel(installed):
+    module = (installed.python, "-m", "gradwire")
+    assert json.loads(run(*module, "info", "--json", cwd=installed.folder))["cpu"]["threads"] > 0
+    job = ("--parameters=124M", "--ranks=16", "--link=1gbit", "--step-ms=130")
+    assert "sharded at 1 bit wins" in run(*module, "plan", *job, cwd=installed.folder)
 
 
 @pytest.mark.parametrize("order", ["gradwire, torch", "torch, gradwire"])

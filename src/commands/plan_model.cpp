@@ -1,10 +1,12 @@
-#include "cli/plan/model.hpp"
+#include "commands/plan_model.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <string>
 
-namespace gradwire::cli::plan {
+#include "share/shaping/geometry.hpp"
+
+namespace gradwire::commands {
 namespace {
 
 /// The share of a link's rate that is left after the headers of TCP/IP, and of MPI or NCCL.
@@ -71,8 +73,30 @@ std::vector<TensorSpec> sample_of_transformer(std::int64_t parameters, std::int6
     for (const std::int64_t matrix : {3, 1, 4, 4}) take(matrix * width * width, {matrix * width, width});
     for (const std::int64_t bias_or_norm : {3, 1, 4, 1, 1, 1, 1, 1}) take(bias_or_norm * width);
   }
-  take(parameters - taken);
+  if (const std::int64_t words = width > 0 ? (parameters - taken) / width : 0)
+    take(words * width, {words, width});
+  if (taken < parameters) take(parameters - taken);
   return tensors;
+}
+
+/// Bytes an element of the residual and of rollback's copy. docs/budget.md has these figures and the next.
+constexpr double residual_bytes = 8;
+
+/// The state, with a bit for each element of a matrix, and the side. Both exist twice.
+double shaping_bytes(const TensorSpec& tensor) {
+  const shaping::Geometry geometry(tensor);
+  std::int64_t floats = geometry.side_elements() + (geometry.is_matrix() ? tensor.elements / 32 : 0);
+  for (const shaping::Axis& axis : geometry.axes) floats += axis.scales + axis.entries();
+  return 2.0 * sizeof(float) * static_cast<double>(floats);
+}
+
+/// Bytes an element of the messages and sums of one level. On a GPU each leg's coder has scratch too.
+double exchange_bytes(Exchange exchange, double ranks, double bits, bool cuda) {
+  const double message = bits / 8;
+  const auto scratch = [cuda](double its_message) { return cuda ? 0.09 + its_message : 0; };
+  if (exchange == Exchange::gather) return (ranks * message) + scratch(message);
+  const double returned = 1.875 * message;
+  return (2 * message) + returned + scratch(message) + scratch(returned) + ((4 + (1.1 * bits)) / ranks);
 }
 
 double ms_to_send(double bytes, double bits_a_second) {
@@ -86,17 +110,20 @@ Model::Model(const Setup& setup)
       sample_(sample_of_transformer(setup.parameters, setup.ranks)),
       nodes_(static_cast<std::size_t>(setup.ranks)) {
   setup_.ranks_per_node = std::min(setup.ranks_per_node, setup.ranks);
+  for (const TensorSpec& tensor : sample_) {
+    sampled_elements_ += static_cast<double>(tensor.elements);
+    shaping_bytes_ += shaping_bytes(tensor);
+  }
   for (std::int64_t rank = 0; rank < setup.ranks; ++rank) {
     nodes_[rank] = static_cast<int>(rank / setup_.ranks_per_node);
   }
 }
 
 Route Model::route(Exchange exchange, double bits) const {
-  Route route = plan_route(sample_, nodes_, {.bits = bits, .exchange = exchange});
-  double sampled = 0;
-  for (const TensorSpec& tensor : sample_) sampled += static_cast<double>(tensor.elements);
+  Route route = plan_route(sample_, nodes_, {.bits = bits, .exchange = exchange, .shaping = setup_.shaping});
   for (std::int64_t* bytes : {&route.bytes_sent, &route.in_node_bytes}) {
-    *bytes = std::llround(static_cast<double>(*bytes) * (static_cast<double>(setup_.parameters) / sampled));
+    *bytes = std::llround(static_cast<double>(*bytes) *
+                          (static_cast<double>(setup_.parameters) / sampled_elements_));
   }
   return route;
 }
@@ -106,6 +133,8 @@ Prediction Model::predict(Exchange exchange, double bits) const {
   const Route& taken = prediction.route;
   const double transfer = transfer_ms(taken);
   const double latency = latency_ms(taken);
+  prediction.memory_bytes =
+      std::llround(memory_per_element(taken, bits) * static_cast<double>(setup_.parameters));
   prediction.local_ms = local_ms(taken, bits, 1);
   prediction.network_ms = transfer + latency;
 
@@ -116,6 +145,18 @@ Prediction Model::predict(Exchange exchange, double bits) const {
   const double in_buckets = local_ms(taken, bits, buckets) + network - hidden;
   prediction.step_ms = setup_.step_ms + std::min(in_buckets, prediction.ms());
   return prediction;
+}
+
+double Model::memory_per_element(const Route& route, double bits) const {
+  if (route.exchange == Exchange::dense) return sizeof(float);
+  const double kept = residual_bytes + (route.shaped ? shaping_bytes_ / sampled_elements_ : 0);
+  const auto ranks = static_cast<double>(setup_.ranks);
+  if (route.exchange != Exchange::two_level)
+    return kept + exchange_bytes(route.exchange, ranks, bits, setup_.cuda);
+  // A rank has all stripes in float32, and its own stripe once more from each neighbour.
+  const auto in_node = static_cast<double>(setup_.ranks_per_node);
+  const double stripes = sizeof(float) * (2 - (1 / in_node));
+  return kept + stripes + (exchange_bytes(route.across_nodes, ranks / in_node, bits, setup_.cuda) / in_node);
 }
 
 double Model::local_ms(const Route& route, double bits, double buckets) const {
@@ -157,4 +198,4 @@ double Model::latency_ms(const Route& route) const {
   return legs * std::ceil(std::log2(nodes)) * setup_.latency_ms;
 }
 
-}  // namespace gradwire::cli::plan
+}  // namespace gradwire::commands

@@ -1,6 +1,4 @@
-#include "cli/units.hpp"
-
-#include <fmt/core.h>
+#include "commands/units.hpp"
 
 #include <algorithm>
 #include <array>
@@ -9,10 +7,18 @@
 #include <cmath>
 #include <utility>
 
-#include "cli/refuse.hpp"
+#include "core/fail.hpp"
 
-namespace gradwire::cli {
+namespace gradwire::commands {
 namespace {
+
+constexpr auto invalid = ErrorCode::invalid_argument;
+
+template <class... Format>
+std::string digits_of(double value, Format... format) {
+  std::array<char, 320> text{};  // The largest double has 309 digits.
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value, format...).ptr};
+}
 
 /// "1.3B" as "1.3e9", which is then read without a rounding error.
 std::string without_suffix(const std::string& text) {
@@ -67,6 +73,28 @@ std::optional<std::int64_t> read_count(const std::string& text) {
   return std::nullopt;
 }
 
+std::int64_t read_count_in(const std::string& text, std::int64_t low, std::int64_t high) {
+  const std::optional<std::int64_t> count = read_count(text);
+  if (count && *count >= low && *count <= high) return *count;
+  fail(invalid, "expected a whole number from ", low, " to ", high, ", found '", text, "'");
+}
+
+double read_number_in(const std::string& text, double low, double high) {
+  double value = NAN;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, value).ptr == end && value >= low && value <= high) return value;
+  fail(invalid, "expected a number from ", format_number(low), " to ", format_number(high), ", found '", text,
+       "'");
+}
+
+std::size_t read_choice(const std::string& text, const std::vector<std::string>& choices) {
+  const auto found = std::ranges::find(choices, text);
+  if (found != choices.end()) return static_cast<std::size_t>(found - choices.begin());
+  std::string list;
+  for (const std::string& choice : choices) list += (list.empty() ? "" : ", ") + choice;
+  fail(invalid, "expected one of ", list, ", found '", text, "'");
+}
+
 double read_rate(std::string_view flag, const std::string& text) {
   double rate = 0;
   const char* end = text.data() + text.size();
@@ -77,7 +105,7 @@ double read_rate(std::string_view flag, const std::string& text) {
   unit = unit.substr(0, unit.size() - per_second);
   if (written.substr(0, written.size() - per_second).ends_with('B') ||
       unit.find("byte") != std::string::npos) {
-    refuse(fmt::format("{} is in bits a second, and '{}' reads as bytes; write it like 10gbit", flag, text));
+    fail(invalid, flag, " is in bits a second, and '", text, "' reads as bytes; write it like 10gbit");
   }
   // A small number alone has most likely lost its unit.
   const double least = unit.empty() ? 1e6 : 1e3;
@@ -87,21 +115,27 @@ double read_rate(std::string_view flag, const std::string& text) {
     }
     rate *= 1000;
   }
-  refuse(fmt::format("{} takes a rate from 1kbit to 1000tbit, such as 100mbit, 2.5G or 1e9, not '{}'", flag,
-                     text));
+  fail(invalid, flag, " takes a rate from 1kbit to 1000tbit, such as 100mbit, 2.5G or 1e9, not '", text, "'");
 }
 
+std::string format_number(double value) {
+  const bool is_plain = value == 0 || (std::abs(value) >= 1e-4 && std::abs(value) < 1e16);
+  return digits_of(value, is_plain ? std::chars_format::fixed : std::chars_format::scientific);
+}
+
+std::string format_hundredths(double value) { return digits_of(value, std::chars_format::fixed, 2); }
+
 std::string format_bytes(std::int64_t bytes) {
-  if (bytes < 1000) return fmt::format("{} B", bytes);
+  if (bytes < 1000) return concat(bytes, " B");
   static constexpr std::array units{"kB", "MB", "GB", "TB", "PB", "EB"};
   double amount = static_cast<double>(bytes) / 1000;
   std::size_t unit = 0;
   for (; amount >= 999.5; ++unit) amount /= 1000;
-  return fmt::format("{:.3g} {}", amount, units.at(unit));
+  return concat(digits_of(amount, std::chars_format::general, 3), " ", units.at(unit));
 }
 
 std::string counted(double amount, std::string_view noun) {
-  return fmt::format("{} {}{}", amount, noun, amount == 1 ? "" : "s");
+  return concat(format_number(amount), " ", noun, amount == 1 ? "" : "s");
 }
 
-}  // namespace gradwire::cli
+}  // namespace gradwire::commands

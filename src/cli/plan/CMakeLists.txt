@@ -1,1 +1,0 @@
-gradwire_sources(gradwire_program SOURCES command.cpp model.cpp)
