@@ -268,6 +268,7 @@ typedef struct gradwire_sharer_stats {
   double decode_seconds;
   double nd4j_threshold; /* The next step's threshold. */
   int64_t nd4j_bitmap_steps;
+  int64_t dense_own_type_bytes; /* Like dense_bytes, for an all-reduce in the gradients' own types. */
 } gradwire_sharer_stats;
 
 /* How well results stand in for gradients, as this rank sees it. See TensorHealth in sharer.hpp. */

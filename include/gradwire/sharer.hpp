@@ -129,6 +129,8 @@ struct SharerStats {
   CodecStats codec;  ///< With the dense exchange the density is 1, and nothing is held back or dropped.
   double nd4j_threshold = 0;           ///< The next step's threshold; 0 with the native codec.
   std::int64_t nd4j_bitmap_steps = 0;  ///< The others sent a list, or nothing.
+  /// Like dense_bytes, for an all-reduce in the gradients' own types: half as much for 16-bit ones.
+  std::int64_t dense_own_type_bytes = 0;
 };
 
 /// How well a tensor's results stand in for its gradients, as this rank sees it. "Recent" is about the last

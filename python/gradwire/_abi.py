@@ -150,6 +150,7 @@ class SharerStats(Sized):
         decode_seconds=c_double,
         nd4j_threshold=c_double,
         nd4j_bitmap_steps=c_int64,
+        dense_own_type_bytes=c_int64,
     )
 
 

@@ -71,6 +71,7 @@ class SharerStats:
     nd4j_threshold: float  # The next step's threshold; 0 with the native codec.
     nd4j_bitmap_steps: int
     codec: CodecStats
+    dense_own_type_bytes: int  # Like dense_bytes, for an all-reduce in the gradients' own types.
 
 
 def nd4j_options(options: Nd4jOptions) -> _abi.Nd4jOptions:

@@ -328,7 +328,8 @@ gradwire_status gradwire_sharer_get_stats(gradwire_sharer* sharer, gradwire_shar
                   .exchange_seconds = totals.exchange_seconds,
                   .decode_seconds = totals.decode_seconds,
                   .nd4j_threshold = totals.nd4j_threshold,
-                  .nd4j_bitmap_steps = totals.nd4j_bitmap_steps});
+                  .nd4j_bitmap_steps = totals.nd4j_bitmap_steps,
+                  .dense_own_type_bytes = totals.dense_own_type_bytes});
   });
 }
 

@@ -11,6 +11,7 @@
 #include "share/internals.hpp"
 #include "share/plan/handshake.hpp"
 #include "share/scheduler.hpp"
+#include "share/type_mix.hpp"
 
 namespace gradwire {
 namespace {
@@ -190,6 +191,7 @@ struct Sharer::Impl {
   std::vector<TensorSpec> tensors;
   SharerOptions options;
   PhaseTimer timer;
+  TypeMix type_mix;
   std::shared_ptr<ResidualStore> store;
   /// The bucket of average. It is empty from when the caller makes buckets until average needs it again.
   std::optional<BucketState> whole;
@@ -218,6 +220,7 @@ void Sharer::average(std::span<const View> gradients, Stream stream) {
   self.require_between_steps("average");
   BucketState& whole = self.prepare_whole();
   self.check_gradients(whole, gradients);
+  self.type_mix.add(gradients);
   self.watching_the_group([&] {
     self.check_before_step(stream);
     self.store->begin_step(stream);
@@ -254,6 +257,7 @@ void Sharer::start(const Bucket& bucket, std::span<const View> gradients, Stream
     fail(invalid, "the bucket belongs to another Sharer, or was moved from");
   }
   self.check_gradients(*bucket.state_, gradients);
+  self.type_mix.add(gradients);
   self.watching_the_group([&] {
     // The caller's stream need not suit the transport, since the collectives use the scheduler's.
     if (!self.scheduler.in_progress()) self.check_before_step(nullptr);
@@ -367,6 +371,7 @@ std::vector<float> Sharer::usual_factors(Stream stream) {
 SharerStats Sharer::stats(Stream stream) {
   impl_->wait_to_read("stats", stream);
   SharerStats stats = impl_->timer.read(impl_->transport().ranks(), stream);
+  stats.dense_own_type_bytes = impl_->type_mix.in_own_types(stats.dense_bytes);
   impl_->store->report(stats, stream);
   return stats;
 }

@@ -241,6 +241,9 @@ def mixes_types(rank):
     rig.check_books(tolerance=2**-8)  # Results are rounded to their own type.
     residual = rig.handle.residual("a")
     assert not torch.equal(residual, residual.bfloat16().float())
+    ring = 2 * (rank.size - 1) / rank.size * sum(each.nbytes for each in rig.parameters.values())
+    saved = rig.handle.metrics()["gradwire/own_type_bytes_saved"]
+    assert saved == pytest.approx(3 * ring - rig.handle.stats().bytes_sent, abs=1)
 
 
 def test_mixed_types_keep_float32_residuals(ranks):

@@ -108,6 +108,7 @@ def check_the_log(rank, run, folder):
     if rank.index == 0:
         saved = stats.dense_bytes - stats.bytes_sent
         assert [row["gradwire/bytes_saved"] for row in rows] == pytest.approx([saved / 2, saved], 1e-3)
+        assert rows[-1]["gradwire/own_type_bytes_saved"] == pytest.approx(saved, 1e-3)
         assert rows[-1]["gradwire/gradient_norm"] == health.total.gradient_norm > 0
         assert rows[-1]["gradwire/worst_rows"] == health.total.worst_rows > 0
         assert rows[-1]["gradwire/residual_steps"] > 0

@@ -82,6 +82,22 @@ def test_ranks_agree_and_nothing_is_lost(kind, exchange):
     assert (stats[0].bytes_sent < stats[0].dense_bytes / 10) == (exchange != "dense")
 
 
+def test_stats_count_a_ring_in_float32_and_in_the_gradients_own_types():
+    specs = [TensorSpec("half", 6000, "float16"), TensorSpec("single", 3000)]
+
+    def body(transport):
+        with Sharer(transport, specs, threads=1) as sharer:
+            assert sharer.stats().dense_own_type_bytes == 0
+            sharer.average([np.ones(6000, np.float16), np.ones(3000, np.float32)])
+            sharer.start(sharer.bucket(["half"]), [np.ones(6000, np.float16)])
+            sharer.wait()
+            return sharer.stats()
+
+    for stats in on_all(in_process(3), body):  # A rank of a ring of 3 sends 4/3 of the data.
+        assert stats.dense_bytes == (2 * 6000 * 4 + 3000 * 4) * 4 // 3
+        assert stats.dense_own_type_bytes == (2 * 6000 * 2 + 3000 * 4) * 4 // 3
+
+
 def test_reduce_scatter_fills_each_ranks_shard():
     def body(sharer):
         return step_of(sharer), owed(sharer), sharer.shard("weight", sharer.rank)

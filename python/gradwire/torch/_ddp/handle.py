@@ -77,7 +77,10 @@ class Handle:
     def metrics(self) -> dict[str, float]:
         """Local. The total health and the bytes saved, under names for a logger. It waits for the GPU."""
         stats = self.stats()
-        figures = {"bytes_saved": float(stats.dense_bytes - stats.bytes_sent)}
+        figures = {
+            "bytes_saved": float(stats.dense_bytes - stats.bytes_sent),
+            "own_type_bytes_saved": float(stats.dense_own_type_bytes - stats.bytes_sent),
+        }
         if self.route().shaped:
             figures |= dataclasses.asdict(self.health().total)
         return {f"gradwire/{name}": figure for name, figure in figures.items()}
