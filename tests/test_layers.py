@@ -30,7 +30,14 @@ PUBLIC_HEADERS = {
     "capi": "detail gradwire",
 }
 # The program uses the public API, and of the insides only these helpers.
-OPEN_TO_THE_PROGRAM = ("gradwire/", "cli/", "commands/", "core/", "linalg/cuda/libraries.hpp", "memory/file.hpp")
+OPEN_TO_THE_PROGRAM = (
+    "gradwire/",
+    "cli/",
+    "commands/",
+    "core/",
+    "linalg/cuda/libraries.hpp",
+    "memory/file.hpp",
+)
 # Where other projects' headers may be included.
 FOREIGN = {
     r"mpi(-ext)?\.h": r"src/comm/mpi/|src/cli/|include/gradwire/mpi\.hpp",
