@@ -27,13 +27,14 @@ double side_bits(double bits, double ratio) {
   return std::min({std::max(wanted, bits), max_side_bits, max_side_share * bits / ratio});
 }
 
-/// A dead zone fades from 1 bit to 4, where little noise is left for it to take out.
-native::DeadZone narrowed(native::DeadZone dead_zone, double bits) {
-  const auto share = static_cast<float>(std::clamp((4 - bits) / 3, 0.0, 1.0));
-  const auto narrow = [&](float width) {
-    return native::nearest_dead_zone + (share * (width - native::nearest_dead_zone));
+/// A dead zone fades from 1 bit to 4, where little noise is left for it to take out. It settles only where
+/// the side is short enough to get several times the budget, since a narrow one is noisy at few bits.
+native::DeadZone fitted(native::DeadZone zone, double bits, double ratio) {
+  const auto between = [](float from, float to, double share) {
+    return from + ((to - from) * static_cast<float>(std::clamp(share, 0.0, 1.0)));
   };
-  return {narrow(dead_zone.first), narrow(dead_zone.settled)};
+  const auto faded = [&](float width) { return between(native::nearest_dead_zone, width, (4 - bits) / 3); };
+  return {faded(zone.first), faded(between(zone.first, zone.settled, (0.3 - ratio) / 0.1))};
 }
 
 }  // namespace
@@ -59,13 +60,14 @@ std::vector<CodedTensor> coded_tensors(std::span<const TensorSpec> tensors, doub
     if (geometry.has_side()) {
       CodedTensor& remainder = coded[index];
       const auto elements = static_cast<double>(remainder.elements);
-      side.share = side_bits(bits, static_cast<double>(side.elements) / elements) / bits;
+      const double ratio = static_cast<double>(side.elements) / elements;
+      side.share = side_bits(bits, ratio) / bits;
       // The remainder pays for the side's whole slot, which may be raw or have the least capacity.
       const auto taken = static_cast<double>(32 * native::slot_words(side.elements, bits * side.share));
       remainder.share = std::max(1 - (taken / (bits * elements)), 0.0);
       if (geometry.is_matrix()) {
-        remainder.dead_zone = narrowed(remainder_dead_zone, bits);
-        side.dead_zone = narrowed(side_dead_zone, bits);
+        remainder.dead_zone = fitted(remainder_dead_zone, bits, ratio);
+        side.dead_zone = fitted(side_dead_zone, bits, ratio);
       }
     }
     coded.push_back(std::move(side));
