@@ -4,7 +4,7 @@
 #include <cmath>
 #include <string>
 
-#include "share/shaping/geometry.hpp"
+#include "share/shaping/stage.hpp"
 
 namespace gradwire::commands {
 namespace {
@@ -82,12 +82,13 @@ std::vector<TensorSpec> sample_of_transformer(std::int64_t parameters, std::int6
 /// Bytes an element of the residual and of rollback's copy. docs/budget.md has these figures and the next.
 constexpr double residual_bytes = 8;
 
-/// The state, with a bit for each element of a matrix, and the side. Both exist twice.
+/// The state, which has a bit for each element of a matrix and exists twice, and one bucket's scratch.
 double shaping_bytes(const TensorSpec& tensor) {
   const shaping::Geometry geometry(tensor);
-  std::int64_t floats = geometry.side_elements() + (geometry.is_matrix() ? tensor.elements / 32 : 0);
+  std::int64_t floats = geometry.is_matrix() ? tensor.elements / 32 : 0;
   for (const shaping::Axis& axis : geometry.axes) floats += axis.scales + axis.entries();
-  return 2.0 * sizeof(float) * static_cast<double>(floats);
+  return sizeof(float) * static_cast<double>((2 * floats) + shaping::scratch_elements(geometry) +
+                                             shaping::pooled_elements(geometry));
 }
 
 /// Bytes an element of the messages and sums of one level. On a GPU each leg's coder has scratch too.

@@ -8,7 +8,7 @@
 namespace gradwire {
 
 /// Gives one buffer to all who ask for the same size, as the buckets of a model's repeated layers do. They
-/// must use it one after the other, and keep nothing in it. It is freed with its last user.
+/// must use it one after the other, and may find anything in it. It is freed with its last user.
 class ScratchPool {
  public:
   explicit ScratchPool(Device device) : device_(device) {}
@@ -18,7 +18,7 @@ class ScratchPool {
   [[nodiscard]] std::shared_ptr<const Buffer> floats(std::int64_t count) {
     std::erase_if(buffers_, [](const auto& entry) { return entry.second.expired(); });
     std::shared_ptr<const Buffer> buffer = buffers_[count].lock();
-    if (!buffer) buffer = std::make_shared<const Buffer>(Buffer::zeros(device_, DType::float32, count));
+    if (!buffer) buffer = std::make_shared<const Buffer>(device_, DType::float32, count);
     buffers_[count] = buffer;
     return buffer;
   }

@@ -195,7 +195,7 @@ TEST_P(Shaping, SixteenBitGradientsLoseOnlyTheRoundingOfTheirResults) {
   on_ranks([](Peer transport, Stream stream) {
     const std::vector<TensorSpec> tensors{
         matrix("half", 70, 130, DType::float16), matrix("brain", 130, 70, DType::bfloat16),
-        matrix("near the limit", 70, 130, DType::float16), matrix("wide", 9, 4200, DType::float16)};
+        matrix("near the limit", 70, 132, DType::float16), matrix("wide", 9, 4200, DType::float16)};
     const std::array precisions{0x1p-11, 0x1p-8, 0x1p-11, 0x1p-11};
     for (const SharerOptions& options : each_shaped_exchange(*transport)) {
       SharerRig rig(transport, stream, tensors, options);
@@ -309,6 +309,41 @@ TEST_P(Shaping, BadShapesAreRefusedOnAllRanks) {
 }
 
 GRADWIRE_ON_ALL_TRANSPORTS_AND_NODES(Shaping);
+
+TEST_P(Shaping, BucketsThatShareScratchGiveTheBitsOfOneBucket) {
+  on_ranks([](Peer transport, Stream stream) {
+    const std::vector<TensorSpec> tensors{matrix("a", 40, 600), matrix("b", 600, 40), matrix("c", 40, 600)};
+    SharerRig whole(transport, stream, tensors, {.exchange = Exchange::gather});
+    SharerRig apart(transport, stream, tensors, {.exchange = Exchange::gather});
+    apart.group({{0}, {1}, {2}});
+    Gradients source(Pattern::heavy_tailed, *transport);
+    for (int step = 0; step < 3; ++step) {
+      const Floats values = source.next(whole.size());
+      const Floats expected = whole.result_of(values);
+      EXPECT_TRUE(same_bits(apart.result_of(values), expected));
+    }
+  });
+}
+
+TEST(ShapingOnThreads, TheDeadZonesOfALargeMatrixNarrowAndAResumeKeepsTheirAge) {
+  const std::shared_ptr<Transport> transport = in_process_transports(1).front();
+  const std::vector<TensorSpec> tensors{matrix("w", 320, 384)};
+  SharerRig original(transport, nullptr, tensors, {.exchange = Exchange::gather});
+  SharerRig resumed(transport, nullptr, tensors, {.exchange = Exchange::gather});
+  Gradients source(Pattern::gaussian, *transport);
+  std::vector<double> energies;
+  for (int step = 0; step < 132; ++step) {
+    if (step == 126) resumed.sharer.restore(std::array{std::span<const std::byte>(original.sharer.state())});
+    const Floats values = source.next(original.size());
+    const Floats result = original.result_of(values);
+    energies.push_back(norm(result) / norm(values));
+    if (step >= 126) {
+      EXPECT_TRUE(same_bits(resumed.result_of(values), result));
+    }
+  }
+  // A narrower zone holds less back, and adds more noise.
+  EXPECT_GT(energies.back(), 1.05 * energies[20]);
+}
 
 TEST(ShapingOnThreads, ElementsWhoseGradientStopsBecomeZeroAgain) {
   run_threads(in_process_transports(3, {Device::cpu(), test_timeout}), [](Peer transport, Stream stream) {

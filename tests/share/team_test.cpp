@@ -1,6 +1,9 @@
-// A GPU's team runs on threads here, so that its barriers and its order of operations are tested without one.
+// The shaping stage alone. A GPU's team runs on threads here, so that its barriers and its order of
+// operations are tested without one.
 
 #include <barrier>
+#include <bit>
+#include <numeric>
 #include <thread>
 
 #include "memory/records.hpp"
@@ -54,52 +57,114 @@ class ThreadRunner final : public shaping::Runner {
   }
 };
 
-/// The results, residuals and state of some steps of one rank, whose exchange rounds to halves.
-Floats trace_of(const std::shared_ptr<const shaping::Runner>& runner) {
-  const std::vector<TensorSpec> tensors{{"matrix", 70 * 67, DType::float32, {70, 67}},
-                                        {"in parts", 12 * 580, DType::float32, {12, 580}},
-                                        {"blocks", 4096 + 131},
-                                        {"bias", 5}};
-  const shaping::State state(Device::cpu(), tensors);
-  std::vector<Floats> gradients;
-  std::vector<Floats> residuals(2 * tensors.size());
-  std::vector<View> views;
-  std::vector<shaping::Member> members;
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    const shaping::Geometry geometry(tensors[index]);
-    views.push_back(view_of(gradients.emplace_back(tensors[index].elements)));
-    residuals[index].resize(tensors[index].elements);
-    residuals[tensors.size() + index].resize(shaping::scratch_elements(geometry));
-    members.push_back({geometry, state.matrix(index), residuals[tensors.size() + index].data()});
-    members.back().matrix.residual = residuals[index].data();
+/// One rank's stage, without an exchange.
+struct StageRig {
+  StageRig(std::vector<TensorSpec> specs, const std::shared_ptr<const shaping::Runner>& runner)
+      : tensors(std::move(specs)), state(Device::cpu(), tensors), residuals(2 * tensors.size()) {
+    std::vector<shaping::Member> members;
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      const shaping::Geometry geometry(tensors[index]);
+      views.push_back(view_of(gradients.emplace_back(tensors[index].elements)));
+      residuals[index].resize(tensors[index].elements);
+      residuals[tensors.size() + index].resize(shaping::scratch_elements(geometry));
+      members.push_back({geometry, state.matrix(index), residuals[tensors.size() + index].data()});
+      members.back().matrix.residual = residuals[index].data();
+      pooled += shaping::pooled_elements(geometry);
+    }
+    stage.emplace(pool, runner, members, &status);
   }
-  StepStatus status;
-  ScratchPool pool(Device::cpu());
-  shaping::Stage stage(pool, runner, members, &status);
 
-  Floats trace;
-  GradientSource source(Pattern::heavy_tailed, tensors[1].elements, 1);
-  for (int step = 0; step < 2; ++step) {
-    for (Floats& gradient : gradients) source.fill(gradient, 1);
-    const std::span<const View> coded = stage.split(views, nullptr);
+  /// Rounds each remainder and side with `round`. The scratch starts as NaN.
+  template <class Round>
+  void step(Round round) {
+    std::fill_n(pool.floats(pooled)->view().as<float>(), pooled, NAN);
+    const std::span<const View> coded = stage->split(views, nullptr);
     for (std::size_t index = 0; index < coded.size(); ++index) {
       for (std::int64_t at = 0; at < coded[index].size; ++at) {
         float& value = coded[index].as<float>()[at];
         const float sum = value + (index < tensors.size() ? residuals[index][at] : 0);
-        value = std::round(2 * sum) / 2;
+        value = round(index, sum);
         residuals[index][at] = sum - value;
       }
     }
-    stage.join(nullptr);
-    for (const Floats& values : gradients) trace.insert(trace.end(), values.begin(), values.end());
+    stage->join(nullptr);
   }
-  for (const Floats& values : residuals) trace.insert(trace.end(), values.begin(), values.end());
+
+  std::vector<TensorSpec> tensors;
+  shaping::State state;
+  std::vector<Floats> gradients;
+  std::vector<Floats> residuals;
+  std::vector<View> views;
+  StepStatus status;
+  ScratchPool pool{Device::cpu()};
+  std::int64_t pooled = 0;
+  std::optional<shaping::Stage> stage;
+};
+
+/// The results, residuals and state of some steps, which round to halves.
+Floats trace_of(const std::shared_ptr<const shaping::Runner>& runner) {
+  StageRig rig({{"matrix", 70 * 67, DType::float32, {70, 67}},
+                {"rows in parts", 12 * 580, DType::float32, {12, 580}},
+                {"columns in parts", 520 * 9, DType::float32, {520, 9}},
+                {"blocks", 4096 + 131},
+                {"bias", 5}},
+               runner);
+  Floats trace;
+  GradientSource source(Pattern::heavy_tailed, 12 * 580, 1);
+  for (int step = 0; step < 2; ++step) {
+    for (Floats& gradient : rig.gradients) source.fill(gradient, 1);
+    rig.step([](std::size_t /*view*/, float sum) { return std::round(2 * sum) / 2; });
+    for (const Floats& values : rig.gradients) trace.insert(trace.end(), values.begin(), values.end());
+  }
+  for (const Floats& values : rig.residuals) trace.insert(trace.end(), values.begin(), values.end());
   EXPECT_EQ(count_nan(trace), 0);
-  for (const auto& words : state.words(nullptr)) {
+  for (const auto& words : rig.state.words(nullptr)) {
     for (const native::Word word : words)
       trace.insert(trace.end(), {static_cast<float>(word >> 16), static_cast<float>(word & 0xFFFF)});
   }
   return trace;
+}
+
+TEST(Stages, OrthonormalDirectionsTakeWhatLiesAlongEitherAxisOnce) {
+  constexpr int rows = 600;
+  constexpr int columns = 1100;
+  StageRig rig({{"w", rows * columns, DType::float32, {rows, columns}}},
+               shaping::make_runner(Device::cpu(), 1));
+  std::mt19937 random(1);
+  const auto signs = [&](int count) {
+    Floats values(count);
+    for (float& value : values) value = random() % 2 == 0 ? 1 : -1;
+    return values;
+  };
+  const std::array down{signs(rows), signs(rows)};
+  const std::array across{signs(columns), signs(columns)};
+  double remainder = 0;
+  for (int step = 0; step < 10; ++step) {
+    const Floats new_down = signs(rows);
+    const Floats new_across = signs(columns);
+    for (int index = 0; index < rows * columns; ++index) {
+      const auto [row, column] = std::div(index, columns);
+      rig.gradients[0][index] = (down[0][row] * across[0][column]) + (down[1][row] * new_across[column]) +
+                                (new_down[row] * across[1][column]);
+    }
+    remainder = 0;
+    rig.step([&](std::size_t view, float sum) {
+      remainder += view == 0 ? sum * sum : 0;
+      return sum;
+    });
+  }
+  EXPECT_LT(std::sqrt(remainder), 0.05 * norm(rig.gradients[0]));
+
+  for (const shaping::Lines& lines : rig.state.matrix(0).axes) {
+    EXPECT_GE(std::popcount(lines.progress->found), 2);
+    for (int pair = 0; pair < lines.directions * lines.directions; ++pair) {
+      const auto [one, other] = std::div(pair, lines.directions);
+      const float* first = lines.basis + (one * lines.count);
+      const bool found = ((lines.progress->found >> one) & 1) != 0;
+      EXPECT_NEAR(std::inner_product(first, first + lines.count, lines.basis + (other * lines.count), 0.0),
+                  one == other && found ? 1 : 0, 0.02);
+    }
+  }
 }
 
 TEST(Teams, ManyLanesGiveTheBitsOfOneThread) {

@@ -24,9 +24,7 @@ struct JoinLessons {
     const Matrix& matrix = step.matrices[job.matrix];
     const Lines& lines = matrix.axes[job.axis];
     const Chunk chunk{lines, job.block};
-    const bool studied = matrix.is_studied(lines.progress);
-    if (studied && job.axis == row_axis)
-      chunk.each(team, [&](std::int64_t row) { note_health(matrix, row); });
+    if (job.axis == row_axis) chunk.each(team, [&](std::int64_t row) { note_health(matrix, row); });
     if (!matrix.teaches()) return;
     const float unit = *matrix.unit;
     const float weight = lines.progress->weight(scale_memory) / units_per_octave;
@@ -36,7 +34,7 @@ struct JoinLessons {
       return scale * scale;
     });
     team.each(1, [&](int /*index*/) { lines.sums[job.block].scale_squares = squares; });
-    if (!studied || lines.directions == 0) return;
+    if (lines.directions == 0) return;
     scratch.join(team, chunk, lines.pulls, lines.directions, 1 / unit);
     scratch.template cross<square_side>(team, chunk, 0);
   }
@@ -98,10 +96,9 @@ struct Learn {
     if (matrix.teaches()) {
       const float squares = lines.total(team, &ChunkSums::scale_squares);
       const LogScale level = log_of(std::sqrt(squares / static_cast<float>(lines.count)));
-      const bool turns = lines.directions > 0 && matrix.is_studied(&progress);
-      team.each(1, [&](int /*index*/) { *lines.summary = {.scale_level = level, .turns = turns}; });
-      if (turns) progress.found = plan_turn(team, scratch, lines, progress);
-      progress.lessons = (progress.lessons < max_lessons ? progress.lessons : max_lessons - study_period) + 1;
+      team.each(1, [&](int /*index*/) { lines.summary->scale_level = level; });
+      if (lines.directions > 0) progress.found = plan_turn(team, scratch, lines, progress);
+      progress.lessons += progress.lessons < max_lessons ? 1 : 0;
     }
     ++progress.steps;
     team.each(1, [&](int /*index*/) { *lines.progress = progress; });
@@ -191,8 +188,8 @@ struct Turn {
       const LogScale log = lines.scales[line] - lines.summary->scale_level;
       lines.scales[line] = log < min_log_scale ? min_log_scale : log;
     });
-    if (!lines.summary->turns) return;
     const int count = lines.directions;
+    if (count == 0) return;
     const auto& turning = *reinterpret_cast<const Turning*>(lines.squares);
     const Window<float> basis = chunk.of(lines.basis, count);
     scratch.run(

@@ -96,6 +96,7 @@ struct Subtract {
 /// Adds the side's rounding errors to the residual and its mean to the result, and multiplies both by their
 /// scales. After a bucket that is not finite it does nothing, since rollback replaces the residual.
 struct Restore {
+  /// It takes all of the 48 KB that a kernel may declare, and leaves no room for a team's sum.
   struct Scratch {
     TileVectors basis;
     TileVectors errors;
@@ -151,12 +152,11 @@ struct Restore {
     });
     patch.store(held, tile.template data<T>());
     if (!half || excesses == 0) return;
-    auto residual = patch.load(tile.residual());
     const float unscale = step.status->loss_scale.inverse;
     patch.each([&](int row, int column) {
-      residual(row, column) += (result(row, column) - native::clamped(result(row, column), limit)) * unscale;
+      const float excess = result(row, column) - native::clamped(result(row, column), limit);
+      if (excess != 0) *tile.residual().from(patch.top + row, patch.left + column).corner += excess * unscale;
     });
-    patch.store(residual, tile.residual());
   }
 
   /// Makes the elements live that have a remainder. Each byte of the mask is cleared once in a while, at a

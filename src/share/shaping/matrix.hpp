@@ -32,14 +32,10 @@ inline constexpr int chunk_lines = 128;
 /// A byte of the live mask holds one column of a patch.
 inline constexpr int rows_per_byte = patch_rows;
 
-/// After so many lessons, a tensor's results are studied only in one of `study_period`.
-inline constexpr native::Word eager_lessons = 16;
-inline constexpr native::Word study_period = 4;
-
 /// How far one axis has come. All ranks have the same.
 struct AxisProgress {
   native::Word steps = 0;    ///< The finite steps, modulo 2^32.
-  native::Word lessons = 0;  ///< Those of them in which some rank had a gradient. They cycle near a limit.
+  native::Word lessons = 0;  ///< Those of them in which some rank had a gradient, up to a limit.
   native::Word found = 0;    ///< A bit for each direction that is not zero.
 
   /// The weight of this step in a running mean that forgets after about `memory` lessons. The second replaces
@@ -72,7 +68,6 @@ struct AxisSummary {
   float mean_change;
   LogScale scale_level;
   bool rests;  ///< The lines send no coefficients.
-  bool turns;  ///< The directions change.
 };
 
 /// A chunk's dot products of directions and of coefficients or pulls fill a square of this side.
@@ -107,7 +102,7 @@ struct Lines {
   float* errors = nullptr;       ///< What rounding left of this rank's coefficients.
   float* pulls = nullptr;        ///< Where the results pull each direction. It overwrites the errors.
   float* later_parts = nullptr;  ///< The coefficients or the pulls of all parts but the first.
-  Energies* energies = nullptr;  ///< For each part. Join adds the gradient's to the first part's.
+  Energies* energies = nullptr;  ///< For each part. JoinSide leaves the whole gradient's in the first.
   ChunkSums* sums = nullptr;
   AxisSummary* summary = nullptr;
   float* squares = nullptr;  ///< One for each chunk, if there are directions.
@@ -141,18 +136,12 @@ struct Matrix {
   std::uint8_t* live = nullptr;
   float* unit = nullptr;  ///< The side's first element. It is 0 if there are no wishes.
   Lines axes[2];
-  native::Word phase = 0;  ///< It spreads the tensors' studies over the steps.
   GradientHealth* health = nullptr;
   RowHealth* row_health = nullptr;
 
   [[nodiscard]] GRADWIRE_HD bool is_blocks() const { return live == nullptr; }
   /// After the exchange: whether any rank had a gradient to learn from.
   [[nodiscard]] GRADWIRE_HD bool teaches() const { return unit != nullptr && native::is_step_size(*unit); }
-  /// Whether this step's results are measured, and may turn the directions. `progress` is either axis's.
-  [[nodiscard]] GRADWIRE_HD bool is_studied(const AxisProgress* progress) const {
-    return progress == nullptr || progress->lessons < eager_lessons ||
-           (progress->lessons + phase) % study_period == 0;
-  }
 };
 
 /// One team's share of a pass. Each pass says what the numbers mean.

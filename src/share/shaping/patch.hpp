@@ -131,7 +131,7 @@ struct Window {
     T values[4];
   };
 
-  /// A GPU's first cache is small beside its shared memory. Passing it by leaves the tensor's record there.
+  /// On a GPU this passes the L1 cache by, which then keeps the Matrix and the scales.
   GRADWIRE_TEAM static Four load_four(const T* from) {
 #ifdef __CUDA_ARCH__
     using Bits =

@@ -41,7 +41,6 @@ struct Project {
   GRADWIRE_TEAM void operator()(const Team& team, Scratch& scratch, Job job) const {
     if (OfResults && step.failed()) return;
     const Matrix& matrix = step.matrices[job.matrix];
-    if (OfResults && !matrix.is_studied(matrix.axes[job.axis].progress)) return;
     if (matrix.is_blocks()) {
       measure_block(team, scratch, matrix, job.block);
     } else if (job.axis == row_axis) {

@@ -77,14 +77,24 @@ std::int64_t scratch_elements(const Geometry& geometry) {
   return round_up(std::max(geometry.side_elements(), pulls), 32);
 }
 
+std::int64_t pooled_elements(const Geometry& geometry) {
+  Member member{geometry};
+  for (const int axis : {row_axis, column_axis})
+    member.matrix.axes[axis] = {.count = geometry.axes[axis].lines,
+                                .directions = geometry.axes[axis].directions};
+  Arena counter;
+  placed(member, counter);
+  return counter.used;
+}
+
 Stage::Stage(ScratchPool& pool, std::shared_ptr<const Runner> runner, std::span<const Member> members,
              StepStatus* status)
     : runner_(std::move(runner)), views_(members.size()) {
   const Device device = pool.device();
-  Arena arena;
-  for (const Member& member : members) placed(member, arena);
-  floats_ = pool.floats(arena.used);
-  arena = {records_in<float>(*floats_)};
+  std::int64_t floats = 0;
+  for (const Member& member : members) floats += pooled_elements(member.geometry);
+  floats_ = pool.floats(floats);
+  Arena arena{records_in<float>(*floats_)};
 
   std::vector<Matrix> matrices;
   std::vector<Job> lines;

@@ -21,6 +21,9 @@ struct Member {
 /// The residual of a tensor's side holds its rounding errors, and later in the step the pulls.
 [[nodiscard]] std::int64_t scratch_elements(const Geometry& geometry);
 
+/// The floats that a Stage takes from its pool for a tensor.
+[[nodiscard]] std::int64_t pooled_elements(const Geometry& geometry);
+
 /// Turns one bucket's gradients into remainders and sides before an exchange, and back after it. It launches
 /// 11 kernels for up to Begin::max_tensors tensors.
 class Stage {

@@ -5,7 +5,6 @@
 
 #include "core/divide.hpp"
 #include "core/fail.hpp"
-#include "core/hash.hpp"
 #include "memory/records.hpp"
 
 namespace gradwire::shaping {
@@ -32,6 +31,20 @@ double steps_of(double residual_squares, double gradient_squares) {
 
 }  // namespace
 
+std::vector<Word> State::Places::stored(std::span<const Word> padded) const {
+  std::vector<Word> joined;
+  for (const Shard& run : runs)
+    std::ranges::copy(padded.subspan(run.first, run.elements), std::back_inserter(joined));
+  return joined;
+}
+
+std::vector<Word> State::Places::padded(std::span<const Word> stored) const {
+  std::vector<Word> spread(words);
+  for (auto run = runs.begin(); !stored.empty(); stored = stored.subspan(run++->elements))
+    std::ranges::copy(stored.first(run->elements), spread.begin() + run->first);
+  return spread;
+}
+
 State::State(Device device, std::span<const TensorSpec> tensors) : tensors_(tensors) {
   std::vector<BlendChunk> chunks;
   std::int64_t all_words = 0;
@@ -39,6 +52,7 @@ State::State(Device device, std::span<const TensorSpec> tensors) : tensors_(tens
   for (const TensorSpec& tensor : tensors) {
     Places places{Geometry(tensor), all_words, all_rows};
     const auto take = [&](std::int64_t words) {
+      places.runs.push_back({places.words, words});
       return std::exchange(places.words, places.words + round_up(words, 4));
     };
     const auto& [rows, columns] = places.geometry.axes;
@@ -69,7 +83,6 @@ Matrix State::matrix(std::size_t tensor) const {
   Matrix matrix{.dtype = tensors_[tensor].dtype,
                 .elements = tensors_[tensor].elements,
                 .live = places.geometry.is_matrix() ? static_cast<std::uint8_t*>(at(places.live)) : nullptr,
-                .phase = static_cast<Word>(hash_in<char>(empty_hash, tensors_[tensor].name) >> 32),
                 .health = records_in<GradientHealth>(health_) + tensor,
                 .row_health = records_in<RowHealth>(row_health_) + places.first_row};
   for (const int axis : {row_axis, column_axis}) {
@@ -93,14 +106,18 @@ BlendOp State::follow(const ResultUse* uses) const {
           .only_copies = true};
 }
 
-void State::check(std::size_t tensor, std::span<const Word> words) const {
-  if (words.empty()) return;
+void State::check(std::size_t tensor, std::span<const Word> stored) const {
+  if (stored.empty()) return;
   const Places& places = places_[tensor];
   const auto require = [&](bool holds, const char* what) {
     if (!holds)
       fail(ErrorCode::bad_message, "the checkpoint's shaping of \"", tensors_[tensor].name, "\" has ", what);
   };
-  require(std::ssize(words) == places.words, "another size than the tensor's shape needs");
+  std::int64_t count = 0;
+  for (const Shard& run : places.runs) count += run.elements;
+  require(std::ssize(stored) == count, "another size than the tensor's shape needs");
+  const std::vector<Word> padded = places.padded(stored);
+  const std::span words(padded);
   for (const int axis : {row_axis, column_axis}) {
     const Axis& lines = places.geometry.axes[axis];
     for (const Word word : words.subspan(places.scales[axis], lines.scales)) {
@@ -118,7 +135,7 @@ std::vector<std::vector<Word>> State::words(Stream stream) const {
   std::vector<std::vector<Word>> by_tensor;
   by_tensor.reserve(places_.size());
   for (const Places& places : places_) {
-    by_tensor.emplace_back(all.begin() + places.first_word, all.begin() + places.first_word + places.words);
+    by_tensor.push_back(places.stored(std::span(all).subspan(places.first_word)));
   }
   return by_tensor;
 }
@@ -126,7 +143,7 @@ std::vector<std::vector<Word>> State::words(Stream stream) const {
 void State::restore(const std::vector<std::span<const Word>>& words, Stream stream) {
   std::vector<Word> all(words_.size());
   for (std::size_t tensor = 0; tensor < places_.size(); ++tensor) {
-    std::ranges::copy(words[tensor], all.begin() + places_[tensor].first_word);
+    std::ranges::copy(places_[tensor].padded(words[tensor]), all.begin() + places_[tensor].first_word);
   }
   store_records(all, words_, stream);
 }

@@ -20,7 +20,7 @@ class State {
   [[nodiscard]] BlendOp follow(const ResultUse* uses) const;
 
   /// Throws ErrorCode::bad_message unless the words are none, or possible for the tensor.
-  void check(std::size_t tensor, std::span<const native::Word> words) const;
+  void check(std::size_t tensor, std::span<const native::Word> stored) const;
 
   // These wait for `stream`.
   [[nodiscard]] std::vector<std::vector<native::Word>> words(Stream stream) const;
@@ -28,7 +28,8 @@ class State {
   [[nodiscard]] Health health(std::span<const double> residual_norms, Stream stream) const;
 
  private:
-  /// Where a tensor's data lies. docs/formats.md describes the words.
+  /// Where a tensor's data lies. docs/formats.md describes the words. In memory each run of them is
+  /// padded, so that the next one is aligned.
   struct Places {
     Geometry geometry;
     std::int64_t first_word = 0;
@@ -39,6 +40,10 @@ class State {
     std::array<std::int64_t, 2> basis{};
     std::int64_t live = 0;
     std::int64_t words = 0;
+    std::vector<Shard> runs{};
+
+    [[nodiscard]] std::vector<native::Word> stored(std::span<const native::Word> padded) const;
+    [[nodiscard]] std::vector<native::Word> padded(std::span<const native::Word> stored) const;
   };
 
   std::span<const TensorSpec> tensors_;

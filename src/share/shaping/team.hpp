@@ -77,8 +77,8 @@ struct LaneTeam {
     return total;
   }
 
-  /// Copies so many whole rows of the window, padded with zeros. They arrive by the end of the next loop,
-  /// which must leave the grid alone.
+  /// Copies so many rows, which the window must have, and fills missing columns with zeros. They arrive by
+  /// the end of the next loop, which must leave the grid alone.
   template <class Shared>
   GRADWIRE_TEAM void fetch(Shared& grid, Window<float> window, int rows) const {
     if (window.width == Shared::columns && window.is_aligned()) {

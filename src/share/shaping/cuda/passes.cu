@@ -7,8 +7,6 @@ namespace gradwire::shaping {
 namespace {
 
 struct ThreadBlock {
-  float* sums;
-
   [[nodiscard]] __device__ int lane() const { return static_cast<int>(threadIdx.x); }
   __device__ void prefetch(const void* address) const {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -22,15 +20,17 @@ struct ThreadBlock {
     __pipeline_wait_prior(0);
     __syncthreads();
   }
-  [[nodiscard]] __device__ float* partial_sums() const { return sums; }
+  [[nodiscard]] __device__ float* partial_sums() const {
+    alignas(16) __shared__ float sums[team_lanes];
+    return sums;
+  }
 };
 
 template <class Kind>
 __global__ void __launch_bounds__(team_lanes, 4)
     pass_kernel(const __grid_constant__ Kind pass, const Job* jobs) {
   __shared__ typename Kind::Scratch scratch;
-  alignas(16) __shared__ float sums[team_lanes];
-  pass(LaneTeam<ThreadBlock>{{sums}}, scratch, jobs[blockIdx.x]);
+  pass(LaneTeam<ThreadBlock>{}, scratch, jobs[blockIdx.x]);
 }
 
 template <class... Kinds>
