@@ -46,6 +46,39 @@ struct Unflatten {
   }
 };
 
+/// Turns a gradient into its term of the mean, in place, and empties the residuals into it.
+struct Weigh {
+  static constexpr bool reads = true;
+  static constexpr bool writes = true;
+  static constexpr native::Word limit_bits = infinity_bits;
+  StepStatus* status;
+  float weight;
+  float* residuals;  ///< May be null.
+
+  GRADWIRE_HD float operator()(float value, std::int64_t /*at*/, std::int64_t residual_at) const {
+    if (residuals != nullptr) {
+      value += residuals[residual_at] * status->loss_scale.value;
+      residuals[residual_at] = 0;
+    }
+    return value * weight;
+  }
+};
+
+/// If the bucket is not finite, it replaces the results by NaN, and may count them as dropped.
+struct Withhold {
+  static constexpr bool reads = true;
+  static constexpr bool writes = true;
+  static constexpr native::Word limit_bits = ~native::Word{0};  ///< No magnitude reaches it.
+  StepStatus* status;
+  float* dropped;  ///< May be null.
+
+  GRADWIRE_HD float operator()(float value, std::int64_t /*at*/, std::int64_t residual_at) const {
+    if (status->not_finite == 0) return value;
+    if (dropped != nullptr) dropped[residual_at] += value * status->loss_scale.inverse;
+    return float_of(nan_bits);
+  }
+};
+
 /// Only looks for elements that are not finite.
 struct Scan {
   static constexpr bool reads = true;
@@ -126,6 +159,7 @@ struct GiveBack {
   }
 };
 
-using ElementOp = std::variant<GiveBack, Flatten, Unflatten, Scan, AddOwn, FinishShard, SumStripes>;
+using ElementOp =
+    std::variant<GiveBack, Flatten, Unflatten, Weigh, Withhold, Scan, AddOwn, FinishShard, SumStripes>;
 
 }  // namespace gradwire
