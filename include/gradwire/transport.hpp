@@ -58,8 +58,8 @@ class Transport {
   /// empty. Sent views may overlap each other, but no received one.
   virtual void all_to_all(std::span<const ConstView> sent, std::span<const View> received, Stream stream) = 0;
 
-  /// Collective, in place, in stream order. Sums float32 `data` over ranks; all get the same bits. NCCL also
-  /// takes bfloat16.
+  /// Collective, in place, in stream order. Sums float32, float16 or bfloat16 `data` over ranks; all get the
+  /// same bits.
   virtual void all_reduce(View data, Stream stream) = 0;
 
   /// Collective. Like all_gather, for host memory whatever device() is, and complete on return. For

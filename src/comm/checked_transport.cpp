@@ -123,9 +123,9 @@ void CheckedTransport::all_reduce(View data, Stream stream) {
   check_usable();
   check_caller(stream);
   check_view("all_reduce", data, device());
-  if (data.dtype != DType::float32 && (data.dtype != DType::bfloat16 || !sums_bfloat16())) {
+  if (data.dtype != DType::float32 && data.dtype != DType::float16 && data.dtype != DType::bfloat16) {
     fail(ErrorCode::invalid_argument, "the ", name(), " transport cannot sum ", name_of(data.dtype),
-         "; all_reduce takes float32, and on NCCL also bfloat16");
+         "; all_reduce takes float32, float16 or bfloat16");
   }
   run_collective(device(), [&] { do_all_reduce(data, stream); });
 }

@@ -43,7 +43,6 @@ class CheckedTransport : public Transport {
  private:
   /// Throws if this transport cannot serve the calling thread or the stream.
   virtual void check_caller(Stream /*stream*/) const {}
-  [[nodiscard]] virtual bool sums_bfloat16() const { return false; }
   /// Whether all_gather_host runs with the device current, as the other collectives do.
   [[nodiscard]] virtual bool gathers_host_on_device() const { return true; }
 

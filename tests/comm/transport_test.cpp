@@ -9,6 +9,7 @@
 #include "comm/nccl/staging.hpp"
 #include "comm/pairs.hpp"
 #include "comm/tagged.hpp"
+#include "core/floats.hpp"
 #include "support/heap_counter.hpp"
 
 namespace gradwire::test {
@@ -135,19 +136,29 @@ TEST_P(Transports, AllReduceGivesAllRanksTheSameSum) {
   });
 }
 
-TEST_P(Transports, OnlyNcclSumsBfloat16) {
+TEST_P(Transports, AllReduceSumsSixteenBitTypes) {
   on_ranks([](Peer transport, Stream stream) {
-    // The bits of 1 and -2, and those of their sums over 3 ranks.
-    const Buffer bits = upload<std::uint8_t>({0x80, 0x3F, 0x00, 0xC0}, device());
-    const auto sum = [&] { transport->all_reduce({bits.view().data, 2, DType::bfloat16, device()}, stream); };
-    if (transport->name() != "nccl") {
-      EXPECT_THAT(sum, fails_with(ErrorCode::invalid_argument, "on NCCL also bfloat16"));
-      return;
-    }
-    ASSERT_EQ(ranks(), 3);
-    sum();
-    transport->synchronize(stream);
-    EXPECT_EQ(download<std::uint8_t>(bits.view(), stream), (Bytes{0x40, 0x40, 0xC0, 0xC0}));
+    // Both types hold these whole numbers and their sums exactly. MPI takes two rounds for so many.
+    constexpr int elements = 2'200'001;
+    const auto check = [&]<class T>(T /*type*/, DType dtype) {
+      std::vector<T> values(elements);
+      for (int index = 0; index < elements; ++index)
+        values[index] = narrow<T>(static_cast<float>((index % 7) - transport->rank()));
+      const View on_host{static_cast<void*>(values.data()), elements, dtype, Device::cpu()};
+      const Buffer sums = Buffer::copy_of(on_host, device());
+      transport->all_reduce(sums.view(), stream);
+      transport->synchronize(stream);
+      copy(sums.view(), on_host, stream);
+      transport->synchronize(stream);
+      int wrong = 0;
+      for (int index = 0; index < elements; ++index) {
+        const int sum = (ranks() * (index % 7)) - (ranks() * (ranks() - 1) / 2);
+        wrong += widen(values[index]) == static_cast<float>(sum) ? 0 : 1;
+      }
+      EXPECT_EQ(wrong, 0) << name_of(dtype);
+    };
+    check(Float16{}, DType::float16);
+    check(BFloat16{}, DType::bfloat16);
   });
 }
 

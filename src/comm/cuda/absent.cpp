@@ -3,8 +3,7 @@
 
 namespace gradwire::comm {
 
-void add_on_gpu(Device /*device*/, const float* /*term*/, float* /*sum*/, std::int64_t /*count*/,
-                Stream /*stream*/) {
+void add_on_gpu(ConstView /*term*/, View /*sum*/, Stream /*stream*/) {
   fail(ErrorCode::unavailable, built_without_cuda);
 }
 

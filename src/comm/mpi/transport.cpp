@@ -53,7 +53,7 @@ class MpiTransport final : public CheckedTransport {
   void do_reserve(std::size_t bytes) override {
     constexpr std::size_t beyond_any_room = std::size_t{1} << 60U;
     bytes = std::min(bytes, beyond_any_room);
-    const std::int64_t floats = reserve_terms(static_cast<std::int64_t>(bytes / sizeof(float)));
+    const std::int64_t floats = reserve_terms(divide_up(static_cast<std::int64_t>(bytes), sizeof(float)));
     exchange_.reserve(2 * std::max(bytes, static_cast<std::size_t>(floats) * sizeof(float)));
   }
 
@@ -82,7 +82,8 @@ class MpiTransport final : public CheckedTransport {
   /// Each rank sums one part, in rank order, and shares the sum. That sends what a ring would, and gives all
   /// ranks the same bits, which MPI_Iallreduce does not promise.
   void do_all_reduce(View data, Stream stream) override {
-    const std::int64_t stride = reserve_terms(data.size);
+    const auto per_float = static_cast<std::int64_t>(sizeof(float) / size_of(data.dtype));
+    const std::int64_t stride = per_float * reserve_terms(divide_up(data.size, per_float));
     for (std::int64_t done = 0; done < data.size; done += stride) {
       const View stretch = data.slice(done, std::min(stride, data.size - done));
       sum_own_part(stretch, stream);
@@ -92,7 +93,8 @@ class MpiTransport final : public CheckedTransport {
 
   void sum_own_part(View data, Stream stream) {
     const View sum = part_of(data, rank());
-    const auto term_of = [&](int peer) { return terms_.view().slice(peer * sum.size, sum.size); };
+    const View terms = terms_in(terms_.view(), data.dtype, ranks() * sum.size);
+    const auto term_of = [&](int peer) { return terms.slice(peer * sum.size, sum.size); };
     for (int peer = 0; peer < ranks(); ++peer) {
       sent_[peer] = part_of(data, peer).as_bytes();
       received_[peer] = term_of(peer).as_bytes();

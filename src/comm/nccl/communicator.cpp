@@ -179,7 +179,8 @@ void NcclCommunicator::all_to_all(std::span<const ConstView> sent, std::span<con
 
 void NcclCommunicator::all_reduce(View data, Stream stream) {
   const auto count = static_cast<std::size_t>(data.size);
-  const ncclDataType_t type = data.dtype == DType::bfloat16 ? ncclBfloat16 : ncclFloat32;
+  const ncclDataType_t narrow = data.dtype == DType::bfloat16 ? ncclBfloat16 : ncclFloat16;
+  const ncclDataType_t type = data.dtype == DType::float32 ? ncclFloat32 : narrow;
   launch("ncclAllReduce", count > 0, stream,
          [&] { return ncclAllReduce(data.data, data.data, count, type, ncclSum, comm_, stream); });
 }

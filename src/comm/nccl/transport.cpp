@@ -55,8 +55,6 @@ class NcclTransport final : public CheckedTransport {
     all_to_all(sent, received, own_stream_.get());
   }
 
-  [[nodiscard]] bool sums_bfloat16() const override { return true; }
-
   void check_caller(Stream stream) const override {
     if (stream == cudaStreamPerThread) {
       fail(ErrorCode::invalid_argument,
