@@ -8,6 +8,7 @@
 #ifndef GRADWIRE_GRADWIRE_H
 #define GRADWIRE_GRADWIRE_H
 
+#include <math.h>   /* NOLINT(modernize-deprecated-headers): this is C. */
 #include <stdint.h> /* NOLINT(modernize-deprecated-headers): this is C. */
 
 #ifdef __cplusplus
@@ -183,6 +184,9 @@ typedef struct gradwire_collectives {
   /* Non-zero: they only queue work on `stream`, and are called from the thread that calls the sharer.
    * Zero: they block. They find `stream` idle, and between start and wait are called from another thread. */
   int64_t queued;
+  /* Like all_reduce, for the float16 or bfloat16 gradients that travel dense. */
+  gradwire_status (*all_reduce_16)(void* context, void* data, int64_t elements, gradwire_dtype dtype,
+                                   gradwire_stream stream);
 } gradwire_collectives;
 
 /* Local. It copies the struct. The context must last as long as the transport and its sharers. */
@@ -228,6 +232,11 @@ typedef struct gradwire_shape {
   int64_t dimensions; /* 0 is a tensor without a shape. */
 } gradwire_shape;
 
+/* Two more values for a sharer's bits. */
+#define GRADWIRE_BITS_DENSE HUGE_VAL /* Gradients travel unrounded, in their own type. */
+#define GRADWIRE_BITS_AUTO \
+  (-1.0) /* The sharer times its first steps, and takes the most that cost no time. */
+
 /* All but node, threads and track_dropped must be the same on all ranks. */
 typedef struct gradwire_sharer_options {
   uint64_t size;
@@ -243,6 +252,9 @@ typedef struct gradwire_sharer_options {
   int64_t no_rollback;
   const gradwire_shape* shapes; /* One for each tensor, or null. The rounding is shaped by them. */
   int64_t no_shaping;           /* Non-zero rounds all elements of a tensor alike. */
+  double least_bits;            /* The least that GRADWIRE_BITS_AUTO may take; 0 is 1. */
+  double slack;                 /* The share of a step's time that it may spend on more bits; 0 is 0.03. */
+  int64_t no_rebalance;         /* Non-zero gives every tensor the same bits. */
 } gradwire_sharer_options;
 
 /* How a step's gradients travel. */
@@ -255,6 +267,16 @@ typedef struct gradwire_route {
   const char* notice; /* Why two levels are not in use, or "". It lasts as long as the sharer. */
   int64_t shaped;     /* Non-zero if the rounding is shaped. */
 } gradwire_route;
+
+/* The bits in force. It is the same on all ranks. See Budget in sharer.hpp. */
+typedef struct gradwire_budget {
+  uint64_t size;
+  double bits; /* A number, or GRADWIRE_BITS_DENSE. */
+  int64_t automatic;
+  int64_t measuring;
+  int64_t resting;
+  const char* reason; /* What was chosen and why, or "". It lasts until the next step, set_bits or resume. */
+} gradwire_budget;
 
 /* This rank's totals since creation. */
 typedef struct gradwire_sharer_stats {
@@ -302,8 +324,8 @@ gradwire_status gradwire_sharer_create(gradwire_transport* transport, const grad
                                        int64_t count, const gradwire_sharer_options* options,
                                        gradwire_sharer** sharer);
 
-/* Collective, between steps, in place of create, save, load or restore, for a rank that cannot make that
- * call. All ranks fail with `cause`, this one too. */
+/* Collective, between steps, in place of create, set_bits, save, load or restore, for a rank that cannot make
+ * that call. All ranks fail with `cause`, this one too. */
 gradwire_status gradwire_sharer_decline(gradwire_transport* transport, const char* cause);
 
 /* Accepts null. It waits until started buckets finish or fail, so no callback may call it. */
@@ -327,12 +349,17 @@ void gradwire_bucket_destroy(gradwire_bucket* bucket);
 gradwire_status gradwire_sharer_start(gradwire_sharer* sharer, const gradwire_bucket* bucket,
                                       const gradwire_view* gradients, int64_t count, gradwire_stream stream);
 
-/* Collective. Ends the step: later work on `stream` sees the results. The calls below, but for get_route and
- * get_shard, are for use between steps. */
+/* Collective. Ends the step: later work on `stream` sees the results. The calls below, but for get_route,
+ * get_budget and get_shard, are for use between steps. */
 gradwire_status gradwire_sharer_wait(gradwire_sharer* sharer, gradwire_stream stream);
 
 /* Waits for `stream` until the deadline, and reports what went wrong in the steps on it. */
 gradwire_status gradwire_sharer_synchronize(gradwire_sharer* sharer, gradwire_stream stream);
+
+/* Collective. Waits for `stream`, and sets the budget of the tensors with these indices, or of all if `count`
+ * is 0. Nothing is lost. A bad argument fails on all ranks. Capture CUDA graphs again afterwards. */
+gradwire_status gradwire_sharer_set_bits(gradwire_sharer* sharer, double bits, const int64_t* tensors,
+                                         int64_t count, gradwire_stream stream);
 
 /* In stream order, on all ranks alike. Says by which factor the last results were multiplied before use, as
  * by clipping; 0 undoes the step. `factors` lies on the device, and holds one float or one for each tensor.
@@ -379,6 +406,10 @@ gradwire_status gradwire_sharer_get_usual_factors(gradwire_sharer* sharer, float
                                                   gradwire_stream stream);
 
 gradwire_status gradwire_sharer_get_route(const gradwire_sharer* sharer, gradwire_route* route);
+
+/* `tensors` gets the bits of each tensor, or `count` is 0. */
+gradwire_status gradwire_sharer_get_budget(const gradwire_sharer* sharer, gradwire_budget* budget,
+                                           double* tensors, int64_t count);
 
 /* The elements of a tensor whose mean `rank` gets: all of them, except with reduce-scatter. */
 gradwire_status gradwire_sharer_get_shard(const gradwire_sharer* sharer, int64_t tensor, int32_t rank,

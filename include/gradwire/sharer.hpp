@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
@@ -61,10 +62,15 @@ struct Nd4jOptions {
   bool sum = false;  ///< Give the sum over ranks, as ND4J does, in place of the mean.
 };
 
+/// As a budget: gradients travel unrounded and in their own type, through a plain all-reduce.
+inline constexpr double dense_bits = std::numeric_limits<double>::infinity();
+/// As a budget: the Sharer times its first steps, and takes the most bits that cost no time.
+inline constexpr double auto_bits = -1;
+
 /// All but node, track_dropped and threads must be the same on all ranks. See CodecOptions for the fields
 /// that it shares; the dense exchange has no use for bits, guard, rounding, decay and step_size.
 struct SharerOptions {
-  double bits = 1.0;
+  double bits = 1.0;  ///< A number, dense_bits or auto_bits.
   Exchange exchange = Exchange::automatic;
   bool guard = false;
   Rounding rounding = Rounding::nearest;
@@ -87,6 +93,11 @@ struct SharerOptions {
   /// share. It needs rollback, 0.1 bit or more, and the defaults of guard, rounding, decay and step_size, and
   /// does not serve reduce_scatter. Route::shaped tells whether it is in use.
   bool shaping = true;
+  double least_bits = 1;  ///< The least that auto_bits may take.
+  double slack = 0.03;    ///< The share of a step's time that auto_bits may spend on more bits. Above 0.
+  /// Moves bits between tensors: large ones pay for small ones, and sparse ones give up room that they leave
+  /// empty. It needs the defaults of rounding, decay and step_size.
+  bool rebalance = true;
 };
 
 /// How a step's gradients travel.
@@ -99,7 +110,18 @@ struct Route {
   bool shaped = false;                      ///< See SharerOptions::shaping. The dense exchange needs none.
 };
 
-/// The route that a Sharer with the native codec would take. `nodes` holds SharerOptions::node for each rank.
+/// The bits in force. All ranks have the same.
+struct Budget {
+  double bits = 0;         ///< Of the tensors that set_bits has not named: a number, or dense_bits.
+  bool automatic = false;  ///< The Sharer chooses `bits`.
+  bool measuring = false;  ///< It is still trying budgets, and `bits` is the one on trial.
+  bool resting = false;    ///< All tensors are dense, and the residuals have drained, so steps skip them.
+  std::string reason;      ///< What the Sharer has chosen and why, in one line. Empty if it has not.
+  std::vector<double> tensors;  ///< Each tensor's bits.
+};
+
+/// The route that a Sharer with the native codec would start on. `nodes` holds SharerOptions::node for each
+/// rank.
 [[nodiscard]] Route plan_route(std::span<const TensorSpec> tensors, std::span<const int> nodes,
                                const SharerOptions& options);
 
@@ -164,6 +186,10 @@ class Bucket {
 
 /// Averages gradients over the ranks of a transport, on its device. What a step does not deliver stays in
 /// this rank's residual, and a later step delivers it. One thread uses a Sharer at a time.
+///
+/// With rebalance or auto_bits, a few steps begin with a review of the budget, which waits for the stream and
+/// the peers, and may allocate. Once a step has been captured in a CUDA graph there are no more reviews,
+/// until set_bits or a resume.
 class Sharer {
  public:
   /// Collective. If ranks differ in tensors or settings, or one has a bad argument, all of them throw an
@@ -176,9 +202,9 @@ class Sharer {
 
   /// Collective, in stream order: one step. Replaces the gradients, given in the order of the tensors, by
   /// their mean over ranks; all ranks get the same bits. If any gradient holds inf or NaN, all become NaN on
-  /// all ranks, and the next step is unharmed. It allocates nothing, and on NCCL does not wait for the GPU.
-  /// With ND4J's codec it does wait, until the transport's deadline, so no CUDA graph can hold it.
-  /// The gradients may not overlap each other, so list tied weights once.
+  /// all ranks, and the next step is unharmed. But for a review it allocates nothing, and on NCCL does not
+  /// wait for the GPU. With ND4J's codec it does wait, until the transport's deadline, so no CUDA graph can
+  /// hold it. The gradients may not overlap each other, so list tied weights once.
   void average(std::span<const View> gradients, Stream stream = nullptr);
 
   /// Collective. Groups the tensors with these indices for start. Residuals belong to tensors, so buckets may
@@ -198,6 +224,13 @@ class Sharer {
 
   /// Waits for `stream` until the transport's deadline, and throws what went wrong in the steps on it.
   void synchronize(Stream stream = nullptr);
+
+  /// Collective. Waits for `stream`, and sets the budget of all tensors to a number, dense_bits or auto_bits.
+  /// Residuals, scales, directions and buckets stay, and so do the exchange and the shards that construction
+  /// chose. A bad argument throws on all ranks. Capture CUDA graphs again afterwards.
+  void set_bits(double bits, Stream stream = nullptr);
+  /// The same for some tensors, which keep exactly this number, or dense_bits, until a call for all.
+  void set_bits(double bits, std::span<const std::string> names, Stream stream = nullptr);
 
   /// In stream order, on all ranks alike. Says by which factor the caller multiplied the last step's results
   /// before using them, apart from `loss_scale`, as clipping does. The residuals follow, so that the sum of
@@ -244,11 +277,15 @@ class Sharer {
 
   /// Collective. Resumes from the newest complete checkpoint in `directory`, or returns nothing if there is
   /// none. If one is damaged or holds other tensors, or another job has locked the folder, all ranks throw
-  /// and nothing has changed. Capture CUDA graphs afterwards.
+  /// and nothing has changed. Its budgets replace this Sharer's if both began with the same
+  /// SharerOptions::bits. Capture CUDA graphs afterwards.
   [[nodiscard]] std::optional<Resumed> load(const std::filesystem::path& directory, Stream stream = nullptr);
 
-  /// With ND4J's codec, whose messages vary in size, its counts are 0.
+  /// It follows the budget. With ND4J's codec, whose messages vary in size, its counts are 0.
   [[nodiscard]] const Route& route() const;
+
+  /// Local, and without a wait.
+  [[nodiscard]] const Budget& budget() const;
 
   /// The part of a tensor whose mean `rank` gets: all of it, except with reduce_scatter. It may be empty.
   [[nodiscard]] Shard shard(std::string_view name, int rank) const;

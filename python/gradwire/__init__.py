@@ -4,12 +4,13 @@ from ._arrays import Span
 from ._callbacks import Collectives
 from ._codec import Codec, CodecStats, TensorSpec
 from ._library import Error, ErrorCode, version
-from ._records import Health, Nd4jOptions, Resumed, Route, SharerStats, TensorHealth
+from ._records import Budget, Health, Nd4jOptions, Resumed, Route, SharerStats, TensorHealth
 from ._sharer import Bucket, Sharer
 from ._transport import Transport, in_process_transports
 
 __all__ = [
     "Bucket",
+    "Budget",
     "Codec",
     "CodecStats",
     "Collectives",

@@ -17,6 +17,7 @@ from typing import Any
 
 CPU, CUDA = range(2)
 RESIDUAL, DROPPED = range(2)
+BUDGETS = {"auto": -1.0, "dense": float("inf")}
 # In the order of their numbers.
 DTYPES = ("float32", "float16", "bfloat16")
 ROUNDINGS = ("nearest", "toward-zero")
@@ -81,6 +82,7 @@ class CodecStats(Sized):
 
 AllToAll = CFUNCTYPE(c_int32, c_void_p, POINTER(Bytes), POINTER(Bytes), c_void_p)
 InPlace = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_void_p)
+InPlace16 = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_int32, c_void_p)
 OnHost = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64)
 LastError = CFUNCTYPE(c_void_p, c_void_p)
 Sink = CFUNCTYPE(None, c_char_p, c_char_p, c_char_p)
@@ -97,6 +99,7 @@ class Collectives(Sized):
         all_gather_host=OnHost,
         last_error=LastError,
         queued=c_int64,
+        all_reduce_16=InPlace16,
     )
 
 
@@ -125,6 +128,9 @@ class SharerOptions(Sized):
         no_rollback=c_int64,
         shapes=POINTER(Shape),
         no_shaping=c_int64,
+        least_bits=c_double,
+        slack=c_double,
+        no_rebalance=c_int64,
     )
 
 
@@ -137,6 +143,10 @@ class Route(Sized):
         notice=c_char_p,
         shaped=c_int64,
     )
+
+
+class Budget(Sized):
+    _fields_ = _fields(bits=c_double, automatic=c_int64, measuring=c_int64, resting=c_int64, reason=c_char_p)
 
 
 class SharerStats(Sized):
@@ -193,6 +203,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sharer_start": (_status, _pointer, _pointer, _pointer, _count, _pointer),
     "sharer_wait": (_status, _pointer, _pointer),
     "sharer_synchronize": (_status, _pointer, _pointer),
+    "sharer_set_bits": (_status, _pointer, c_double, _pointer, _count, _pointer),
     "sharer_applied": (_status, _pointer, _pointer, _count, _pointer),
     "sharer_applied_value": (_status, _pointer, c_float, _pointer),
     "sharer_roll_back": (_status, _pointer, _pointer),
@@ -205,6 +216,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sharer_get_usual_factors": (_status, _pointer, _pointer, _count, _pointer),
     "sharer_get_health": (_status, _pointer, _pointer, _pointer, _count, _pointer),
     "sharer_get_route": (_status, _pointer, _pointer),
+    "sharer_get_budget": (_status, _pointer, _pointer, _pointer, _count),
     "sharer_get_shard": (_status, _pointer, _count, c_int32, _pointer, _pointer),
     "sharer_get_stats": (_status, _pointer, _pointer, _pointer, _pointer),
 }

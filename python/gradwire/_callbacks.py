@@ -37,6 +37,10 @@ class Collectives(Protocol):
         """Sums float32 in place. All ranks must get the same bits."""
         raise _left_out("all_reduce")
 
+    def all_reduce_16(self, data: Span, stream: int) -> None:
+        """The same for the float16 or bfloat16 gradients that travel dense."""
+        raise _left_out("all_reduce_16")
+
     def all_gather_host(self, data: Span) -> None:
         """Like all_gather, for host memory whatever the device is, and complete on return."""
         raise _left_out("all_gather_host")
@@ -116,6 +120,9 @@ def table_of(collectives: Collectives, calls: Calls) -> _abi.Collectives:
     def all_reduce(data: int | None, elements: int, stream: int | None) -> None:
         collectives.all_reduce(Span(data or 0, elements, "float32"), stream or 0)
 
+    def all_reduce_16(data: int | None, elements: int, dtype: int, stream: int | None) -> None:
+        collectives.all_reduce_16(Span(data or 0, elements, _abi.DTYPES[dtype]), stream or 0)
+
     def all_gather_host(data: int | None, size: int) -> None:
         collectives.all_gather_host(Span(data or 0, size, "uint8"))
 
@@ -130,6 +137,7 @@ def table_of(collectives: Collectives, calls: Calls) -> _abi.Collectives:
         (_abi.AllToAll, all_to_all),
         (_abi.InPlace, all_gather),
         (_abi.InPlace, all_reduce),
+        (_abi.InPlace16, all_reduce_16),
         (_abi.OnHost, all_gather_host),
     ]
     entry = _entry(calls)

@@ -1,6 +1,7 @@
 """The plain data that a Sharer takes and gives."""
 
 import ctypes
+import math
 from dataclasses import dataclass
 
 from . import _abi
@@ -33,6 +34,18 @@ class Route:
     in_node_bytes: int
     notice: str  # Why two levels are not in use, where one might expect them.
     shaped: bool  # Whether the rounding is shaped to the gradients.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The bits in force, each a number or "dense". All ranks have the same."""
+
+    bits: float | str  # Of the tensors that set_bits has not named.
+    automatic: bool  # The Sharer chooses `bits`.
+    measuring: bool  # It is still trying budgets, and `bits` is the one on trial.
+    resting: bool  # All tensors are dense, and the residuals have drained, so steps skip them.
+    reason: str  # What the Sharer has chosen and why. Empty if it has not.
+    tensors: dict[str, float | str]
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,24 @@ def nd4j_options(options: Nd4jOptions) -> _abi.Nd4jOptions:
         sum=bool(options.sum),
         **{name: nonzero(name, getattr(options, name)) for name in reals},
     )
+
+
+def bits_to_c(bits: float | str) -> float:
+    if isinstance(bits, str):
+        if bits in _abi.BUDGETS:
+            return _abi.BUDGETS[bits]
+    elif 0 < bits < math.inf:
+        return bits
+    raise Error(f'bits must be above 0 and finite, or "auto" or "dense", not {bits!r}')
+
+
+def budget(found: _abi.Budget, tensors: dict[str, float]) -> Budget:
+    def named(bits: float) -> float | str:
+        return "dense" if bits == _abi.BUDGETS["dense"] else bits
+
+    flags = bool(found.automatic), bool(found.measuring), bool(found.resting)
+    each = {name: named(bits) for name, bits in tensors.items()}
+    return Budget(named(found.bits), *flags, found.reason.decode(), each)
 
 
 def take_bytes(owned: _abi.Bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,10 +14,12 @@ from numpy.typing import NDArray
 from . import _abi, _records
 from ._arrays import Reader, Views, listed
 from ._codec import Tensors, TensorSpec, codec_options
-from ._library import Error, Handle, c_string, call, choice, integer
+from ._library import Error, Handle, c_string, call, choice, integer, nonzero
 from ._lifetime import SharerHandle
-from ._records import Health, Nd4jOptions, Resumed, Route, SharerStats
+from ._records import Budget, Health, Nd4jOptions, Resumed, Route, SharerStats
 from ._transport import Transport
+
+_LOG = logging.getLogger("gradwire")
 
 
 class Bucket:
@@ -35,13 +38,15 @@ class Sharer:
 
     What a step does not deliver stays in this rank's residual, and a later step delivers it. All ranks make
     the collective calls, the constructor among them, in the same order.
+
+    `bits` is a number, "dense" or "auto". Rank 0 logs what "auto" has chosen, to the logger "gradwire".
     """
 
     def __init__(
         self,
         transport: Transport,
         tensors: Iterable[TensorSpec],
-        bits: float = 1.0,
+        bits: float | str = 1.0,
         *,
         exchange: str = "auto",
         guard: bool = False,
@@ -55,6 +60,9 @@ class Sharer:
         track_dropped: bool = False,
         threads: int = 0,
         shaping: bool = True,
+        least_bits: float = 1.0,
+        slack: float = 0.03,
+        rebalance: bool = True,
     ) -> None:
         self.rank, self.ranks, self.device = transport.rank, transport.ranks, transport.device
         self._reader = Reader(transport.device)
@@ -63,7 +71,8 @@ class Sharer:
             with self._failing_together():
                 self._tensors = Tensors(tensors)
                 specs = self._tensors.to_c()
-                codec = codec_options(bits, guard, rounding, decay, step_size, track_dropped, threads)
+                number = _records.bits_to_c(bits)
+                codec = codec_options(number, guard, rounding, decay, step_size, track_dropped, threads)
                 options = _abi.SharerOptions(
                     codec=ctypes.pointer(codec),
                     nd4j=None if nd4j is None else ctypes.pointer(_records.nd4j_options(nd4j)),
@@ -73,6 +82,9 @@ class Sharer:
                     no_rollback=not rollback,
                     shapes=self._tensors.shapes_to_c(),
                     no_shaping=not shaping,
+                    least_bits=nonzero("least_bits", least_bits),
+                    slack=nonzero("slack", slack),
+                    no_rebalance=not rebalance,
                 )
             made = byref(self._life.handle.pointer)
             transport._call(
@@ -80,6 +92,22 @@ class Sharer:
             )
         self.tensors = self._tensors.specs
         self._gradients = Views("gradient", self._tensors.names, written=True)
+        self._budget = _abi.Budget()
+        self._logged_reason = b""
+        self._follow_budget()
+
+    def _follow_budget(self) -> None:
+        """After each call that may change the budget, while the handle is in use."""
+        call("sharer_get_budget", self._life.handle.pointer, byref(self._budget), None, 0)
+        if (reason := self._budget.reason) != self._logged_reason:
+            self._logged_reason = reason
+            if reason and self.rank == 0:  # Only warnings show without any setup.
+                _LOG.warning('gradwire: bits="auto" chose %s', reason.decode())
+
+    @property
+    def _is_resting(self) -> bool:
+        """Budget.resting, cheaply enough for every step."""
+        return bool(self._budget.resting)
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -120,6 +148,7 @@ class Sharer:
             views = self._gradients.pack(arrays, reader)
             self._call_locked("sharer_average", views, len(arrays), reader.streams.chosen())
             reader.end()
+            self._follow_budget()
 
     def bucket(self, names: Iterable[str]) -> Bucket:
         """Collective. Groups tensors for start. Buckets may overlap, and may be made at any time."""
@@ -164,10 +193,35 @@ class Sharer:
                 raise
             self._life.started.clear()
             self._reader.streams.end_step(handle)
+            self._follow_budget()
 
     def synchronize(self, *, stream: int | None = None) -> None:
         """Waits for the stream until the deadline, and raises what went wrong in the steps on it."""
         self._call("sharer_synchronize", self._reader.streams.without_arrays(stream))
+
+    def set_bits(
+        self, bits: float | str, names: Iterable[str] | None = None, *, stream: int | None = None
+    ) -> None:
+        """Collective, between steps. Sets the budget of all tensors, or of the named ones. Nothing is lost.
+
+        Named tensors keep exactly this number, or "dense", until a call for all. It waits for the stream.
+        """
+        with self._life.use_transport(), self._life.handle.use():
+            with self._failing_together():
+                number, indices = _records.bits_to_c(bits), self._indices_of(names)
+                handle = self._reader.streams.without_arrays(stream)
+            tensors = (ctypes.c_int64 * len(indices))(*indices)
+            self._call_locked("sharer_set_bits", float(number), tensors, len(indices), handle)
+            self._follow_budget()
+
+    def _indices_of(self, names: Iterable[str] | None) -> list[int]:
+        if names is None:
+            return []
+        if isinstance(names, str):
+            raise Error(f"set_bits needs a list of names, not the one name {names!r}")
+        if not (indices := [self._tensors.index(name) for name in names]):
+            raise Error("the list of names is empty")
+        return indices
 
     def applied(self, factors: object, *, stream: int | None = None) -> None:
         """On all ranks alike. Says by which factor the last results were scaled before use, as by clipping.
@@ -197,6 +251,7 @@ class Sharer:
             view = Views("result", [name], written=False).pack((result,), reader)
             self._call_locked("sharer_give_back", index, view, reader.streams.chosen())
             reader.end()
+            self._follow_budget()
 
     def state(self, *, stream: int | None = None) -> bytes:
         """Waits for the stream, and gives what save would write for this rank."""
@@ -215,6 +270,7 @@ class Sharer:
                 handle = self._reader.streams.without_arrays(stream)
             parts = (_abi.Bytes * len(arrays))(*(_abi.Bytes(each.ctypes.data, each.size) for each in arrays))
             self._call_locked("sharer_restore", parts, len(parts), byref(found), handle)
+            self._follow_budget()
         return _records.resumed(found)
 
     def save(
@@ -236,6 +292,7 @@ class Sharer:
                 path = c_string("the directory", os.fsencode(directory))
                 handle = self._reader.streams.without_arrays(stream)
             self._call_locked("sharer_load", path, byref(found), handle)
+            self._follow_budget()
         return _records.resumed(found) if found.ranks else None
 
     def residual(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
@@ -263,6 +320,13 @@ class Sharer:
         with self._life.handle.use():
             call("sharer_get_route", self._life.handle.pointer, byref(found))
             return _records.route(found)
+
+    def budget(self) -> Budget:
+        """Local, and without a wait."""
+        found, each = _abi.Budget(), (ctypes.c_double * len(self.tensors))()
+        with self._life.handle.use():
+            call("sharer_get_budget", self._life.handle.pointer, byref(found), each, len(each))
+            return _records.budget(found, dict(zip(self._tensors.names, each, strict=True)))
 
     def shard(self, name: str, rank: int) -> slice:
         """The elements of a flat tensor whose mean `rank` gets: all, except with "reduce-scatter"."""

@@ -113,21 +113,29 @@ void CallbackTransport::do_all_to_all(std::span<const ConstView> sent, std::span
 }
 
 void CallbackTransport::do_all_reduce(View data, Stream stream) {
-  if (calls_.all_reduce != nullptr) {
+  const bool is_wide = data.dtype == DType::float32;
+  if (is_wide && calls_.all_reduce != nullptr) {
     wait_unless_queued(stream);
     call("all_reduce", calls_.all_reduce, data.as<float>(), data.size, stream);
     return;
   }
-  // Each rank sums one part and hands it out, so all get the same bits.
+  if (!is_wide && calls_.all_reduce_16 != nullptr) {
+    const gradwire_dtype dtype = data.dtype == DType::float16 ? GRADWIRE_FLOAT16 : GRADWIRE_BFLOAT16;
+    wait_unless_queued(stream);
+    call("all_reduce_16", calls_.all_reduce_16, data.data, data.size, dtype, stream);
+    return;
+  }
+  // Each rank sums one part in rank order and hands it out, so the bits depend on no rank and no bucket.
   const std::int64_t length = divide_up(data.size, ranks());
   const auto part = [&](int owner) { return part_of(data, owner); };
   const View mine = part(rank());
-  const View terms = scratch(length * ranks());
+  const View terms =
+      comm::terms_in(scratch(divide_up(length, is_wide ? 1 : 2) * ranks()), data.dtype, length * ranks());
   const auto term = [&](int peer) { return terms.slice(peer * length, mine.size); };
   exchange(part, term, stream);
-  for (int peer = 0; peer < ranks(); ++peer) {
-    if (peer != rank() && mine.size > 0) comm::add(term(peer), mine, stream);
-  }
+  for (int peer = 1; peer < rank(); ++peer) comm::add(term(peer), term(0), stream);
+  if (rank() > 0) comm::add(term(0), mine, stream);
+  for (int peer = rank() + 1; peer < ranks(); ++peer) comm::add(term(peer), mine, stream);
   exchange([&](int /*peer*/) { return mine; }, part, stream);
 }
 

@@ -49,9 +49,11 @@ constexpr std::size_t oldest_route_size = 40;
 constexpr std::size_t oldest_stats_size = 80;
 constexpr std::size_t oldest_resumed_size = 32;
 constexpr std::size_t oldest_health_size = 32;
+constexpr std::size_t oldest_budget_size = 48;
 
 constexpr gradwire_exchange number_of(Exchange exchange) { return static_cast<gradwire_exchange>(exchange); }
 
+static_assert(auto_bits == GRADWIRE_BITS_AUTO && dense_bits == GRADWIRE_BITS_DENSE);
 static_assert(number_of(Exchange::automatic) == GRADWIRE_EXCHANGE_AUTO);
 static_assert(number_of(Exchange::gather) == GRADWIRE_EXCHANGE_GATHER);
 static_assert(number_of(Exchange::sharded) == GRADWIRE_EXCHANGE_SHARDED);
@@ -106,7 +108,10 @@ SharerOptions sharer_options_from(const gradwire_sharer_options* pointer, Device
                         .rollback = given.no_rollback == 0 || given.rollback != 0,
                         .track_dropped = codec.track_dropped,
                         .threads = codec.threads,
-                        .shaping = given.no_shaping == 0};
+                        .shaping = given.no_shaping == 0,
+                        .least_bits = or_default(given.least_bits, SharerOptions{}.least_bits),
+                        .slack = or_default(given.slack, SharerOptions{}.slack),
+                        .rebalance = given.no_rebalance == 0};
   if (given.loss_scale != nullptr) options.loss_scale = view_of(given.loss_scale, 1, device);
   if (given.nd4j != nullptr) options.nd4j = nd4j_from(given.nd4j);
   if (given.node != nullptr) options.node = *given.node;
@@ -207,6 +212,20 @@ gradwire_status gradwire_sharer_synchronize(gradwire_sharer* sharer, gradwire_st
   return guarded([&] { sharer_of(sharer).synchronize(stream_of(stream)); });
 }
 
+gradwire_status gradwire_sharer_set_bits(gradwire_sharer* sharer, double bits, const int64_t* tensors,
+                                         int64_t count, gradwire_stream stream) {
+  return guarded([&] {
+    gradwire_sharer& self = required(sharer, "sharer");
+    gw::detail::SharerInternals::set_bits(self.sharer, bits, stream_of(stream), [&] {
+      std::vector<std::size_t> indices;
+      for (const std::int64_t tensor : array_of(tensors, count, "tensors")) {
+        indices.push_back(gw::capi::index_from(tensor, self.tensors.size()));
+      }
+      return indices;
+    });
+  });
+}
+
 gradwire_status gradwire_sharer_applied(gradwire_sharer* sharer, const float* factors, int64_t count,
                                         gradwire_stream stream) {
   return guarded([&] {
@@ -299,6 +318,24 @@ gradwire_status gradwire_sharer_get_route(const gradwire_sharer* sharer, gradwir
                 .in_node_bytes = taken.in_node_bytes,
                 .notice = taken.notice.c_str(),
                 .shaped = taken.shaped ? 1 : 0});
+  });
+}
+
+gradwire_status gradwire_sharer_get_budget(const gradwire_sharer* sharer, gradwire_budget* budget,
+                                           double* tensors, int64_t count) {
+  return guarded([&] {
+    const Sized target(budget, gw::capi::oldest_budget_size, "budget");
+    const gw::Budget& now = required(sharer, "sharer").sharer.budget();
+    if (count != 0 && count != std::ssize(now.tensors)) {
+      gw::fail(gw::ErrorCode::invalid_argument, "got room for ", count, " tensors, but there are ",
+               now.tensors.size());
+    }
+    std::copy_n(now.tensors.begin(), count, array_of(tensors, count, "tensors").begin());
+    target.write({.bits = now.bits,
+                  .automatic = now.automatic ? 1 : 0,
+                  .measuring = now.measuring ? 1 : 0,
+                  .resting = now.resting ? 1 : 0,
+                  .reason = now.reason.c_str()});
   });
 }
 

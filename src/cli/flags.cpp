@@ -89,6 +89,19 @@ void Flags::on_or_off(const std::string& name, bool& target, std::string on_help
       {"--no-" + name, "", std::move(off_help), false, [&target](const std::string&) { target = false; }});
 }
 
+void Flags::bits(double& target) {
+  auto assign = [&target](const std::string& text) {
+    if (text == "auto" || text == "dense") {
+      target = text == "auto" ? auto_bits : dense_bits;
+    } else {
+      target = commands::read_number_in(text, min_bits, max_bits);
+    }
+  };
+  const std::string help = fmt::format(
+      "Bits sent per element: {} to {}, dense, or auto for the most that cost no time", min_bits, max_bits);
+  flags_.push_back({"--bits", "X", with_default(help, target), false, std::move(assign)});
+}
+
 void Flags::sharer_options(SharerOptions& target) {
   static constexpr std::array exchanges{Exchange::automatic, Exchange::gather, Exchange::sharded,
                                         Exchange::two_level, Exchange::dense};
@@ -96,12 +109,14 @@ void Flags::sharer_options(SharerOptions& target) {
   std::ranges::transform(exchanges, names.begin(), [](Exchange exchange) { return name_of(exchange); });
   one_of("--exchange", names, name_of(target.exchange), "auto is whichever sends least",
          [&target](std::size_t index) { target.exchange = exchanges.at(index); });
-  number("--bits", target.bits, min_bits, max_bits,
-         fmt::format("Bits sent per element, {} to {}", min_bits, max_bits));
+  bits(target.bits);
+  number("--least-bits", target.least_bits, min_bits, max_bits, "The least that --bits auto may take");
   on_or_off("guard", target.guard, "Clip a residual that a spike has left far too large",
             "Never clip a residual");
   on_or_off("shaping", target.shaping, "Shape the rounding to each tensor's rows, columns and directions",
             "Round all elements of a tensor alike");
+  on_or_off("rebalance", target.rebalance, "Move bits to the tensors that have a use for them",
+            "Give all tensors the same bits");
 }
 
 void Flags::timeout(double& seconds) {

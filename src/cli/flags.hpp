@@ -42,7 +42,10 @@ class Flags {
   /// --NAME and --no-NAME.
   void on_or_off(const std::string& name, bool& target, std::string on_help, std::string off_help);
 
-  /// --exchange, --bits, and two flags each for the guard and for shaping.
+  /// --bits, which takes a number, auto or dense.
+  void bits(double& target);
+
+  /// --exchange, the budget, and two flags each for the guard, for shaping and for rebalancing.
   void sharer_options(SharerOptions& target);
 
   /// --timeout. The program starts the Job with it too.

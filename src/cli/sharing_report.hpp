@@ -14,6 +14,12 @@ using commands::summary_of;
 /// "; also 1.25 MB inside the node", or nothing for 0.
 [[nodiscard]] std::string in_node_remark(std::int64_t bytes);
 
+/// Such as "--bits auto chose 4 bits, the most that ...", or nothing if the Sharer has chosen nothing.
+[[nodiscard]] std::string choice_note(const Budget& budget);
+
+/// Sets the JSON keys bits, which is 32 for dense, and bits_reason, which is null unless they were chosen.
+void describe(const Budget& budget, Json& json);
+
 /// For a resume that is not exact, from a checkpoint of so many ranks.
 [[nodiscard]] std::string averaged_residuals_note(int ranks);
 

@@ -1,7 +1,7 @@
 #include "share/phase_timer.hpp"
 
 #include "memory/records.hpp"
-#include "share/plan/route.hpp"
+#include "share/plan/traffic.hpp"
 
 namespace gradwire {
 

@@ -27,6 +27,9 @@ class PhaseTimer {
     end(phase, traffic, stream);
   }
 
+  /// One Readings record, on the device.
+  [[nodiscard]] ConstView readings() const { return readings_.view(); }
+
   /// Gives the times and bytes. It waits for the stream.
   [[nodiscard]] SharerStats read(int ranks, Stream stream) const;
 

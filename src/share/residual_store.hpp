@@ -7,8 +7,10 @@
 #include <variant>
 
 #include "core/fail.hpp"
+#include "encode/segment_history.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/phase_timer.hpp"
+#include "share/plan/allotment.hpp"
 #include "share/plan/rank_plan.hpp"
 
 namespace gradwire {
@@ -25,6 +27,14 @@ class Exchanger {
   virtual void run(std::span<const View> gradients, Stream stream) = 0;
 };
 
+/// What all exchangers share for as long as a budget lasts.
+struct Terms : Allotment {
+  /// Dense gradients are summed in pieces of at most so many elements.
+  static constexpr std::int64_t dense_piece = std::int64_t{1} << 24;
+
+  Buffer staging;  ///< The bytes of one piece, for gradients that do not lie end to end.
+};
+
 /// The argument of Sharer::applied.
 using Factors = std::variant<float, ConstView>;
 
@@ -35,9 +45,12 @@ class ResidualStore : public checkpoint::Target {
   /// they are. What has been learned about step sizes may start afresh, and older exchangers must not run.
   virtual void follow(const RankPlan& plan) = 0;
 
-  /// Local. The exchanger may outlive the store, the plan and the timer, but must not run then.
+  /// Local. The exchanger may outlive the store, the plan, the terms and the timer, but must not run then.
   [[nodiscard]] virtual std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors,
-                                                                  double bits, PhaseTimer& timer) = 0;
+                                                                  const Terms& terms, PhaseTimer& timer) = 0;
+
+  /// Between steps. Whether the coming steps, in which all tensors are dense, leave the residuals alone.
+  virtual void rest(bool /*rests*/) {}
 
   // These three enclose the buckets of a step, in stream order. A step whose transport fails is abandoned.
   virtual void begin_step(Stream /*stream*/) {}
@@ -61,6 +74,7 @@ class ResidualStore : public checkpoint::Target {
   virtual void report(SharerStats& stats, Stream stream) = 0;
   [[nodiscard]] virtual std::int64_t steps(Stream stream) = 0;
   [[nodiscard]] virtual std::vector<float> usual_factors(Stream stream) = 0;
+  [[nodiscard]] virtual std::vector<native::SegmentHistory> histories(Stream /*stream*/) { return {}; }
   [[nodiscard]] virtual Health health(Stream /*stream*/) {
     fail(ErrorCode::invalid_argument,
          "health is measured while gradients are shaped, and this Sharer's route is not shaped");

@@ -21,7 +21,7 @@ struct detail::BucketState {
   std::weak_ptr<ResidualStore> store;
   std::vector<std::size_t> tensors;
   std::unique_ptr<Exchanger> exchanger;
-  std::weak_ptr<const RankPlan> plan;  ///< The exchanger was made for this plan.
+  std::weak_ptr<const Terms> terms;  ///< The exchanger was made for these.
 
   std::vector<View> gradients;  ///< What start was given in the step in progress.
   Event ready;                  ///< It marks where the caller's stream has produced them.
@@ -43,6 +43,7 @@ class BucketScheduler {
   /// Ends the step, and makes `stream` wait for it. If a bucket failed, it abandons the step and throws.
   void finish(Stream stream);
 
+  [[nodiscard]] Stream stream() const { return stream_.get(); }
   [[nodiscard]] bool in_progress() const { return started_ > 0; }
   [[nodiscard]] bool has_started(std::size_t tensor) const { return started_tensors_[tensor]; }
 

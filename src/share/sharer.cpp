@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "encode/tensors.hpp"
 #include "memory/checks.hpp"
+#include "share/budget/budgeter.hpp"
 #include "share/checkpoint/folder_lock.hpp"
 #include "share/internals.hpp"
 #include "share/plan/handshake.hpp"
@@ -55,6 +56,15 @@ std::shared_ptr<const RankPlan> agree_on_plan(const std::shared_ptr<Transport>& 
   return std::make_shared<RankPlan>(transport, tensors, find_nodes(*transport, options.node), options);
 }
 
+std::shared_ptr<const Terms> make_terms(const Allotment& allotment, Device device) {
+  std::int64_t bytes = 0;
+  for (const CodedTensor& part : allotment.coded) {
+    if (part.is_dense && !part.is_side) bytes += part.elements * std::int64_t(size_of(part.dtype));
+  }
+  bytes = std::min(bytes, Terms::dense_piece * std::int64_t{sizeof(float)});
+  return std::make_shared<const Terms>(Terms{allotment, Buffer(device, DType::uint8, bytes)});
+}
+
 }  // namespace
 
 struct Sharer::Impl {
@@ -69,18 +79,71 @@ struct Sharer::Impl {
         overlaps(tensors.size()),
         scheduler(device, *store, tensors.size()) {
     store->follow(*plan);
+    begin_budget();
     prepare_whole();
   }
 
   [[nodiscard]] Transport& transport() const { return *plan->transport; }
 
-  /// Gives the bucket an exchanger for the present plan, unless it has one.
+  void begin_budget() {
+    budgeter.emplace(*plan, tensors, options, *store, timer);
+    terms.reset();
+    route = budgeter->allotment().route;
+  }
+
+  /// Gives the bucket an exchanger for the present budget, unless it has one.
   void prepare(BucketState& bucket) {
-    if (bucket.plan.lock() == plan) return;
+    if (terms && bucket.terms.lock() == terms) return;
     scheduler.drain();
     bucket.exchanger.reset();
-    bucket.exchanger = store->make_exchanger(bucket.tensors, options.bits, timer);
-    bucket.plan = plan;
+    if (!terms) terms = make_terms(budgeter->allotment(), device);
+    bucket.exchanger = store->make_exchanger(bucket.tensors, *terms, timer);
+    bucket.terms = terms;
+  }
+
+  /// Collective. If the budget has changed, all buckets get new exchangers now, so that their next steps
+  /// allocate nothing.
+  void follow_budget() {
+    const Allotment& now = budgeter->allotment();
+    // The notice stays where it is, since C callers point at it.
+    route.exchange = now.route.exchange;
+    route.across_nodes = now.route.across_nodes;
+    route.bytes_sent = now.route.bytes_sent;
+    route.in_node_bytes = now.route.in_node_bytes;
+    route.shaped = now.route.shaped;
+    comm::succeed_or_fail_together(transport(), [&] {
+      if (terms && terms->tensor_bits == now.tensor_bits && terms->bits == now.bits) return;
+      terms.reset();
+      for (const std::weak_ptr<BucketState>& made : buckets) {
+        if (const std::shared_ptr<BucketState> bucket = made.lock()) prepare(*bucket);
+      }
+      if (whole) prepare(*whole);
+    });
+  }
+
+  /// Waits until the steps so far are done, on whichever stream they ran.
+  void finish_steps(Stream stream) {
+    watching_the_group([&] { transport().synchronize(scheduler.stream()); });
+    synchronize(stream);
+  }
+
+  /// Collective if a review is due.
+  void begin_step(Stream stream) {
+    if (device.is_cuda() && gpu::is_capturing(device, stream)) budgeter->hold();
+    if (budgeter->review_is_due()) {
+      const TraceRange range("gradwire review");
+      finish_steps(stream);
+      budgeter->review(stream);
+      follow_budget();
+    }
+    budgeter->first_gradients(stream);
+  }
+
+  /// Collective. Takes over what a checkpoint was loaded into.
+  void resume(const Snapshot& loaded, bool exact, Stream stream) {
+    store->resume(loaded, stream);
+    budgeter->resume(loaded, exact);
+    follow_budget();
   }
 
   BucketState& prepare_whole() {
@@ -161,6 +224,7 @@ struct Sharer::Impl {
   [[nodiscard]] Snapshot snapshot(Stream stream) const {
     Snapshot taken = store->snapshot(stream);
     taken.arrangement = plan->arrangement;
+    budgeter->save(taken);
     return taken;
   }
 
@@ -193,6 +257,10 @@ struct Sharer::Impl {
   PhaseTimer timer;
   TypeMix type_mix;
   std::shared_ptr<ResidualStore> store;
+  std::optional<budget::Budgeter> budgeter;  ///< It is made anew with each plan.
+  std::shared_ptr<const Terms> terms;        ///< It is null from a change of budget until a bucket needs it.
+  Route route;
+  std::vector<std::weak_ptr<BucketState>> buckets;  ///< Those that the caller has made.
   /// The bucket of average. It is empty from when the caller makes buckets until average needs it again.
   std::optional<BucketState> whole;
   Overlaps overlaps;
@@ -223,6 +291,8 @@ void Sharer::average(std::span<const View> gradients, Stream stream) {
   self.type_mix.add(gradients);
   self.watching_the_group([&] {
     self.check_before_step(stream);
+    self.begin_step(stream);
+    self.budgeter->last_gradients(stream);
     self.store->begin_step(stream);
     try {
       whole.exchanger->run(gradients, stream);
@@ -231,6 +301,7 @@ void Sharer::average(std::span<const View> gradients, Stream stream) {
       throw;
     }
     self.store->end_step(stream);
+    self.budgeter->results(stream);
   });
   self.check_finished_step();
 }
@@ -246,6 +317,8 @@ Bucket Sharer::bucket(std::span<const std::size_t> tensors) {
     comm::succeed_or_fail_together(self.transport(), [&] {
       bucket = std::make_shared<BucketState>(self.store, tensors, self.device);
       self.prepare(*bucket);
+      std::erase_if(self.buckets, [](const std::weak_ptr<BucketState>& made) { return made.expired(); });
+      self.buckets.push_back(bucket);
     });
   });
   return Bucket(std::move(bucket));
@@ -260,7 +333,10 @@ void Sharer::start(const Bucket& bucket, std::span<const View> gradients, Stream
   self.type_mix.add(gradients);
   self.watching_the_group([&] {
     // The caller's stream need not suit the transport, since the collectives use the scheduler's.
-    if (!self.scheduler.in_progress()) self.check_before_step(nullptr);
+    if (!self.scheduler.in_progress()) {
+      self.check_before_step(nullptr);
+      self.begin_step(stream);
+    }
     self.prepare(*bucket.state_);
     self.scheduler.start(bucket.state_, gradients, self.transport().progress(), stream);
   });
@@ -268,13 +344,31 @@ void Sharer::start(const Bucket& bucket, std::span<const View> gradients, Stream
 
 void Sharer::wait(Stream stream) {
   const TraceRange range("gradwire wait");
-  impl_->watching_the_group([&] { impl_->scheduler.finish(stream); });
-  impl_->check_finished_step();
+  Impl& self = *impl_;
+  if (self.scheduler.in_progress()) {
+    self.budgeter->last_gradients(stream);
+    self.watching_the_group([&] { self.scheduler.finish(stream); });
+    self.budgeter->results(stream);
+  }
+  self.check_finished_step();
 }
 
 void Sharer::synchronize(Stream stream) {
   impl_->require_between_steps("synchronize");
   impl_->synchronize(stream);
+}
+
+void Sharer::set_bits(double bits, Stream stream) {
+  detail::SharerInternals::set_bits(*this, bits, stream, [] { return std::vector<std::size_t>{}; });
+}
+
+void Sharer::set_bits(double bits, std::span<const std::string> names, Stream stream) {
+  detail::SharerInternals::set_bits(*this, bits, stream, [&] {
+    if (names.empty()) fail(invalid, "the list of names is empty");
+    std::vector<std::size_t> indices;
+    for (const std::string& name : names) indices.push_back(impl_->index_of(name));
+    return indices;
+  });
 }
 
 void Sharer::applied(ConstView factors, Stream stream) {
@@ -303,6 +397,7 @@ void Sharer::give_back(std::string_view name, ConstView result, Stream stream) {
   const std::size_t index = impl_->index_of(name);
   check_tensor_view(impl_->tensors[index], result, impl_->device, "result");
   impl_->store->give_back(index, result, stream);
+  impl_->budgeter->wake();
 }
 
 std::vector<std::byte> Sharer::state(Stream stream) {
@@ -315,7 +410,7 @@ Resumed Sharer::restore(std::span<const std::span<const std::byte>> states, Stre
   Impl& self = *impl_;
   return self.with_snapshot("restore", stream, [&](Snapshot& snapshot) {
     checkpoint::Restored restored = checkpoint::restore(self.transport(), states, snapshot, *self.store);
-    self.store->resume(snapshot, stream);
+    self.resume(snapshot, restored.resumed.exact, stream);
     self.earlier_steps = restored.steps - self.store->steps(stream);
     return std::move(restored.resumed);
   });
@@ -336,13 +431,15 @@ std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stre
   return self.with_snapshot("load", stream, [&](Snapshot& snapshot) {
     checkpoint::FolderLock lock(self.transport(), directory);
     std::optional<Resumed> resumed = checkpoint::load(self.transport(), directory, snapshot, *self.store);
-    if (resumed) self.store->resume(snapshot, stream);
+    if (resumed) self.resume(snapshot, resumed->exact, stream);
     self.folders.keep(directory, std::move(lock));
     return resumed;
   });
 }
 
-const Route& Sharer::route() const { return impl_->plan->route; }
+const Route& Sharer::route() const { return impl_->route; }
+
+const Budget& Sharer::budget() const { return impl_->budgeter->budget(); }
 
 Shard Sharer::shard(std::string_view name, int rank) const {
   const std::size_t index = impl_->index_of(name);
@@ -373,12 +470,29 @@ SharerStats Sharer::stats(Stream stream) {
   SharerStats stats = impl_->timer.read(impl_->transport().ranks(), stream);
   stats.dense_own_type_bytes = impl_->type_mix.in_own_types(stats.dense_bytes);
   impl_->store->report(stats, stream);
+  if (route().exchange == Exchange::dense) stats.codec.density = 1;
   return stats;
 }
 
 Health Sharer::health(Stream stream) {
   impl_->wait_to_read("health", stream);
   return impl_->store->health(stream);
+}
+
+void detail::SharerInternals::set_bits(Sharer& sharer, double bits, Stream stream,
+                                       const std::function<std::vector<std::size_t>()>& find) {
+  Sharer::Impl& self = *sharer.impl_;
+  self.require_between_steps("set_bits");
+  self.finish_steps(stream);
+  self.watching_the_group([&] {
+    std::vector<std::size_t> tensors;
+    comm::succeed_or_fail_together(self.transport(), [&] {
+      tensors = find();
+      self.budgeter->check(bits, tensors);
+    });
+    self.budgeter->set(bits, tensors);
+    self.follow_budget();
+  });
 }
 
 void detail::SharerInternals::wait_to_read(Sharer& sharer, Stream stream) {
@@ -409,6 +523,7 @@ void detail::SharerInternals::replan(Sharer& sharer, const std::shared_ptr<Trans
     self.store->follow(*plan);
     self.plan = plan;
     self.options = options;
+    self.begin_budget();
     self.group_lost = false;
   });
 }

@@ -103,6 +103,23 @@ TEST(CSharer, ByDefaultAFactorOfZeroUndoesAStep) {
       testing::Not(nothing));
 }
 
+TEST(CSharer, TheBudgetIsSetAndReadByIndex) {
+  const SharerHandle handle = lone_sharer();
+  gradwire_sharer* sharer = handle.get();
+  const std::array<std::int64_t, 2> indices{1, 2};
+  gradwire_budget budget{.size = sizeof budget};
+  std::array<double, 2> bits{};
+  expect_refused(gradwire_sharer_set_bits(sharer, 4, indices.data(), 2, nullptr), "no tensor 2 among 2");
+  expect_refused(gradwire_sharer_set_bits(sharer, 4, nullptr, 1, nullptr), "tensors is null");
+  expect_refused(gradwire_sharer_set_bits(sharer, 0, nullptr, 0, nullptr), "bits must be");
+  expect_refused(gradwire_sharer_get_budget(sharer, &budget, bits.data(), 1), "room for 1");
+  expect_ok(gradwire_sharer_set_bits(sharer, GRADWIRE_BITS_AUTO, nullptr, 0, nullptr));
+  expect_ok(gradwire_sharer_set_bits(sharer, GRADWIRE_BITS_DENSE, indices.data(), 1, nullptr));
+  expect_ok(gradwire_sharer_get_budget(sharer, &budget, bits.data(), 2));
+  EXPECT_THAT(bits, testing::ElementsAre(1, GRADWIRE_BITS_DENSE));
+  EXPECT_EQ(budget.measuring, 1);
+}
+
 TEST(CSharer, ShapesAreCheckedAndHealthFitsTheCallersStruct) {
   const std::array<std::int64_t, 2> sizes{64, 65};
   const std::array<gradwire_shape, 2> shapes{{{sizes.data(), 2}, {nullptr, 0}}};

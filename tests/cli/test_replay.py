@@ -121,6 +121,15 @@ def test_every_exchange_conserves_gradients(gradwire, place, ranks, asked, per_n
     assert in_node_bits == pytest.approx(32 if used == "two-level" else 0, rel=0.05)
 
 
+def test_bits_that_are_chosen_or_dense_conserve_gradients(gradwire):
+    gradients = gaussian(2, 40, 10_000)
+    for flags in (["--bits", "auto", "--least-bits", 2], ["--bits", "dense"]):
+        report, results, residuals = replay(gradwire, gradients, "--device", "cpu", *flags)
+        assert conservation_error(gradients, results, residuals) < 1e-5
+        assert report["bits"] in ([2, 4, 8, 32] if "auto" in flags else [32])
+        assert (report["bits_reason"] is not None) == ("auto" in flags)
+
+
 def test_auto_takes_the_exchange_that_sends_least(gradwire):
     for ranks, exchange in ((1, "dense"), (2, "gather"), (5, "sharded")):
         assert replay(gradwire, gaussian(ranks, 1, 100_003), *CPU)[0]["exchange"] == exchange

@@ -29,13 +29,13 @@ class Probe(torch.nn.Module):
 class Rig:
     """Steps a Probe under DDP, and sums what went in on this rank and what came out."""
 
-    def __init__(self, rank, model=None, ddp=None, **options):
+    def __init__(self, rank, model=None, ddp=None, bits=1.0, **options):
         self.rank = rank
         self.model = (model or Probe()).to(rank.device)
         self.parameters = dict(self.model.named_parameters())
         self.ddp = DistributedDataParallel(self.model, **(ddp or {}))
         self.group = self.ddp.process_group
-        self.handle = gradwire.torch.attach(self.ddp, track_dropped=True, **options)
+        self.handle = gradwire.torch.attach(self.ddp, bits, track_dropped=True, **options)
         self.given = {name: torch.zeros(p.shape, dtype=torch.float64) for name, p in self.parameters.items()}
         self.received = {name: torch.zeros_like(zeros) for name, zeros in self.given.items()}
 

@@ -25,7 +25,7 @@ def train(rank, folder, dies=False):
     """Returns the step that it began with, and the last weights."""
     model = torch.nn.parallel.DistributedDataParallel(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    handle = gradwire.torch.attach(model)
+    handle = gradwire.torch.attach(model, 1.0)
     first = 0
     if resumed := handle.load(folder):
         saved = torch.load(io.BytesIO(resumed.attachment))

@@ -121,3 +121,17 @@ def misuse(rank):
 
 def test_misuse_is_named_and_does_no_harm(ranks):
     ranks.run(misuse)
+
+
+def exempt_a_tensor(rank):
+    averager = Averager(tensors_of(0, 0, rank.device))
+    averager.set_bits("dense", ["transposed"])
+    assert averager.budget().tensors["transposed"] == "dense"
+    averager.start(tensors_of(rank.index, 0, rank.device))
+    mean = sum(tensors_of(index, 0, rank.device)["transposed"] for index in range(3)) / 3
+    torch.testing.assert_close(averager.wait()["transposed"], mean)
+    assert averager.commit()
+
+
+def test_an_exempt_tensor_gets_the_exact_mean(ranks):
+    ranks.run(exempt_a_tensor)

@@ -267,7 +267,7 @@ def tied_and_sparse(rank):
     model = TiedAndSparse()
     alone = copy.deepcopy(model)
     ddp = DistributedDataParallel(model)
-    handle = gradwire.torch.attach(ddp)
+    handle = gradwire.torch.attach(ddp, 1.0)
     for step in range(3):
         tokens = torch.tensor([step, rank.index, 7])
         ddp(tokens).backward()
@@ -313,7 +313,7 @@ def compiles(rank):
     model = perceptron(rank, width=8192)  # Each weight fills a bucket, so the compiler splits the graph.
     alone = copy.deepcopy(model)
     compiled = torch.compile(DistributedDataParallel(model, bucket_cap_mb=1), backend="aot_eager")
-    handle = gradwire.torch.attach(compiled)
+    handle = gradwire.torch.attach(compiled, 1.0)
     received = 0
     for step in range(3):
         inputs = noise((8, 32), step, rank.index).to(rank.device)

@@ -167,7 +167,7 @@ def goes_on(rank, ddp, how):
                 rig.ddp._remove_autograd_hooks()
                 rig.model.zero_grad()
                 rig.ddp, state = DistributedDataParallel(rig.model, **ddp), rig.handle.state_dict()
-                rig.handle = gradwire.torch.attach(rig.ddp, track_dropped=True)
+                rig.handle = gradwire.torch.attach(rig.ddp, 1.0, track_dropped=True)
                 rig.handle.load_state_dict(state)
             else:
                 rig.ddp._update_process_group(rig.ddp.process_group)

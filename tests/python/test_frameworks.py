@@ -58,7 +58,7 @@ def logged_by_accelerate(rank, folder):
     accelerator = Accelerator(cpu=rank.device == "cpu", log_with=Tracker())
     accelerator.init_trackers("test")
     model = accelerator.prepare(network())
-    handle = attach(accelerator, model)
+    handle = attach(accelerator, model, bits=1.0)
     next(model.parameters()).register_hook(lambda _: accelerator.log({"in a hook": 1}, step=0))
     for step in range(STEPS):
         accelerator.backward(loss_of(model, inputs(rank, step)))
@@ -95,7 +95,7 @@ def logged_by_transformers(rank, folder):
     rows = []
     trainer = trainer_of(rank, folder, logging_steps=2)
     trainer.add_callback(Logger())  # As the Trainer's own loggers do, it comes before the adapter.
-    sharing = attach(trainer)
+    sharing = attach(trainer, bits=1.0)
     trainer.train()
     return rows, sharing.handle
 

@@ -219,3 +219,19 @@ def lacks_the_hook(rank):
 
 def test_a_pytorch_without_the_hook_is_refused(ranks_of):
     ranks_of(4).run(lacks_the_hook)
+
+
+def change_the_budget(rank):
+    model, reference = sharded(rank), sharded(rank, mesh=mesh_of(rank))
+    handle = attach(model, across(rank), bits="auto")
+    handle.set_bits("dense")
+    for each in (model, reference):
+        train(rank, each, range(2))
+    torch.testing.assert_close(shards_of(model.parameters()), shards_of(reference.parameters()))
+    handle.set_bits(2, ["2.weight"])
+    bits = {name: each for budget in handle.budget().values() for name, each in budget.tensors.items()}
+    assert (bits["2.weight"], bits["0.weight"]) == (2, "dense")
+
+
+def test_the_budget_is_set_for_all_modules_or_by_name(ranks):
+    ranks.run(change_the_budget)

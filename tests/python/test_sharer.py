@@ -8,12 +8,22 @@ from thread_ranks import (
     OnCuda,
     OnlyAllToAll,
     Queued,
+    collectives,
     on_all,
     torch_with_gpu,
     transports_over,
 )
 
-from gradwire import Error, ErrorCode, Nd4jOptions, Resumed, Sharer, TensorSpec, in_process_transports
+from gradwire import (
+    Error,
+    ErrorCode,
+    Nd4jOptions,
+    Resumed,
+    Sharer,
+    TensorSpec,
+    Transport,
+    in_process_transports,
+)
 
 SPECS = [TensorSpec("weight", 70_001), TensorSpec("other", 9_000, shape=(90, 100)), TensorSpec("bias", 7)]
 NAMES = [spec.name for spec in SPECS]
@@ -321,3 +331,22 @@ def test_health_is_given_by_name_and_needs_shaping():
 def test_a_bad_shape_is_refused(shape, cause):
     with pytest.raises(Error, match=cause):
         Sharer(in_process(1)[0], [TensorSpec("weight", 12, shape=shape)])
+
+
+class WithSixteenBits(AllFour):
+    def all_reduce_16(self, data, stream):
+        self.summed = data.dtype
+        self.all_reduce(data, stream)
+
+
+@pytest.mark.parametrize("kind", [OnlyAllToAll, AllFour, WithSixteenBits])
+def test_dense_float16_gradients_are_summed_by_any_collectives(kind):
+    def average(transport):
+        gradient = (3 * (np.arange(5001) % 7 + transport.rank)).astype(np.float16)
+        Sharer(transport, [TensorSpec("weight", 5001, "float16")], "dense").average([gradient])
+        return gradient
+
+    members = collectives(kind)
+    for result in on_all([Transport.over(each, timeout=DEADLINE) for each in members], average):
+        np.testing.assert_array_equal(result, 3 * (np.arange(5001) % 7 + 1))
+    assert kind is not WithSixteenBits or members[0].summed == "float16"

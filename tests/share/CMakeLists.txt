@@ -1,6 +1,7 @@
 gradwire_ranks_test(share
-  SOURCES applied_test.cpp bucket_test.cpp conservation_test.cpp lifetimes_test.cpp nd4j_policy_test.cpp
-          nd4j_test.cpp shaping_test.cpp sharer_test.cpp team_test.cpp traffic_test.cpp transaction_test.cpp
+  SOURCES applied_test.cpp bucket_test.cpp budget_test.cpp choice_test.cpp conservation_test.cpp lifetimes_test.cpp
+          nd4j_policy_test.cpp nd4j_test.cpp rebalance_test.cpp shaping_test.cpp sharer_test.cpp team_test.cpp
+          traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES stream_test.cpp
   USES gradwire_share)
 set_tests_properties(share.cuda PROPERTIES COST 100)
@@ -8,7 +9,7 @@ set_tests_properties(share.cuda PROPERTIES COST 100)
 if(GRADWIRE_HAS_MPI)
   # Four ranks stand for two nodes, and run two_level.
   foreach(setup mpi_cpu_4 nccl_cuda_4)
-    set(suites Applied Buckets Conservation Shaping Traffic Transactions)
+    set(suites Applied Buckets Budgets Conservation Rebalancing Shaping Traffic Transactions)
     if(GRADWIRE_HAS_CUDA)
       list(APPEND suites SharerStreams)
     endif()

@@ -271,9 +271,9 @@ std::int64_t heap_bytes() {
 
 TEST_P(Buckets, ALongRunWithRandomDelaysStaysInStepAndInItsMemory) {
   on_ranks([](Peer transport, Stream stream) {
-    for (const SharerOptions& options :
-         each_exchange(*transport, {.rollback = true, .track_dropped = true})) {
+    for (SharerOptions options : each_exchange(*transport, {.rollback = true, .track_dropped = true})) {
       SCOPED_TRACE(way_of(options));
+      options.rebalance = options.exchange == Exchange::sharded;  // Its reviews use the heap for a moment.
       SharerRig rig(transport, stream, {{"a", 4099}, {"b", 7}, {"c", 1531}, {"d", 2003}}, options);
       rig.group({{3, 1}, {0}, {2}});
       Balance balance(*transport, rig);
@@ -307,7 +307,7 @@ TEST_P(Buckets, ALongRunWithRandomDelaysStaysInStepAndInItsMemory) {
       const int steps = soak_steps(*transport, options.exchange);
       const auto warm = run(0, 2);
       const auto end = run(2, steps);
-      EXPECT_EQ(end[0], warm[0]) << "calls of operator new";
+      EXPECT_TRUE(options.rebalance || end[0] == warm[0]) << "calls of operator new";
       EXPECT_EQ(end[1], warm[1]) << "buffers";
       // The CUDA driver, MPI and NCCL grow pools of their own.
       EXPECT_LE(end[2] - warm[2], has_quick_steps(*transport) ? 1 << 16 : 1 << 24) << "bytes from malloc";

@@ -64,6 +64,15 @@ inline std::vector<RanksSetup> setups_with_nodes() {
   return setups;
 }
 
+/// Those of them with one of these numbers of ranks, and any that is not in-process. It is for long tests.
+inline std::vector<RanksSetup> setups_of(std::initializer_list<int> ranks) {
+  std::vector<RanksSetup> setups = setups_with_nodes();
+  std::erase_if(setups, [&](const RanksSetup& setup) {
+    return setup.transport == "in-process" && std::ranges::count(ranks, setup.ranks) == 0;
+  });
+  return setups;
+}
+
 #define GRADWIRE_ON_ALL_TRANSPORTS_AND_NODES(Suite)                                           \
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(gradwire::test::setups_with_nodes()), \
                            testing::PrintToStringParamName())

@@ -136,6 +136,45 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
   });
 }
 
+TEST_P(SharerStreams, AGraphKeepsItsBudgetThroughLaterSteps) {
+  if (GetParam().transport != "nccl") GTEST_SKIP() << "only NCCL can be captured";
+  on_ranks([](Peer transport, Stream stream) {
+    SharerOptions options = each_exchange(*transport, {.rebalance = false}).front();
+    SharerRig eager(transport, stream, model(ranks()), options);
+    options.bits = auto_bits;
+    options.slack = 1e9;
+    SharerRig replayed(transport, stream, model(ranks()), options);
+    const std::vector<std::string> exempt{"weight"};
+    for (SharerRig* rig : {&eager, &replayed}) rig->sharer.set_bits(dense_bits, exempt, stream);
+    const Graph graph(stream, cudaStreamCaptureModeThreadLocal, [&] { replayed.step(); });
+    EXPECT_THAT(replayed.sharer.budget().reason, testing::HasSubstr("graph"));
+    Gradients source(Pattern::gaussian, *transport);
+    for (int step = 0; step < 12; ++step) {
+      const Floats values = source.next(eager.size());
+      Floats result;
+      replayed.put(values);
+      step % 11 == 0 ? graph.replay() : replayed.step();
+      replayed.get(result);
+      EXPECT_TRUE(same_bits(result, eager.result_of(values))) << "step " << step;
+    }
+  });
+}
+
+TEST_P(SharerStreams, TimedAndDenseStepsOnNcclDoNotWait) {
+  if (GetParam().transport != "nccl") GTEST_SKIP() << "the other transports wait";
+  on_ranks([](Peer transport, Stream stream) {
+    for (const double bits : {auto_bits, dense_bits}) {
+      SharerRig rig(transport, stream, model(ranks()), each_exchange(*transport, {.bits = bits}).front());
+      static_cast<void>(rig.result_of(Floats(rig.size(), 1)));
+      Stall stall(device(), Seconds(10), stream);
+      for (int step = 0; step < 5; ++step) rig.step();
+      EXPECT_FALSE(stall.has_expired());
+      stall.release();
+      rig.sharer.synchronize(stream);
+    }
+  });
+}
+
 TEST_P(SharerStreams, Nd4jRefusesAGraphAndStaysUsable) {
   on_ranks([](Peer transport, Stream stream) {
     SharerRig rig(transport, stream, {{"weight", elements}},

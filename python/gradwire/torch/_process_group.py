@@ -13,7 +13,9 @@ import torch.distributed as dist
 from gradwire import Collectives, Span, Transport
 from gradwire.torch import _torch_private
 
-_TYPESTRS = {"uint8": "|u1", "float32": "<f4"}
+# The array interface has no bfloat16, so its bits are borrowed as float16.
+_TYPESTRS = {"uint8": "|u1", "float32": "<f4", "float16": "<f2", "bfloat16": "<f2"}
+_MOST_BORROWED = 1 << 16
 
 _NCCL_NAMES = ("nccl", "nccl2", "nccl-legacy")  # In PyTorch 2.16, "nccl" stands for one of the other two.
 
@@ -75,7 +77,7 @@ def _borrow(span: Span, device: torch.device | str) -> torch.Tensor:
     tensor = torch.as_tensor(_CudaMemory(span), device=device)
     if tensor.data_ptr() != span.address:
         raise RuntimeError(f"PyTorch copied gradwire's memory, which is therefore not on {device}")
-    return tensor
+    return tensor.view(getattr(torch, span.dtype))
 
 
 class _OnGroup:
@@ -90,6 +92,8 @@ class _OnGroup:
     def _tensor(self, span: Span) -> torch.Tensor:
         key = (span.address, span.elements, span.dtype)
         if key not in self._tensors:
+            if len(self._tensors) >= _MOST_BORROWED:  # Each change of budget brings new addresses.
+                self._tensors.clear()
             self._tensors[key] = _borrow(span, self._device)
         return self._tensors[key]
 
@@ -126,6 +130,8 @@ class _Nccl(_OnGroup):
         tensor = self._tensor(data)
         with self._on(stream):
             dist.all_reduce(tensor, group=self._group)
+
+    all_reduce_16 = all_reduce
 
     def all_gather_host(self, data: Span) -> None:
         host = _borrow(data, "cpu")

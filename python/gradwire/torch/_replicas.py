@@ -1,5 +1,6 @@
 """Setting up a Sharer for tensors of which every rank of a process group has a replica."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -57,6 +58,36 @@ def health_of(sharer: gradwire.Sharer, names: Iterable[str], stream: int) -> gra
     """With `names` for the Sharer's tensors, whose own also hold their shapes."""
     health = sharer.health(stream=stream)
     return gradwire.Health(health.total, dict(zip(names, health.tensors.values(), strict=True)))
+
+
+def budget_of(sharer: gradwire.Sharer, names: Iterable[str]) -> gradwire.Budget:
+    """With `names` for the Sharer's tensors."""
+    budget = sharer.budget()
+    return dataclasses.replace(budget, tensors=dict(zip(names, budget.tensors.values(), strict=True)))
+
+
+def keys_of(names: Iterable[str], keys: Mapping[str, str]) -> list[str]:
+    """The Sharer's names for some of the caller's."""
+    if isinstance(names, str):
+        raise TypeError(f"set_bits needs a list of names, not the one name {names!r}")
+    names = list(names)
+    for name in names:
+        if name not in keys:
+            raise KeyError(f"gradwire compresses no tensor named {name!r}")
+    return [keys[name] for name in names]
+
+
+def set_bits(
+    sharer: gradwire.Sharer,
+    bits: float | str,
+    names: Iterable[str] | None,
+    keys: Mapping[str, str],
+    stream: int,
+) -> None:
+    """Collective. A name that one rank gets wrong fails them all."""
+    with sharer._failing_together():
+        found = None if names is None else keys_of(names, keys)
+    sharer.set_bits(bits, found, stream=stream)
 
 
 def copy_from_first_rank(

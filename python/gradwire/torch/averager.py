@@ -1,6 +1,6 @@
 """Averages named tensors in the background, for methods such as DiLoCo that need no DDP hook."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class Averager:
         self,
         tensors: Mapping[str, torch.Tensor],
         *,
-        bits: float = 1.0,
+        bits: float | str = 1.0,
         group: dist.ProcessGroup | None = None,
         **sharer_options: Any,
     ) -> None:
@@ -90,6 +90,15 @@ class Averager:
     def abort(self) -> None:
         """Ends the round and undoes it on all ranks, also on those that call `commit`."""
         self._vote(False)
+
+    def set_bits(self, bits: float | str, names: Iterable[str] | None = None) -> None:
+        """Collective, between rounds. As `gradwire.Sharer.set_bits`."""
+        self._require_no_round()
+        keys = {name: key_of(name, shape) for name, shape in self._shapes.items()}
+        _replicas.set_bits(self._sharer, bits, names, keys, self._stream())
+
+    def budget(self) -> gradwire.Budget:
+        return _replicas.budget_of(self._sharer, self._shapes)
 
     def stats(self) -> gradwire.SharerStats:
         self._require_no_round()

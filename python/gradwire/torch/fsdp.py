@@ -31,6 +31,7 @@ class _Unit:
         self.device = group.device
         self.group = group
         self._trained = self._trained_now()
+        self.names = [names[sharded] for sharded, _ in self._trained.values()]
         # With the shard in the name, another shard's state is refused.
         shard = f"shard {group.shard_group().rank()} of {group.shard_group().size()}"
         self.tensors = [
@@ -84,15 +85,41 @@ class Handle:
     """What `attach` returns. Its dictionaries have an entry for each module that `fully_shard` was given."""
 
     def __init__(
-        self, sharers: Mapping[str, gradwire.Sharer], outcome: Outcome | None, device: torch.device
+        self,
+        sharers: Mapping[str, gradwire.Sharer],
+        names: Mapping[str, list[str]],
+        outcome: Outcome | None,
+        device: torch.device,
     ) -> None:
-        self._sharers, self._outcome, self._device = sharers, outcome, device
+        self._sharers, self._names, self._outcome, self._device = sharers, names, outcome, device
 
     def applied(self, factor: float | torch.Tensor) -> None:
         """On all ranks alike. As `gradwire.torch.Handle.applied`, for all modules."""
         if not self._outcome:
             raise ValueError("applied needs the option rollback")
         self._outcome.override(factor)
+
+    def set_bits(self, bits: float | str, names: Iterable[str] | None = None) -> None:
+        """Collective, with the same arguments. As `gradwire.torch.Handle.set_bits`."""
+        stream = current_stream(self._device)
+        if names is None:
+            for sharer in self._sharers.values():
+                sharer.set_bits(bits, stream=stream)
+            return
+        keys = {
+            name: tensor.name
+            for module, sharer in self._sharers.items()
+            for name, tensor in zip(self._names[module], sharer.tensors, strict=True)
+        }
+        with next(iter(self._sharers.values()))._failing_together():
+            if not (wanted := set(_replicas.keys_of(names, keys))):
+                raise ValueError("the list of names is empty")
+        for sharer in self._sharers.values():
+            if own := [tensor.name for tensor in sharer.tensors if tensor.name in wanted]:
+                sharer.set_bits(bits, own, stream=stream)
+
+    def budget(self) -> dict[str, gradwire.Budget]:
+        return {name: _replicas.budget_of(each, self._names[name]) for name, each in self._sharers.items()}
 
     def stats(self) -> dict[str, gradwire.SharerStats]:
         stream = current_stream(self._device)
@@ -169,7 +196,7 @@ def _parameters_of(units: Iterable[_Unit]) -> list[torch.Tensor]:
 
 
 def attach(
-    model: torch.nn.Module, group: dist.ProcessGroup, *, bits: float = 1.0, **sharer_options: Any
+    model: torch.nn.Module, group: dist.ProcessGroup, *, bits: float | str = 1.0, **sharer_options: Any
 ) -> Handle:
     """Collective. Averages each shard's gradient over `group`, after FSDP's reduce-scatter inside the node.
 
@@ -195,10 +222,12 @@ def attach(
 
     device = next(iter(units.values())).device
     transport = transport_of(group, device)
+    trained = [unit for unit in units.values() if unit.tensors]
+    # Each module chooses its own bits, and together they may spend the slack only once.
+    slack = sharer_options.pop("slack", 0.03) / len(trained)
     sharers = {
-        unit.name: _replicas.make_sharer(transport, unit.tensors, bits=bits, **sharer_options)
-        for unit in units.values()
-        if unit.tensors
+        unit.name: _replicas.make_sharer(transport, unit.tensors, bits=bits, slack=slack, **sharer_options)
+        for unit in trained
     }
     with torch.no_grad():
         _replicas.copy_from_first_rank(map(local_part, tensors), group, device)
@@ -207,4 +236,4 @@ def attach(
         outcome = Outcome(sharers, functools.partial(_parameters_of, list(units.values())), device)
     for module, unit in units.items():
         module.set_all_reduce_hook(functools.partial(unit.average, sharers.get(unit.name), outcome))
-    return Handle(sharers, outcome, device)
+    return Handle(sharers, {unit.name: unit.names for unit in trained}, outcome, device)

@@ -109,6 +109,9 @@ class Replayer {
     std::array sums{static_cast<double>(codec.guard_clips), codec.dropped_norm * codec.dropped_norm,
                     codec.residual_norm * codec.residual_norm};
     job_.sum(sums);
+    outcome.route = route();
+    outcome.budget = sharer_.budget();
+    job_.note(choice_note(outcome.budget));
     outcome.bytes_sent = stats_.bytes_sent;
     outcome.in_node_bytes = stats_.in_node_bytes;
     outcome.dense_bytes = stats_.dense_bytes;
@@ -209,8 +212,8 @@ class Replay final : public Command {
     const auto replayer =
         std::make_shared<Replayer>(job, connection, std::move(gradient), shape, connection.place(options_));
     job.keep(replayer);
-    Outcome outcome{.elements = elements, .route = replayer->route()};
-    job.note(outcome.route.notice);
+    Outcome outcome{.elements = elements};
+    job.note(replayer->route().notice);
     if (!load_.empty()) outcome.resumed = replayer->load(load_);
     for (std::int64_t step = 0; step < steps; ++step)
       outcome.steps.push_back(replayer->step(input, step, out));

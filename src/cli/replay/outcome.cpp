@@ -13,9 +13,9 @@ std::string format_error(const Deviation& deviation) {
   return deviation.finite() ? fmt::format("{:#.4g}", deviation.relative()) : "not finite";
 }
 
-std::string format_exchange(const Route& route, const SharerOptions& options) {
+std::string format_exchange(const Route& route, const Budget& budget) {
   if (route.exchange == Exchange::dense) return "dense";
-  return fmt::format("{}, {} an element", summary_of(route), counted(options.bits, "bit"));
+  return fmt::format("{}, {} an element", summary_of(route), counted(budget.bits, "bit"));
 }
 
 std::string format_traffic(const Outcome& outcome) {
@@ -73,7 +73,7 @@ void fill_report(const Outcome& outcome, const Connection& connection, const Sha
   Json& json = report.json();
   connection.describe(json);
   describe(outcome.route, json);
-  json["bits"] = outcome.route.exchange == Exchange::dense ? 32.0 : options.bits;
+  describe(outcome.budget, json);
   json["guard"] = options.guard;
   json["rollback"] = options.rollback;
   json["resumed"] = nullptr;
@@ -100,7 +100,7 @@ void fill_report(const Outcome& outcome, const Connection& connection, const Sha
 
   report.add_table({"step", "error of the step", "error of the sum", "bytes sent"}, std::move(rows));
   report.add_facts({{"ran with", connection.summary()},
-                    {"exchange", format_exchange(outcome.route, options)},
+                    {"exchange", format_exchange(outcome.route, outcome.budget)},
                     {"steps", fmt::format("{} of {} elements, {} skipped as not finite", outcome.steps.size(),
                                           outcome.elements, skipped_steps)},
                     {"relative error", fmt::format("{} in a step, {} in the sum of the steps",

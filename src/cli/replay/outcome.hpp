@@ -35,7 +35,8 @@ struct Step {
 
 struct Outcome {
   std::int64_t elements = 0;
-  Route route;
+  Route route;  ///< At the end, as is the budget.
+  Budget budget;
   std::optional<Resumed> resumed;
   std::vector<Step> steps;
   std::int64_t bytes_sent = 0;  ///< By this rank, as are the next two.

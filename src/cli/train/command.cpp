@@ -24,6 +24,7 @@ struct Outcome {
   std::string weights_digest;
   SharerStats stats;
   Route route;
+  Budget budget;
   std::int64_t parameters = 0;
   double seconds = 0;  ///< The epochs' time, without start-up, checkpoints and the test.
 };
@@ -35,6 +36,7 @@ Outcome train_and_test(Trainer& trainer, Job& job, const std::filesystem::path& 
           .weights_digest = trainer.weights_digest(),
           .stats = trainer.sharer_stats(),
           .route = trainer.route(),
+          .budget = trainer.budget(),
           .parameters = trainer.parameters(),
           .seconds = trainer.seconds()};
 }
@@ -86,7 +88,8 @@ class TrainCommand final : public Command {
     job.keep(trainer);
     require_room_for_blas();
 
-    job.note(fmt::format("training with {}: {}", exchange_summary(trainer->route()), connection.summary()));
+    job.note(fmt::format("training with {}: {}", exchange_summary(trainer->route(), trainer->budget()),
+                         connection.summary()));
     job.note(trainer->route().notice);
     const Outcome outcome = train_and_test(*trainer, job, checkpoint_);
     write_json(outcome, connection, report.json());
@@ -94,12 +97,13 @@ class TrainCommand final : public Command {
   }
 
  private:
-  [[nodiscard]] std::string exchange_summary(const Route& route) const {
+  [[nodiscard]] std::string exchange_summary(const Route& route, const Budget& budget) const {
     if (route.exchange == Exchange::dense) return "dense";
     if (const auto& nd4j = settings_.sharing.nd4j) {
       return fmt::format("nd4j updates under the {} policy", name_of(nd4j->policy));
     }
-    return fmt::format("{} at {}", summary_of(route), counted(settings_.sharing.bits, "bit"));
+    return fmt::format("{} at {}{}", summary_of(route), counted(budget.bits, "bit"),
+                       budget.measuring ? ", on trial" : "");
   }
 
   void write_json(const Outcome& outcome, const Connection& connection, Json& json) const {
@@ -119,7 +123,7 @@ class TrainCommand final : public Command {
       json["resumed"] = {{"ranks", origin->ranks}, {"exact", origin->exact}, {"steps", origin->steps}};
     }
     describe(outcome.route, json);
-    json["bits"] = outcome.route.exchange == Exchange::dense ? 32.0 : settings_.sharing.bits;
+    describe(outcome.budget, json);
     json["codec"] = settings_.sharing.nd4j ? "nd4j" : "native";
     if (const auto& nd4j = settings_.sharing.nd4j) {
       json["bits"] = nullptr;
@@ -146,8 +150,8 @@ class TrainCommand final : public Command {
         {"model", fmt::format("MLP {}, {} parameters", fmt::join(Mlp::widths, "-"), outcome.parameters)},
         {"training", fmt::format("{}, {} steps of {} images", optimizer_, stats.steps, global_batch)},
         {"ranks", connection.summary()},
-        {"exchange", fmt::format("{}, {:.3g}% of elements sent", exchange_summary(outcome.route),
-                                 100 * stats.codec.density)},
+        {"exchange", fmt::format("{}, {:.3g}% of elements sent",
+                                 exchange_summary(outcome.route, outcome.budget), 100 * stats.codec.density)},
         {"test accuracy", fmt::format("{:.4f} (loss {:.4f})", outcome.test.accuracy, outcome.test.loss)},
         {"sent per rank",
          (dense ? format_bytes(stats.bytes_sent) : traffic_of(stats)) + in_node_remark(stats.in_node_bytes)},

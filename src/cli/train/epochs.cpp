@@ -20,6 +20,7 @@ std::optional<Origin> resume(Trainer& trainer, Job& job, const std::filesystem::
   if (!origin) return origin;
   job.note(fmt::format("resuming from '{}' after step {} of {}", checkpoint.string(), origin->steps,
                        trainer.total_steps()));
+  job.note(choice_note(trainer.budget()));
   if (!origin->exact) job.note(averaged_residuals_note(origin->ranks));
   if (origin->epochs != trainer.settings().epochs) {
     job.note(
@@ -33,7 +34,9 @@ std::optional<Origin> resume(Trainer& trainer, Job& job, const std::filesystem::
 bool run_steps(Trainer& trainer, Job& job, bool stoppable) {
   do {
     const auto guard = job.guard_step();
+    const bool was_measuring = trainer.budget().measuring;
     trainer.step();
+    if (was_measuring) job.note(choice_note(trainer.budget()));
     if (stoppable) {
       // SIGKILL follows soon, so the GPU must have no backlog of steps.
       trainer.synchronize();

@@ -90,6 +90,7 @@ class Trainer {
 
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] const Route& route() const { return sharer_.route(); }
+  [[nodiscard]] const Budget& budget() const { return sharer_.budget(); }
   [[nodiscard]] std::int64_t parameters() const { return model_.parameters().size; }
 
  private:

@@ -1,6 +1,7 @@
 #include "share/checkpoint/index.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "core/fail.hpp"
@@ -57,6 +58,27 @@ class Parser {
   std::string_view source_;
 };
 
+bool is_budget(double bits) {
+  return bits == dense_bits || (bits >= min_bits && bits <= max_fixed_step_bits);
+}
+
+std::optional<SavedBudget> parse_budget(Parser& parser) {
+  std::vector<SavedBudget> records;
+  parser.list(records);
+  if (records.empty()) return std::nullopt;
+  const SavedBudget& budget = records.front();
+  parser.require(records.size() == 1 && is_budget(budget.bits) && budget.seconds_per_byte >= 0 &&
+                     budget.link_seconds >= 0 && budget.dense_steps >= 0 && budget.next_review >= 0,
+                 "has an impossible budget");
+  return budget;
+}
+
+double parse_tensor_bits(Parser& parser) {
+  const auto bits = std::bit_cast<double>(parser.number());
+  parser.require(bits == 0 || is_budget(bits), "has an impossible budget for a tensor");
+  return bits;
+}
+
 const TensorSnapshot* find(const std::vector<const TensorSnapshot*>& sorted, const std::string& name) {
   const auto found = std::ranges::lower_bound(sorted, name, {}, &TensorSnapshot::name);
   return found != sorted.end() && (*found)->name == name ? *found : nullptr;
@@ -65,10 +87,8 @@ const TensorSnapshot* find(const std::vector<const TensorSnapshot*>& sorted, con
 }  // namespace
 
 std::uint32_t version_for(const Snapshot& snapshot) {
-  return std::ranges::all_of(snapshot.tensors,
-                             [](const TensorSnapshot& tensor) { return tensor.shaping.empty(); })
-             ? 1
-             : 2;
+  const auto is_shaped = [](const TensorSnapshot& tensor) { return !tensor.shaping.empty(); };
+  return snapshot.budget || std::ranges::any_of(snapshot.tensors, is_shaped) ? 2 : 1;
 }
 
 std::vector<std::byte> index_of(const Snapshot& snapshot) {
@@ -77,12 +97,17 @@ std::vector<std::byte> index_of(const Snapshot& snapshot) {
   put_list(index, snapshot.codec);
   put_list(index, snapshot.arrangement);
   put_list(index, snapshot.history);
+  if (version >= 2)
+    put_list(index, snapshot.budget ? std::vector{*snapshot.budget} : std::vector<SavedBudget>{});
   put_number(index, snapshot.tensors.size());
   for (const TensorSnapshot* tensor : by_name(snapshot)) {
     put_list(index, tensor->name);
     put_number(index, tensor->elements);
     put_list(index, tensor->history);
-    if (version >= 2) put_list(index, tensor->shaping);
+    if (version < 2) continue;
+    put_number(index, std::bit_cast<std::uint64_t>(tensor->own_bits));
+    put_number(index, std::bit_cast<std::uint64_t>(tensor->need));
+    put_list(index, tensor->shaping);
   }
   return index;
 }
@@ -93,6 +118,7 @@ Snapshot parse_index(std::span<const std::byte> index, std::uint32_t version, st
   parser.list(snapshot.codec);
   parser.list(snapshot.arrangement);
   parser.list(snapshot.history);
+  if (version >= 2) snapshot.budget = parse_budget(parser);
   std::uint64_t room = max_total_elements;
   for (std::uint64_t left = parser.number(); left > 0; --left) {
     TensorSnapshot tensor;
@@ -104,11 +130,15 @@ Snapshot parse_index(std::span<const std::byte> index, std::uint32_t version, st
     room -= elements;
     tensor.elements = static_cast<std::int64_t>(elements);
     parser.list(tensor.history);
-    if (version >= 2) parser.list(tensor.shaping);
+    if (version >= 2) {
+      tensor.own_bits = parse_tensor_bits(parser);
+      tensor.need = parse_tensor_bits(parser);
+      parser.list(tensor.shaping);
+    }
     snapshot.tensors.push_back(std::move(tensor));
   }
   parser.require(parser.at_end(), "goes on after the last tensor");
-  parser.require(version_for(snapshot) == version, "lacks the shaping that its version stands for");
+  parser.require(version_for(snapshot) == version, "lacks the budget or shaping that its version stands for");
   return snapshot;
 }
 
@@ -150,6 +180,16 @@ bool same_arrangement(const Snapshot& saved, const Snapshot& now) {
   }
   // Shaping can start from any residuals, so a rank keeps its own.
   return text == now.arrangement || now.arrangement.starts_with(concat(text, shaped_mark));
+}
+
+void take_budgets(const Snapshot& saved, Snapshot& now) {
+  const auto theirs = by_name(saved);
+  now.budget = saved.budget;
+  for (TensorSnapshot& tensor : now.tensors) {
+    const TensorSnapshot& match = *find(theirs, tensor.name);
+    tensor.own_bits = match.own_bits;
+    tensor.need = match.need;
+  }
 }
 
 void take_histories(const Snapshot& saved, Snapshot& now) {

@@ -28,6 +28,9 @@ void require_resumable(const Snapshot& saved, const Snapshot& now, std::string_v
 /// Whether the histories of `saved` are valid for `now`. The guard makes no difference to that.
 [[nodiscard]] bool same_arrangement(const Snapshot& saved, const Snapshot& now);
 
+/// Gives `now` the budgets of `saved`, which must be resumable.
+void take_budgets(const Snapshot& saved, Snapshot& now);
+
 /// Gives `now` the histories of `saved`, which must be resumable.
 void take_histories(const Snapshot& saved, Snapshot& now);
 

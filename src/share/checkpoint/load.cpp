@@ -23,19 +23,23 @@ std::vector<std::byte> fetch_whole(Transport& transport, Files files, Section Ou
   return whole;
 }
 
-/// Collective. This rank's index, if every rank's was saved under the arrangement that it has now.
-std::optional<Snapshot> exact_index(Transport& transport, Files files, const Snapshot& snapshot) {
-  if (std::ssize(files) != transport.ranks()) return std::nullopt;
+/// Collective. The index of the file that this rank inherits.
+Snapshot inherited_index(Transport& transport, Files files, const Snapshot& snapshot) {
   const std::vector<std::byte> index = fetch_whole(transport, files, &Outline::index);
-  const std::string source = concat("the file of rank ", transport.rank());
+  const int file = inherited_file(transport, files, transport.rank());
+  const std::string source = concat("the file of rank ", file);
   Snapshot saved;
   comm::succeed_or_fail_together(transport, [&] {
-    saved = parse_index(index, files[transport.rank()].outline.version, source);
+    saved = parse_index(index, files[file].outline.version, source);
     require_resumable(saved, snapshot, source);
   });
-  const int same = same_arrangement(saved, snapshot) ? 1 : 0;
-  if (std::ranges::min(comm::gather_records(transport, same)) == 0) return std::nullopt;
   return saved;
+}
+
+/// Collective. Whether every rank's file was saved under the arrangement that it has now.
+bool is_exact(Transport& transport, Files files, const Snapshot& saved, const Snapshot& snapshot) {
+  const int same = std::ssize(files) == transport.ranks() && same_arrangement(saved, snapshot) ? 1 : 0;
+  return std::ranges::min(comm::gather_records(transport, same)) == 1;
 }
 
 /// Writes what it is given into `state`, from the start. A state that is not kept takes nothing.
@@ -47,16 +51,17 @@ Sink filling(const FlatState& state, decltype(&FlatState::write) write) {
 }
 
 Resumed resume(Transport& transport, Files files, Snapshot& snapshot, Target& target) {
-  const std::optional<Snapshot> saved = exact_index(transport, files, snapshot);
-  Resumed resumed{static_cast<int>(files.size()), saved.has_value(),
+  const Snapshot saved = inherited_index(transport, files, snapshot);
+  Resumed resumed{static_cast<int>(files.size()), is_exact(transport, files, saved, snapshot),
                   fetch_whole(transport, files, &Outline::attachment)};
 
   std::optional<SavedMean> mean;
   std::optional<FlatState> residuals;
   std::optional<FlatState> dropped;
   comm::succeed_or_fail_together(transport, [&] {
-    if (saved) {
-      take_histories(*saved, snapshot);
+    take_budgets(saved, snapshot);
+    if (resumed.exact) {
+      take_histories(saved, snapshot);
       target.check_histories(snapshot);
     } else {
       mean.emplace(transport, files);
@@ -75,7 +80,7 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot, Target& ta
       residuals->clear();
       dropped->clear();
     });
-    if (saved) {
+    if (resumed.exact) {
       fetch(transport, files, &Outline::residuals, filling(*residuals, &FlatState::write));
       fetch(transport, files, &Outline::dropped, filling(*dropped, &FlatState::write));
     } else {

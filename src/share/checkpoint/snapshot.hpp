@@ -1,12 +1,25 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "gradwire/sharer.hpp"
 
 namespace gradwire {
+
+/// The budget that all tensors share. Its fields are stored in this order.
+struct SavedBudget {
+  double first_bits = 0;  ///< SharerOptions::bits.
+  double bits = 0;
+  std::int64_t automatic = 0;
+  std::int64_t measuring = 0;
+  double seconds_per_byte = 0;   ///< The link's speed when `bits` was chosen.
+  double link_seconds = 0;       ///< What a step's transfers usually take.
+  std::int64_t dense_steps = 0;  ///< How far the residuals have drained.
+  std::int64_t next_review = 0;  ///< The count of a segment's steps at which the needs are looked at.
+};
 
 /// All that a rank keeps of one tensor between steps. The views are float32, on the transport's device.
 struct TensorSnapshot {
@@ -17,6 +30,8 @@ struct TensorSnapshot {
   Shard stripe;                        ///< Where this rank can drain a residual. Elsewhere it must be zero.
   std::vector<std::uint32_t> history;  ///< What chooses its step sizes. Empty is a fresh start.
   std::vector<std::uint32_t> shaping;  ///< Its scales, directions and live elements. Empty is a fresh start.
+  double own_bits = 0;                 ///< See Request.
+  double need = 0;
 };
 
 /// With shaping, the text of an arrangement ends in this and a hash.
@@ -30,6 +45,7 @@ struct Snapshot {
   int stripes = 1;  ///< One in so many ranks has a given element in its stripe.
   std::vector<TensorSnapshot> tensors;
   std::vector<std::uint32_t> history;  ///< What chooses a threshold for all tensors together.
+  std::optional<SavedBudget> budget;   ///< The dense exchange and ND4J's codec have none.
 };
 
 }  // namespace gradwire

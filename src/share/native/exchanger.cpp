@@ -1,6 +1,7 @@
 #include "share/native/exchanger.hpp"
 
 #include "core/hash.hpp"
+#include "share/native/plain_sum.hpp"
 
 namespace gradwire {
 namespace {
@@ -11,7 +12,7 @@ class Gather final : public Exchanger {
   Gather(const ExchangeContext& context, const std::vector<OwnerShards>& whole)
       : mean_weight_(context.mean_weight()),
         ranges_(whole.front().ranges),
-        leg_(context, CodedLeg::Pattern::all_gather, whole, context.bits),
+        leg_(context, CodedLeg::Pattern::all_gather, whole, context.terms.bits),
         inputs_(ranges_.size()),
         results_(ranges_.size()) {}
 
@@ -41,26 +42,65 @@ std::unique_ptr<Exchanger> make_for_route(const ExchangeContext& context) {
                                                : std::move(across);
 }
 
-/// Runs the route's exchange, inside the shaping if there is any, and then has the store note whether the
-/// bucket was finite.
+/// Sums a bucket's dense tensors, and runs the route's exchange for the others, inside the shaping if there
+/// is any. Then it has the store note whether the bucket was finite.
 class NativeExchanger final : public Exchanger {
  public:
-  explicit NativeExchanger(ExchangeContext context)
-      : context_(std::move(context)), inner_(make_for_route(context_)) {
-    const std::vector<std::int32_t> indices(context_.tensors.begin(), context_.tensors.end());
-    tensors_ = Buffer::copy_of(view_of(indices), context_.device());
-    if (context_.plan.route.shaped) stage_ = context_.store.make_stage(context_.tensors);
+  NativeExchanger(const NativeStore& store, const RankPlan& plan, const Terms& terms, PhaseTimer& timer,
+                  std::span<const std::size_t> tensors)
+      : routed_(store, plan, terms, timer, tensors, false), dense_(store, plan, terms, timer, tensors, true) {
+    const ExchangeContext& context = routed_.context;
+    const std::vector<std::int32_t> indices(tensors.begin(), tensors.end());
+    tensors_ = Buffer::copy_of(view_of(indices), context.device());
+    if (!dense_.places.empty()) plain_sum_.emplace(dense_.context);
+    if (plain_sum_ && routed_.places.empty()) return;
+    inner_ = make_for_route(context);
+    if (plan.route.shaped) stage_ = store.make_stage(context.tensors);
   }
 
   void run(std::span<const View> gradients, Stream stream) override {
-    const TraceRange range = context_.timer.begin_bucket(context_.elements, stream);
-    inner_->run(stage_ ? stage_->split(gradients, stream) : gradients, stream);
-    if (stage_) context_.timer.time(Phase::decode, stream, [&] { stage_->join(stream); });
-    context_.store.end_bucket(tensors_.view(), stream);
+    const ExchangeContext& context = routed_.context;
+    const TraceRange range = context.timer.begin_bucket(context.elements + dense_.context.elements, stream);
+    const std::span<const View> dense = dense_.pick(gradients);
+    const std::span<const View> routed = routed_.pick(gradients);
+    if (plain_sum_) plain_sum_->run(dense, stream);
+    if (inner_) inner_->run(stage_ ? stage_->split(routed, stream) : routed, stream);
+    if (stage_) context.timer.time(Phase::decode, stream, [&] { stage_->join(stream); });
+    if (plain_sum_) plain_sum_->finish(dense, stream);
+    context.store.end_bucket(tensors_.view(), stream);
   }
 
  private:
-  ExchangeContext context_;
+  /// The bucket's tensors that travel one way.
+  struct Part {
+    Part(const NativeStore& store, const RankPlan& plan, const Terms& terms, PhaseTimer& timer,
+         std::span<const std::size_t> tensors, bool dense)
+        : context(store, plan, terms, timer, select(terms, tensors, dense)), views(places.size()) {}
+
+    std::vector<std::size_t> select(const Terms& terms, std::span<const std::size_t> tensors, bool dense) {
+      std::vector<std::size_t> selected;
+      for (std::size_t place = 0; place < tensors.size(); ++place) {
+        // The dense exchange has no coded tensors, and is a route like the others.
+        if (dense != (!terms.coded.empty() && terms.coded[tensors[place]].is_dense)) continue;
+        places.push_back(place);
+        selected.push_back(tensors[place]);
+      }
+      return selected;
+    }
+
+    std::span<const View> pick(std::span<const View> gradients) {
+      std::ranges::transform(places, views.begin(), [&](std::size_t place) { return gradients[place]; });
+      return views;
+    }
+
+    std::vector<std::size_t> places;  ///< In the bucket. It comes first, since `context` is made from it.
+    ExchangeContext context;
+    std::vector<View> views;
+  };
+
+  Part routed_;
+  Part dense_;
+  std::optional<PlainSum> plain_sum_;
   std::unique_ptr<Exchanger> inner_;
   std::optional<shaping::Stage> stage_;
   Buffer tensors_;
@@ -73,24 +113,27 @@ View message_in(const Buffer& messages, const native::MessageCoder& coder, int o
 
 }  // namespace
 
-std::unique_ptr<Exchanger> make_native_exchanger(ExchangeContext context) {
-  return std::make_unique<NativeExchanger>(std::move(context));
+std::unique_ptr<Exchanger> make_native_exchanger(const NativeStore& store, const RankPlan& plan,
+                                                 const Terms& terms, PhaseTimer& timer,
+                                                 std::span<const std::size_t> tensors) {
+  return std::make_unique<NativeExchanger>(store, plan, terms, timer, tensors);
 }
 
-ExchangeContext::ExchangeContext(const NativeStore& of_store, const RankPlan& of_plan, PhaseTimer& of_timer,
-                                 std::span<const std::size_t> bucket, double budget)
+ExchangeContext::ExchangeContext(const NativeStore& of_store, const RankPlan& of_plan, const Terms& of_terms,
+                                 PhaseTimer& of_timer, std::vector<std::size_t> indices)
     : store(of_store),
       plan(of_plan),
+      terms(of_terms),
       timer(of_timer),
-      tensors(bucket.begin(), bucket.end()),
+      tensors(std::move(indices)),
       coded(tensors),
-      bits(budget),
-      hash(hash_in<double>(empty_hash, {&budget, 1})) {
+      hash(empty_hash) {
   for (const std::size_t index : tensors) {
     const TensorSpec& tensor = store.tensor(index);
     elements += tensor.elements;
     hash = hash_in<std::int64_t>(hash_in<char>(hash, tensor.name), {&tensor.elements, 1});
-    if (plan.route.shaped) coded.push_back((plan.coded.size() / 2) + index);
+    hash = hash_in<double>(hash, {&terms.tensor_bits[index], 1});
+    if (plan.route.shaped) coded.push_back(terms.tensor_bits.size() + index);
   }
 }
 
@@ -99,7 +142,7 @@ std::vector<OwnerShards> shards_by_owner(const ExchangeContext& context, int own
   std::vector<OwnerShards> by_owner(static_cast<std::size_t>(owners));
   for (std::size_t view = 0; view < context.coded.size(); ++view) {
     const std::size_t tensor = context.coded[view];
-    const CodedTensor& coded = plan.coded[tensor];
+    const CodedTensor& coded = context.terms.coded[tensor];
     const std::int64_t stripe_start = context.store.residual_start(tensor) + plan.stripe(tensor).first;
     const float ceiling = native::ceiling_of(coded.dtype) * static_cast<float>(summed_ranks);
     int history = plan.first_histories[tensor];
@@ -166,13 +209,37 @@ CodedLeg::CodedLeg(const ExchangeContext& context, Pattern pattern, const std::v
 
   if (pattern == Pattern::all_gather && group_.size() == context.transport().ranks()) {
     context.transport().reserve(received_.view().bytes());
-    return;
+  } else if (pattern == Pattern::from_owners && context.terms.relayed) {
+    connect_through_relays();
+  } else {
+    connect_directly();
   }
-  all_to_all_.emplace(context, false);
+  for (const AllToAll& hop : hops_) hop.reserve();
+}
+
+void CodedLeg::connect_directly() {
+  AllToAll& hop = hops_.emplace_back(context_, false);
   for (int member = 0; member < group_.size(); ++member) {
-    if (member != group_.me) all_to_all_->add(group_.ranks[member], message_to(member), message_from(member));
+    if (member != group_.me) hop.add(group_.ranks[member], message_to(member), message_from(member));
   }
-  all_to_all_->reserve();
+}
+
+/// Each member is given an equal part of all messages by their owners, and then hands it to the others.
+void CodedLeg::connect_through_relays() {
+  const std::vector<std::int64_t>& starts = decoder_->layout().message_starts;
+  const auto message = [&](int owner) { return Shard{starts[owner], starts[owner + 1] - starts[owner]}; };
+  const auto part = [&](int member) { return relayed_part(received_.size(), group_.size(), member); };
+  const auto words = [&](Shard range) { return received_.view().slice(range.first, range.elements); };
+  AllToAll scatter(context_, false);
+  AllToAll gather(context_, false);
+  for (int member = 0; member < group_.size(); ++member) {
+    if (member == group_.me) continue;
+    scatter.add(group_.ranks[member], words(overlap_of(message(group_.me), part(member))),
+                words(overlap_of(message(member), part(group_.me))));
+    gather.add(group_.ranks[member], words(part(group_.me)), words(part(member)));
+  }
+  hops_.push_back(std::move(scatter));
+  hops_.push_back(std::move(gather));
 }
 
 View CodedLeg::message_to(int member) const {
@@ -195,9 +262,8 @@ void CodedLeg::run(std::span<const ConstView> inputs, std::span<const View> resu
     encoder_->encode(inputs, encoded_.view(), stream);
     launch_op(device, WriteHeaders{to_owners ? group_.size() : 1, sent_headers_.places(), status}, stream);
   });
-  if (all_to_all_) {
-    all_to_all_->run(stream);
-  } else {
+  for (const AllToAll& hop : hops_) hop.run(stream);
+  if (hops_.empty()) {
     context_.timer.time(Phase::exchange, stream,
                         [&] { context_.transport().all_gather(received_.view(), stream); },
                         {.bytes_sent = encoder_->layout().bytes() * (group_.size() - 1)});

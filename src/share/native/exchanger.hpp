@@ -8,10 +8,10 @@
 
 namespace gradwire {
 
-/// What the exchanger of one bucket works with.
+/// What an exchanger works with, for the tensors of one bucket that are rounded or for those that are not.
 struct ExchangeContext {
-  ExchangeContext(const NativeStore& of_store, const RankPlan& of_plan, PhaseTimer& of_timer,
-                  std::span<const std::size_t> bucket, double budget);
+  ExchangeContext(const NativeStore& of_store, const RankPlan& of_plan, const Terms& of_terms,
+                  PhaseTimer& of_timer, std::vector<std::size_t> indices);
 
   [[nodiscard]] Transport& transport() const { return *plan.transport; }
   [[nodiscard]] Device device() const { return transport().device(); }
@@ -19,16 +19,18 @@ struct ExchangeContext {
 
   const NativeStore& store;
   const RankPlan& plan;
+  const Terms& terms;
   PhaseTimer& timer;
   std::vector<std::size_t> tensors;
-  std::vector<std::size_t> coded;  ///< The index in RankPlan::coded of each view that is exchanged.
-  double bits;
+  std::vector<std::size_t> coded;  ///< The index in Allotment::coded of each view that is exchanged.
   std::int64_t elements = 0;
-  std::uint64_t hash;  ///< It covers the tensors' names and lengths, and the budget.
+  std::uint64_t hash;  ///< It covers the tensors' names, lengths and budgets.
 };
 
 /// The exchanger for the plan's route.
-std::unique_ptr<Exchanger> make_native_exchanger(ExchangeContext context);
+std::unique_ptr<Exchanger> make_native_exchanger(const NativeStore& store, const RankPlan& plan,
+                                                 const Terms& terms, PhaseTimer& timer,
+                                                 std::span<const std::size_t> tensors);
 
 // These exchangers only move data, and make_native_exchanger wraps them. The context must outlive them.
 // Sharded takes views of this rank's stripe, and also serves reduce_scatter.
@@ -112,6 +114,8 @@ class CodedLeg {
  private:
   [[nodiscard]] View message_to(int member) const;
   [[nodiscard]] View message_from(int member) const;
+  void connect_directly();
+  void connect_through_relays();
 
   const ExchangeContext& context_;
   const Subgroup& group_;
@@ -122,7 +126,7 @@ class CodedLeg {
   Buffer encoded_;  ///< It is a part of `received_`, except on the way to the owners.
   PeerHeaders<native::MessageHeader> sent_headers_;
   PeerHeaders<native::MessageHeader> received_headers_;
-  std::optional<AllToAll> all_to_all_;  ///< It is empty where the transport's all_gather serves.
+  std::vector<AllToAll> hops_;  ///< There are none where the transport's all_gather serves.
 };
 
 }  // namespace gradwire

@@ -52,7 +52,7 @@ class SumAtOwners {
 class ReduceScatter final : public Exchanger {
  public:
   ReduceScatter(const ExchangeContext& context, const std::vector<OwnerShards>& by_owner)
-      : context_(context), first_leg_(context, by_owner, context.bits) {}
+      : context_(context), first_leg_(context, by_owner, context.terms.bits) {}
 
   void run(std::span<const View> gradients, Stream stream) override {
     const NativeStore& store = context_.store;
@@ -108,7 +108,7 @@ std::unique_ptr<Exchanger> make_sharded(const ExchangeContext& context) {
     return std::make_unique<ReduceScatter>(context, by_owner);
   return std::make_unique<Sharded>(
       context, by_owner, shards_by_owner(context, owners, context.transport().ranks()),
-      leg_bits(Exchange::sharded, plan.coded, plan.shards, owners, context.bits));
+      leg_bits(Exchange::sharded, context.terms.coded, plan.shards, owners, context.terms.bits));
 }
 
 }  // namespace gradwire

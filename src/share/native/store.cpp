@@ -71,16 +71,19 @@ void NativeStore::make_residuals() {
   storage_.make_residuals();
 }
 
-std::unique_ptr<Exchanger> NativeStore::make_exchanger(std::span<const std::size_t> tensors, double bits,
-                                                       PhaseTimer& timer) {
-  return make_native_exchanger({*this, *plan_, timer, tensors, bits});
+std::unique_ptr<Exchanger> NativeStore::make_exchanger(std::span<const std::size_t> tensors,
+                                                       const Terms& terms, PhaseTimer& timer) {
+  return make_native_exchanger(*this, *plan_, terms, timer, tensors);
 }
 
 void NativeStore::begin_step(Stream stream) {
   if (loss_scale_ != nullptr) launch_op(device_, ReadLossScale{{}, status(), loss_scale_}, stream);
+  // The first step of a rest still saves the residuals, and so does the first one after it.
+  resting_ = resting_ && will_rest_;
+  if (has_rollback_) blend(Moment::before_step, stream);
+  resting_ = will_rest_;
   if (!has_rollback_) return;
-  blend(Moment::before_step, stream);
-  if (shaping_) zero(storage_.scratch(), stream);
+  if (shaping_ && !resting_) zero(storage_.scratch(), stream);
   // Undoing a segment's first step erases its history, and the host cannot tell. So the coders must look.
   storage_.note_reset();
   has_step_ = true;
@@ -146,8 +149,9 @@ void NativeStore::blend(Moment moment, Stream stream) {
               BlendOp{records_in<BlendChunk>(chunks_), chunks, uses, values, records_in<float>(before)},
               stream);
   };
-  blend_array(memory.residuals, residuals_before_);
   blend_array(memory.dropped, dropped_before_);
+  if (resting_) return;
+  blend_array(memory.residuals, residuals_before_);
   if (shaping_) launch_op(device_, shaping_->follow(uses), stream);
 }
 
@@ -157,6 +161,7 @@ void NativeStore::give_back(std::size_t tensor, ConstView result, Stream stream)
   }
   make_residuals();
   if (just_applied_) settle(stream);  // Otherwise the factor would scale what is given back.
+  resting_ = false;
   const OwnedRange stripe = plan_->stripe(tensor);
   const ViewRange range{0, stripe.first, stripe.elements, 0, residual_start(tensor) + stripe.first};
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): this operation only reads.
@@ -194,6 +199,12 @@ Unflatten NativeStore::unflatten_or_drop(const float* flat) const {
   return {status(), flat, storage_.memory().dropped};
 }
 
+Weigh NativeStore::weigh_with_residuals(float weight) const {
+  return {status(), weight, resting_ ? nullptr : storage_.memory().residuals};
+}
+
+Withhold NativeStore::withhold_or_drop() const { return {status(), storage_.memory().dropped}; }
+
 FinishShard NativeStore::finish_shard(float weight, const float* sums) const {
   return {status(), weight, sums, storage_.memory().residuals, storage_.memory().dropped};
 }
@@ -227,8 +238,13 @@ void NativeStore::report(SharerStats& stats, Stream stream) {
   stats.codec = storage_.stats(stream);
   stats.codec.skipped_steps =
       static_cast<std::int64_t>(fetch_records<StepStatus>(statuses_, stream).front().skipped_steps);
-  if (plan_->route.exchange == Exchange::dense) stats.codec.density = 1;
   stats.steps = stats.codec.steps;
+}
+
+std::vector<native::SegmentHistory> NativeStore::histories(Stream stream) {
+  const auto bytes = static_cast<std::int64_t>(plan_->history_tiles.size() * sizeof(native::SegmentHistory));
+  const View all{storage_.memory().histories, bytes, DType::uint8, device_};
+  return fetch_records<native::SegmentHistory>(Buffer::borrowed(all), stream);
 }
 
 Health NativeStore::health(Stream stream) {

@@ -16,8 +16,9 @@ class NativeStore final : public ResidualStore {
   NativeStore(Device device, std::span<const TensorSpec> tensors, const SharerOptions& options);
 
   void follow(const RankPlan& plan) override;
-  std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors, double bits,
+  std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors, const Terms& terms,
                                             PhaseTimer& timer) override;
+  void rest(bool rests) override { will_rest_ = rests; }
   void begin_step(Stream stream) override;
   void end_step(Stream stream) override;
   void abandon_step(Stream stream) override;
@@ -31,6 +32,7 @@ class NativeStore final : public ResidualStore {
   void report(SharerStats& stats, Stream stream) override;
   std::int64_t steps(Stream stream) override { return storage_.steps(stream); }
   std::vector<float> usual_factors(Stream stream) override;
+  std::vector<native::SegmentHistory> histories(Stream stream) override;
   Health health(Stream stream) override;
   Snapshot snapshot(Stream stream) override;
   void resume(const Snapshot& loaded, Stream stream) override;
@@ -39,7 +41,7 @@ class NativeStore final : public ResidualStore {
 
   // The rest is for exchangers.
   [[nodiscard]] const TensorSpec& tensor(std::size_t index) const { return tensors_[index]; }
-  /// `coded` is an index into RankPlan::coded.
+  /// `coded` is an index into Allotment::coded.
   [[nodiscard]] std::int64_t residual_start(std::size_t coded) const {
     if (coded < tensors_.size()) return storage_.residual_start(coded);
     return storage_.padded_elements() + side_starts_[coded - tensors_.size()];
@@ -55,6 +57,8 @@ class NativeStore final : public ResidualStore {
   [[nodiscard]] Flatten flatten_with_residuals(float weight, float* flat,
                                                native::Word limit_bits = infinity_bits) const;
   [[nodiscard]] Unflatten unflatten_or_drop(const float* flat) const;
+  [[nodiscard]] Weigh weigh_with_residuals(float weight) const;
+  [[nodiscard]] Withhold withhold_or_drop() const;
   [[nodiscard]] FinishShard finish_shard(float weight, const float* sums) const;
   /// `tensors` holds the bucket's indices as int32.
   void end_bucket(ConstView tensors, Stream stream) const;
@@ -87,6 +91,9 @@ class NativeStore final : public ResidualStore {
   bool has_step_ = false;
   bool ever_applied_ = false;  ///< It is never cleared, since a CUDA graph may replay the call.
   bool just_applied_ = false;
+  bool will_rest_ = false;
+  bool resting_ =
+      false;  ///< The residuals and the shaping equal their saved copies, and no step changes them.
   Buffer uses_;
   Buffer chunks_;
   Buffer residuals_before_;

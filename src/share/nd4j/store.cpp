@@ -39,7 +39,7 @@ class Nd4jStore final : public ResidualStore {
 
   void follow(const RankPlan& plan) override { transport_ = plan.transport.get(); }
 
-  std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors, double /*bits*/,
+  std::unique_ptr<Exchanger> make_exchanger(std::span<const std::size_t> tensors, const Terms& /*terms*/,
                                             PhaseTimer& timer) override {
     if (tensors.size() != tensors_.size() || !std::ranges::is_sorted(tensors)) {
       fail(ErrorCode::invalid_argument, "with the nd4j codec a bucket must hold all tensors, in their order");

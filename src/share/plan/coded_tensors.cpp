@@ -47,30 +47,46 @@ bool may_shape(const SharerOptions& options) {
          options.step_size == usual.step_size;
 }
 
-bool wants_shaping(const SharerOptions& options) {
-  return may_shape(options) && options.bits >= min_shaped_bits;
+SharerOptions as_planned(SharerOptions options) {
+  if (options.bits == dense_bits) options.bits = 1;
+  if (options.bits == auto_bits) options.bits = std::clamp(options.least_bits, min_shaped_bits, 1.0);
+  return options;
 }
 
-std::vector<CodedTensor> coded_tensors(std::span<const TensorSpec> tensors, double bits, bool shaped) {
-  std::vector<CodedTensor> coded;
-  for (const TensorSpec& tensor : tensors) coded.push_back({tensor.name, tensor.elements, tensor.dtype});
-  for (std::size_t index = 0; shaped && index < tensors.size(); ++index) {
-    const shaping::Geometry geometry(tensors[index]);
-    CodedTensor side{.name = tensors[index].name, .elements = geometry.side_elements(), .is_side = true};
-    if (geometry.has_side()) {
-      CodedTensor& remainder = coded[index];
-      const auto elements = static_cast<double>(remainder.elements);
-      const double ratio = static_cast<double>(side.elements) / elements;
-      side.share = side_bits(bits, ratio) / bits;
-      // The remainder pays for the side's whole slot, which may be raw or have the least capacity.
-      const auto taken = static_cast<double>(32 * native::slot_words(side.elements, bits * side.share));
-      remainder.share = std::max(1 - (taken / (bits * elements)), 0.0);
-      if (geometry.is_matrix()) {
-        remainder.dead_zone = fitted(remainder_dead_zone, bits, ratio);
-        side.dead_zone = fitted(side_dead_zone, bits, ratio);
-      }
+bool wants_shaping(const SharerOptions& options) {
+  return may_shape(options) && as_planned(options).bits >= min_shaped_bits;
+}
+
+std::vector<CodedTensor> coded_tensors(std::span<const TensorSpec> tensors, double bits, bool shaped,
+                                       std::span<const double> own_bits) {
+  std::vector<CodedTensor> coded((shaped ? 2 : 1) * tensors.size());
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const TensorSpec& tensor = tensors[index];
+    const double own = own_bits.empty() ? bits : own_bits[index];
+    const bool is_dense = own == dense_bits;
+    CodedTensor& remainder = coded[index] = {.name = tensor.name,
+                                             .elements = tensor.elements,
+                                             .dtype = tensor.dtype,
+                                             .share = is_dense ? 0 : own / bits,
+                                             .is_dense = is_dense};
+    if (!shaped) continue;
+    const shaping::Geometry geometry(tensor);
+    CodedTensor& side = coded[tensors.size() + index] = {.name = tensor.name,
+                                                         .elements = geometry.side_elements(),
+                                                         .share = remainder.share,
+                                                         .is_side = true,
+                                                         .is_dense = is_dense};
+    if (is_dense || !geometry.has_side()) continue;
+    const auto elements = static_cast<double>(tensor.elements);
+    const double ratio = static_cast<double>(side.elements) / elements;
+    side.share = side_bits(own, ratio) / bits;
+    // The remainder pays for the side's whole slot, which may be raw or have the least capacity.
+    const auto taken = static_cast<double>(32 * native::slot_words(side.elements, bits * side.share));
+    remainder.share *= std::max(1 - (taken / (own * elements)), 0.0);
+    if (geometry.is_matrix()) {
+      remainder.dead_zone = fitted(remainder_dead_zone, own, ratio);
+      side.dead_zone = fitted(side_dead_zone, own, ratio);
     }
-    coded.push_back(std::move(side));
   }
   return coded;
 }

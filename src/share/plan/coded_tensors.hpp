@@ -14,14 +14,19 @@ struct CodedTensor {
   double share = 1;  ///< Its bits an element over the budget.
   native::DeadZone dead_zone{};
   bool is_side = false;
+  bool is_dense = false;  ///< It travels beside the messages, and has no slot in them.
 };
 
-/// Whether the options allow shaping at some budget, and at their own.
+/// The options with a number for their bits: the budget for which the route and the owners are planned.
+[[nodiscard]] SharerOptions as_planned(SharerOptions options);
+
+/// Whether the options allow shaping at some budget, and at the planned one.
 [[nodiscard]] bool may_shape(const SharerOptions& options);
 [[nodiscard]] bool wants_shaping(const SharerOptions& options);
 
-/// The tensors in their order. If they are `shaped`, their sides follow in the same order.
+/// The tensors in their order. If they are `shaped`, their sides follow in the same order. `own_bits` has
+/// each tensor's budget, or is empty if all have `bits`.
 [[nodiscard]] std::vector<CodedTensor> coded_tensors(std::span<const TensorSpec> tensors, double bits,
-                                                     bool shaped);
+                                                     bool shaped, std::span<const double> own_bits = {});
 
 }  // namespace gradwire

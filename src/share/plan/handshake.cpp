@@ -58,6 +58,11 @@ std::string exact_text(double value) {
   return {text.data(), std::to_chars(text.begin(), text.end(), value).ptr};
 }
 
+std::string bits_text(double bits) {
+  if (bits == auto_bits) return "auto";
+  return bits == dense_bits ? "dense" : exact_text(bits);
+}
+
 struct Setting {
   std::string_view name;
   std::string value;
@@ -67,7 +72,7 @@ struct Setting {
 std::vector<Setting> codec_settings(const SharerOptions& options) {
   const Nd4jOptions nd4j = options.nd4j.value_or(Nd4jOptions{});
   return {{"the codec", options.nd4j ? "nd4j" : "native"},
-          {"bits", exact_text(options.bits)},
+          {"bits", bits_text(options.bits)},
           {"the guard", options.guard ? "on" : "off"},
           {"rounding", options.rounding == Rounding::nearest ? "nearest" : "toward-zero"},
           {"decay", exact_text(options.decay)},
@@ -89,6 +94,9 @@ std::vector<Setting> shared_settings(const SharerOptions& options, std::size_t t
                                    {"the loss scale", options.loss_scale ? "given" : "none"},
                                    {"rollback", options.rollback || options.loss_scale ? "on" : "off"},
                                    {"shaping", wants_shaping(options) ? "on" : "off"},
+                                   {"least_bits", exact_text(options.least_bits)},
+                                   {"slack", exact_text(options.slack)},
+                                   {"rebalance", options.rebalance ? "on" : "off"},
                                    {"the node", options.node ? "given" : "found by host"},
                                    {"the number of tensors", concat(tensors)}});
   return settings;
@@ -124,6 +132,13 @@ void require_same_bucket(Transport& transport, std::span<const std::size_t> tens
   for (const std::size_t index : tensors) indices += concat(indices.empty() ? "" : " ", index);
   require_agreement(transport, std::vector{TensorText("{" + indices + "}")},
                     [](std::size_t /*index*/) { return "a bucket's tensors"; });
+}
+
+void require_same_budget(Transport& transport, double bits, std::span<const double> by_tensor) {
+  const std::vector mine{SettingText(bits_text(bits)),
+                         SettingText(concat("#", std::hex, hash_in<double>(empty_hash, by_tensor)))};
+  require_agreement(transport, mine,
+                    [](std::size_t index) { return index == 0 ? "bits" : "the tensors that have them"; });
 }
 
 std::vector<int> find_nodes(Transport& transport, std::optional<int> given) {

@@ -14,6 +14,9 @@ void require_same_setup(Transport& transport, std::span<const TensorSpec> tensor
 /// Collective. Throws the same error on every rank if the indices of a bucket's tensors differ.
 void require_same_bucket(Transport& transport, std::span<const std::size_t> tensors);
 
+/// Collective. Throws the same error on every rank if a budget differs, or the tensors' parts in it.
+void require_same_budget(Transport& transport, double bits, std::span<const double> by_tensor);
+
 /// Collective. Each rank's node: the one that it was given, or else a number for its host.
 [[nodiscard]] std::vector<int> find_nodes(Transport& transport, std::optional<int> given);
 

@@ -18,7 +18,7 @@ struct Subgroup {
 /// The ranks of a node each take a stripe of the tensors, and exchange messages for it with the ranks that
 /// have the same stripe in the other nodes. Outside two_level each rank is a node, and its stripe is
 /// everything.
-struct RankPlan {
+struct RankPlan : Routing {
   /// Local. `nodes` has each rank's node, as the handshake found it.
   RankPlan(std::shared_ptr<Transport> over, std::span<const TensorSpec> tensors, std::span<const int> nodes,
            const SharerOptions& options);
@@ -26,10 +26,9 @@ struct RankPlan {
   [[nodiscard]] OwnedRange stripe(std::size_t tensor) const { return range_of(stripes[tensor], node.me); }
 
   std::shared_ptr<Transport> transport;
-  Route route;
-  std::vector<CodedTensor> coded;  ///< `stripes`, `shards` and `first_histories` go by these.
   Subgroup node;
   Subgroup across;
+  // The next three go by the coded tensors.
   Ownership stripes;  ///< How `node` divides the tensors.
   /// How `across` divides this rank's stripe, counted from its start. It is whole for gather, and dense has
   /// no shards.

@@ -1,137 +1,70 @@
 #include "share/plan/route.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/fail.hpp"
 #include "core/rank_groups.hpp"
-#include "encode/layout.hpp"
 #include "encode/tensors.hpp"
-#include "share/plan/ownership.hpp"
+#include "share/plan/allotment.hpp"
 
 namespace gradwire {
 namespace {
 
 using Tensors = std::span<const CodedTensor>;
 
-std::int64_t framed_bytes(std::int64_t words) { return native::bytes_in(native::framed_words(words)); }
-
-/// The most that any rank sends, if it sends each owner that owner's `out` and gives all others its own
-/// `back`.
-std::int64_t busiest(const std::vector<std::int64_t>& out, const std::vector<std::int64_t>& back) {
-  const std::int64_t all_out = std::reduce(out.begin(), out.end());
-  const auto peers = static_cast<std::int64_t>(out.size()) - 1;
-  std::int64_t most = 0;
-  for (std::size_t owner = 0; owner < out.size(); ++owner) {
-    most = std::max(most, all_out - out[owner] + (peers * back[owner]));
-  }
-  return most;
+Routing coded_routing(Exchange across, Tensors tensors, int nodes, int stripes, double bits) {
+  Division division(tensors, across, nodes, stripes, bits);
+  const Load load = load_of(division, tensors, bits);
+  return {{.exchange = stripes > 1 ? Exchange::two_level : across,
+           .across_nodes = across,
+           .bytes_sent = load.bytes_sent,
+           .in_node_bytes = load.in_node_bytes},
+          std::move(division)};
 }
 
-std::vector<std::int64_t> message_bytes_by_owner(Tensors tensors, const Ownership& ownership, int owners,
-                                                 double bits) {
-  std::vector<std::int64_t> sizes(static_cast<std::size_t>(owners));
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    for (const OwnedRange& shard : ownership[index])
-      sizes[shard.owner] += native::slot_words(shard.elements, bits * tensors[index].share);
-  }
-  std::ranges::transform(sizes, sizes.begin(), framed_bytes);
-  return sizes;
-}
-
-std::int64_t busiest_of_legs(Tensors tensors, const Ownership& ownership, int owners, LegBits legs) {
-  return busiest(message_bytes_by_owner(tensors, ownership, owners, legs.out),
-                 legs.back > 0 ? message_bytes_by_owner(tensors, ownership, owners, legs.back)
-                               : std::vector<std::int64_t>(owners));
-}
-
-Route flat_route(Exchange exchange, Tensors tensors, int ranks, double bits) {
-  Route route{.exchange = exchange, .across_nodes = exchange};
+Routing flat_routing(Exchange exchange, Tensors tensors, int ranks, double bits) {
+  if (exchange != Exchange::dense) return coded_routing(exchange, tensors, ranks, 1, bits);
   std::int64_t total = 0;
-  if (exchange == Exchange::dense) {
-    for (const CodedTensor& tensor : tensors) total += tensor.is_side ? 0 : tensor.elements;
-    // Each rank's stamp is reduced with the gradients.
-    route.bytes_sent = ring_bytes(total + ranks, ranks);
-  } else if (exchange == Exchange::gather) {
-    for (const CodedTensor& tensor : tensors)
-      total += native::slot_words(tensor.elements, bits * tensor.share);
-    route.bytes_sent = (ranks - 1) * framed_bytes(total);
-  } else {
-    const Ownership ownership = assign_owners(tensors, ranks, bits);
-    route.bytes_sent =
-        busiest_of_legs(tensors, ownership, ranks, leg_bits(exchange, tensors, ownership, ranks, bits));
-  }
-  return route;
-}
-
-Route two_level_route(Tensors tensors, int nodes, int stripes, double bits) {
-  const Ownership ownership = assign_owners(tensors, stripes, bits);
-  std::vector<std::int64_t> part_bytes;
-  std::int64_t gather = 0;
-  std::int64_t sharded = 0;
-  for (int stripe = 0; stripe < stripes; ++stripe) {
-    const std::vector<CodedTensor> parts = tensors_of(tensors, ownership, stripe);
-    gather = std::max(gather, flat_route(Exchange::gather, parts, nodes, bits).bytes_sent);
-    sharded = std::max(sharded, flat_route(Exchange::sharded, parts, nodes, bits).bytes_sent);
-    std::int64_t floats = float_alignment;
-    for (const CodedTensor& part : parts) floats += aligned_floats(part.elements);
-    part_bytes.push_back(floats * std::int64_t{sizeof(float)});
-  }
-  return {.exchange = Exchange::two_level,
-          .across_nodes = gather <= sharded ? Exchange::gather : Exchange::sharded,
-          .bytes_sent = std::min(gather, sharded),
-          .in_node_bytes = busiest(part_bytes, part_bytes)};
+  for (const CodedTensor& tensor : tensors) total += tensor.is_side ? 0 : tensor.elements;
+  // Each rank's stamp is reduced with the gradients.
+  return {{.bytes_sent = ring_bytes(total + ranks, ranks)}};
 }
 
 /// Among equally cheap routes it takes the first, which rounds least often.
-Route cheapest(std::initializer_list<Route> routes) {
-  return std::ranges::min(routes, {}, &Route::bytes_sent);
+Routing cheapest(std::initializer_list<Routing> routings) {
+  return std::ranges::min(routings, {}, [](const Routing& routing) { return routing.route.bytes_sent; });
 }
 
-Route choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels, double bits) {
+Routing choose(Tensors tensors, std::span<const int> nodes, bool wants_two_levels, double bits) {
   const auto groups = group_ranks(nodes);
   const auto size_of_node = [](const RankGroup<int>& node) { return node.ranks.size(); };
   const std::size_t fewest = size_of_node(*std::ranges::min_element(groups, {}, size_of_node));
   const std::size_t most = size_of_node(*std::ranges::max_element(groups, {}, size_of_node));
   const bool has_two_levels = fewest == most && groups.size() > 1 && most > 1;
   const auto two = [&] {
-    return two_level_route(tensors, static_cast<int>(groups.size()), static_cast<int>(most), bits);
+    const auto by = [&](Exchange across) {
+      return coded_routing(across, tensors, static_cast<int>(groups.size()), static_cast<int>(most), bits);
+    };
+    return cheapest({by(Exchange::gather), by(Exchange::sharded)});
   };
   if (has_two_levels && wants_two_levels) return two();
 
   const auto one = [&](Exchange exchange) {
-    return flat_route(exchange, tensors, static_cast<int>(nodes.size()), bits);
+    return flat_routing(exchange, tensors, static_cast<int>(nodes.size()), bits);
   };
-  Route route = cheapest({one(Exchange::dense), one(Exchange::gather), one(Exchange::sharded)});
-  if (has_two_levels) return cheapest({route, two()});
+  Routing routing = cheapest({one(Exchange::dense), one(Exchange::gather), one(Exchange::sharded)});
+  if (has_two_levels) return cheapest({routing, two()});
+  Route& route = routing.route;
   const std::string instead = concat(", so the exchange has one level: ", name_of(route.exchange));
   if (fewest != most) {
     route.notice = concat("nodes are unequal, with ", fewest, " to ", most, " ranks", instead);
   } else if (wants_two_levels) {
     route.notice = concat(groups.size() == 1 ? "there is one node" : "each node has one rank", instead);
   }
-  return route;
+  return routing;
 }
 
 }  // namespace
-
-LegBits leg_bits(Exchange exchange, Tensors tensors, const Ownership& ownership, int owners, double bits) {
-  if (exchange == Exchange::reduce_scatter) return {bits, 0};
-  double allowed_bytes = 0;
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    for (const OwnedRange& shard : ownership[index])
-      allowed_bytes += 3 * bits * tensors[index].share * static_cast<double>(shard.elements) / 8;
-  }
-  constexpr int trials = 8;
-  const double ranks = std::max(owners, 8);
-  for (int trial = trials;; --trial) {
-    const double out =
-        std::min(bits * (ranks - 1 + (1.0 * trial / trials)) / (ranks - 1), max_fixed_step_bits);
-    const LegBits legs{out, std::min(1.875 * out, max_fixed_step_bits)};
-    if (trial == 0 || static_cast<double>(busiest_of_legs(tensors, ownership, owners, legs)) <= allowed_bytes)
-      return legs;
-  }
-}
 
 std::string_view name_of(Exchange exchange) {
   switch (exchange) {
@@ -152,7 +85,7 @@ std::string_view name_of(Exchange exchange) {
 }
 
 CodecOptions native_options(const SharerOptions& options) {
-  return {.bits = options.bits,
+  return {.bits = as_planned(options).bits,
           .guard = options.guard,
           .rounding = options.rounding,
           .decay = options.decay,
@@ -161,23 +94,45 @@ CodecOptions native_options(const SharerOptions& options) {
           .threads = options.threads};
 }
 
+std::string why_no_budget(double bits, const SharerOptions& options) {
+  if (bits == auto_bits) return options.step_size ? "bits cannot be auto with a fixed step_size" : "";
+  if (bits == dense_bits) {
+    return options.exchange == Exchange::reduce_scatter ? "bits cannot be dense with reduce-scatter" : "";
+  }
+  const double most = options.step_size ? max_fixed_step_bits : max_bits;
+  if (bits >= min_bits && bits <= most) return "";
+  return concat("bits must be from ", min_bits, " to ", most, ", not ", bits);
+}
+
 void check_route_inputs(std::span<const TensorSpec> tensors, const SharerOptions& options) {
+  constexpr auto invalid = ErrorCode::invalid_argument;
   check_tensors(tensors);
+  const bool is_budget = options.least_bits >= min_bits && options.least_bits <= max_bits;
+  if (!is_budget) {
+    fail(invalid, "least_bits must be from ", min_bits, " to ", max_bits, ", not ", options.least_bits);
+  }
+  const bool is_share = options.slack > 0 && std::isfinite(options.slack);
+  if (!is_share) fail(invalid, "slack must be finite and above 0, not ", options.slack);
+  if (const std::string why = why_no_budget(options.bits, options); !why.empty()) fail(invalid, why);
   check_options(native_options(options));
   if (name_of(options.exchange) == "unknown") {
-    fail(ErrorCode::invalid_argument, "unknown exchange ", static_cast<int>(options.exchange));
+    fail(invalid, "unknown exchange ", static_cast<int>(options.exchange));
   }
 }
 
-Route find_route(std::span<const TensorSpec> tensors, std::span<const int> nodes,
-                 const SharerOptions& options) {
+Routing find_routing(std::span<const TensorSpec> tensors, std::span<const int> nodes,
+                     const SharerOptions& options) {
   const bool shaped = wants_shaping(options);
-  const std::vector<CodedTensor> coded = coded_tensors(tensors, options.bits, shaped);
-  Route route = options.exchange == Exchange::automatic || options.exchange == Exchange::two_level
-                    ? choose(coded, nodes, options.exchange == Exchange::two_level, options.bits)
-                    : flat_route(options.exchange, coded, static_cast<int>(nodes.size()), options.bits);
-  route.shaped = shaped && route.exchange != Exchange::dense;
-  return route;
+  const double bits = as_planned(options).bits;
+  const auto ranks = static_cast<int>(nodes.size());
+  const std::vector<CodedTensor> coded = coded_tensors(tensors, bits, shaped);
+  Routing routing = options.exchange == Exchange::automatic || options.exchange == Exchange::two_level
+                        ? choose(coded, nodes, options.exchange == Exchange::two_level, bits)
+                        : flat_routing(options.exchange, coded, ranks, bits);
+  routing.route.shaped = shaped && routing.route.exchange != Exchange::dense;
+  routing.ranks = ranks;
+  routing.bits = bits;
+  return routing;
 }
 
 Route plan_route(std::span<const TensorSpec> tensors, std::span<const int> nodes,
@@ -185,7 +140,7 @@ Route plan_route(std::span<const TensorSpec> tensors, std::span<const int> nodes
   check_route_inputs(tensors, options);
   if (nodes.empty()) fail(ErrorCode::invalid_argument, "a route needs at least 1 rank");
   if (options.nd4j) fail(ErrorCode::invalid_argument, "the nd4j codec's traffic depends on the gradients");
-  return find_route(tensors, nodes, options);
+  return allot(find_routing(tensors, nodes, options), tensors, Request(options, tensors.size())).route;
 }
 
 }  // namespace gradwire

@@ -62,7 +62,7 @@ TEST(CheckpointFormat, Version1IsWrittenWhateverTheOrderOfTheTensors) {
   }
 }
 
-/// One rank's state after 20 steps of Gaussian gradients.
+/// One rank's state after 20 steps of Gaussian gradients, with budgets that were put in from docs/formats.md.
 Bytes shaped_sample() { return contents_of(file_of(GRADWIRE_CHECKPOINT_SAMPLES "/version2", 0)); }
 
 Sharer sharer_of_shaped_sample(const std::vector<std::int64_t>& shape = {65, 64}) {
@@ -75,10 +75,12 @@ TEST(CheckpointFormat, Version2IsStillRead) {
   const Bytes stored = shaped_sample();
   Sharer sharer = sharer_of_shaped_sample();
   EXPECT_TRUE(sharer.restore(std::array{std::span(stored)}).exact);
+  EXPECT_EQ(sharer.budget().bits, 2);
+  EXPECT_THAT(sharer.budget().tensors, testing::ElementsAre(0.5, dense_bits));
   EXPECT_EQ(sharer.state(), stored);
 }
 
-TEST(CheckpointFormat, ShapingStartsFromEachRanksOwnResidualsOfVersion1) {
+TEST(CheckpointFormat, ShapingStartsFromEachRanksOwnResidualsWithoutIt) {
   on_threads(4, [](const std::shared_ptr<Transport>& transport, Stream /*stream*/) {
     for (const Exchange exchange : {Exchange::sharded, Exchange::two_level}) {
       const std::vector<TensorSpec> tensors{{"w", 300 * 300, DType::float32, {300, 300}}, {"b", 2000}};
@@ -88,7 +90,6 @@ TEST(CheckpointFormat, ShapingStartsFromEachRanksOwnResidualsOfVersion1) {
       std::array gradients{source.next(tensors[0].elements), source.next(tensors[1].elements)};
       before.average(std::array{view_of(gradients[0]), view_of(gradients[1])});
       const Bytes state = before.state();
-      EXPECT_EQ(state[8], std::byte{1});
 
       options.shaping = true;
       Sharer after(transport, tensors, options);
@@ -107,14 +108,17 @@ TEST(CheckpointFormat, AnotherShapeKeepsTheResiduals) {
   EXPECT_EQ(download(other.residual("w"), nullptr), download(same.residual("w"), nullptr));
 }
 
-TEST(CheckpointFormat, ImpossibleShapingIsRefused) {
+TEST(CheckpointFormat, ImpossibleShapingOrBudgetsAreRefused) {
   // "w" is the last tensor, so the index ends with its words: 3 + 65 + 16 * 65 for the rows, 3 + 64 + 16 * 64
   // for the columns, and 9 * 64 bytes of mask.
   const Bytes good = shaped_sample();
   std::int64_t index_bytes = 0;
   std::memcpy(&index_bytes, &good[40], sizeof index_bytes);
   const std::size_t scales = header_bytes + index_bytes - (9 * 64) - (4 * (3 + (17 * 64))) - (4 * 17 * 65);
+  const std::size_t need = scales - (4 * 3) - 8 - 8;
   const std::vector<std::pair<Bytes, std::string>> cases{
+      {sample_with(need, -1.0, good), "an impossible budget"},
+      {sample_with(need - 8, 33.0, good), "an impossible budget"},
       {sample_with(scales, INT32_MAX, good), "a scale out of range"},
       {sample_with(scales, INT32_MIN, good), "a scale out of range"},
       {sample_with(scales + (4 * 65), 1.5F, good), "a direction that is too long"},

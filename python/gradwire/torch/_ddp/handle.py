@@ -3,12 +3,12 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from gradwire import Health, Resumed, Route, Sharer, SharerStats
+from gradwire import Budget, Health, Resumed, Route, Sharer, SharerStats
 from gradwire.torch import _replicas, _state
 from gradwire.torch._ddp.hook import Hook, LossScale
 from gradwire.torch._ddp.outcome import Outcome
@@ -35,6 +35,18 @@ class Handle:
         """
         self._hook.finish_last_step()
         self._outcome.override(factor)
+
+    def set_bits(self, bits: float | str, names: Iterable[str] | None = None) -> None:
+        """Collective. Sets the budget of all parameters to a number, "dense" or "auto". Nothing is lost.
+
+        With `names`, only those parameters get it, and keep it until a call for all. It waits for the GPU.
+        """
+        keys = {name: parameter.key for name, parameter in self._parameters.items()}
+        _replicas.set_bits(self._sharer, bits, names, keys, self._settled_stream())
+
+    def budget(self) -> Budget:
+        """Local. The bits in force, by the parameters' names."""
+        return _replicas.budget_of(self._sharer, self._parameters)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Local. This rank's state, which differs from that of every other rank: save all of them.
@@ -116,7 +128,7 @@ class Handle:
 
 def attach(
     ddp_model: torch.nn.Module,
-    bits: float = 1.0,
+    bits: float | str = "auto",
     scaler: torch.amp.GradScaler | None = None,
     *,
     exchange: str = "auto",
@@ -125,10 +137,14 @@ def attach(
     node: int | None = None,
     track_dropped: bool = False,
     shaping: bool = True,
+    least_bits: float = 1.0,
+    slack: float = 0.03,
+    rebalance: bool = True,
 ) -> Handle:
     """Collective over the model's process group. From now on its gradients travel at `bits` an element.
 
-    Give the GradScaler, if the loss is scaled, as `scaler`. The other options are those of Sharer.
+    "auto" times the first steps, and takes the most bits that cost no time. Give the GradScaler, if the loss
+    is scaled, as `scaler`. The other options are those of Sharer.
     """
     ddp = find_ddp(ddp_model)
     parameters = parameters_of(ddp)
@@ -148,8 +164,11 @@ def attach(
         node=node,
         track_dropped=track_dropped,
         shaping=shaping,
+        least_bits=least_bits,
+        slack=slack,
+        rebalance=rebalance,
     )
-    if sharer.rank == 0 and exchange != "dense":
+    if sharer.rank == 0 and "dense" not in (exchange, bits):
         for notice in _notices(sharer.route(), compressed, sharer.ranks):
             warnings.warn(f"gradwire: {notice}", stacklevel=2)
     outcome = Outcome(sharer, compressed, loss_scale.copy if loss_scale else None, rollback=rollback)

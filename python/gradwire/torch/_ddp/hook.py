@@ -58,9 +58,7 @@ class Hook:
         self._loss_scale = loss_scale
         self._outcome = outcome
         self._may_skip_buckets = getattr(ddp, "skip_all_reduce_unused_params", False)
-        may_lose_results = (
-            ddp.find_unused_parameters or ddp.static_graph
-        ) and sharer.route().exchange != "dense"
+        may_lose_results = (ddp.find_unused_parameters or ddp.static_graph) and not sharer._is_resting
         self._unused = UnusedParameters(ddp, parameters) if may_lose_results else None
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self._reformatted: set[int] = set()

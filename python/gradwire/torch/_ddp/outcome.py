@@ -31,11 +31,11 @@ class Outcome:
         self._device = parameters[0].tensor.device
         self._rolls_back = rollback or loss_scale is not None
         self._observer: Observer | None = None
-        if self._rolls_back and sharer.route().exchange != "dense":
+        if self._rolls_back and not sharer._is_resting:
             self._observer = Observer([parameter.tensor for parameter in parameters], loss_scale=loss_scale)
 
     def delivered(self) -> None:
-        if self._observer:
+        if self._observer and not self._sharer._is_resting:  # Residuals that rest have nothing to follow.
             self._observer.delivered()
 
     def before_pass(self) -> None:

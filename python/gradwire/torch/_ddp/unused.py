@@ -33,6 +33,9 @@ class UnusedParameters:
 
     def give_back(self, sharer: Sharer, step: Sequence[tuple[Layout, torch.Tensor]], *, joined: bool) -> None:
         """For use once DDP has finished the step. A rank that has joined put only zeros into it."""
+        if sharer._is_resting:  # The results hold nothing from earlier steps.
+            self.forget_pass()
+            return
         unused = self._find(joined)
         if not unused:
             return

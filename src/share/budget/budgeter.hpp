@@ -1,0 +1,75 @@
+#pragma once
+
+#include "share/budget/timing.hpp"
+#include "share/residual_store.hpp"
+
+namespace gradwire::budget {
+
+/// Keeps a Sharer's budget, and changes it: on request, by the link's speed, and by the tensors' needs. All
+/// ranks make the same calls, and so hold the same state.
+class Budgeter {
+ public:
+  /// All arguments must outlive it.
+  Budgeter(const RankPlan& plan, std::span<const TensorSpec> tensors, const SharerOptions& options,
+           ResidualStore& store, const PhaseTimer& timer);
+
+  [[nodiscard]] const Allotment& allotment() const { return allotment_; }
+  [[nodiscard]] const Budget& budget() const { return budget_; }
+
+  /// Local. Throws unless `set` would take these arguments. No tensors stand for all.
+  void check(double bits, std::span<const std::size_t> tensors) const;
+  /// Collective.
+  void set(double bits, std::span<const std::size_t> tensors);
+
+  /// A CUDA graph holds the exchangers, so nothing may change until `set` or `resume`.
+  void hold();
+  /// The residuals have been added to, and must drain again.
+  void wake();
+
+  [[nodiscard]] bool review_is_due() const { return choice_is_due() || needs_are_due(); }
+  /// Collective. The store must be settled, and its work done.
+  void review(Stream stream);
+
+  // These three mark a step on the caller's stream. One that fails never reaches the last.
+  void first_gradients(Stream stream);
+  void last_gradients(Stream stream) const;
+  void results(Stream stream);
+
+  void save(Snapshot& snapshot) const;
+  /// Collective.
+  void resume(const Snapshot& loaded, bool exact);
+
+ private:
+  [[nodiscard]] bool is_fixed() const { return plan_.division.shards.empty(); }
+  [[nodiscard]] bool choice_is_due() const { return !held_ && chooser_ && steps_to_choice_ <= 0; }
+  [[nodiscard]] bool needs_are_due() const { return !held_ && moves_bits_ && steps_to_needs_ <= 0; }
+  [[nodiscard]] bool is_timed() const { return !held_ && chooser_ && steps_to_choice_ <= StepClock::steps; }
+  [[nodiscard]] bool can_adopt(const Snapshot& loaded) const;
+
+  void set_for_all(double bits);
+  void set_common(double bits);
+  void review_needs(Stream stream);
+  void review_choice(Stream stream);
+  void schedule_choice();
+  /// Brings the allotment, and what `budget` tells, up to date.
+  void update();
+
+  const RankPlan& plan_;
+  std::span<const TensorSpec> tensors_;
+  const SharerOptions& options_;
+  ResidualStore& store_;
+  StepClock clock_;
+  Request request_;
+  Allotment allotment_;
+  Budget budget_;
+  std::optional<Chooser> chooser_;  ///< It exists while the budget is automatic.
+  bool held_ = false;
+  bool moves_bits_ = false;
+  std::int64_t dense_steps_ = 0;  ///< In a row with all tensors dense, up to those that drain the residuals.
+  int steps_to_choice_ = 0;
+  std::int64_t next_needs_;  ///< The SlotUse::steps at which the needs are next reviewed.
+  /// The steps that must pass before that can be reached. The host cannot know how many were undone.
+  std::int64_t steps_to_needs_;
+};
+
+}  // namespace gradwire::budget
