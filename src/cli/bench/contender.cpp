@@ -15,16 +15,15 @@ class SharerContender final : public Contender {
  public:
   SharerContender(const std::shared_ptr<Transport>& transport, std::int64_t elements,
                   const SharerOptions& options)
-      : rank_(transport->rank()),
-        bits_(options.bits),
-        sharer_(transport, {{tensor_name, elements}}, options) {}
+      : rank_(transport->rank()), sharer_(transport, {{tensor_name, elements}}, options) {}
 
   [[nodiscard]] std::string name() const override { return std::string(name_of(sharer_.route().exchange)); }
 
   [[nodiscard]] Promise promise() const override {
     const bool scattered = takes(Exchange::reduce_scatter);
-    return {
-        .bits = takes(Exchange::dense) ? 32 : bits_, .scattered = scattered, .equal_replicas = !scattered};
+    return {.bits = takes(Exchange::dense) ? 32 : sharer_.budget().bits,
+            .scattered = scattered,
+            .equal_replicas = !scattered};
   }
 
   void exchange(View gradient, Stream stream) override {
@@ -41,12 +40,12 @@ class SharerContender final : public Contender {
 
   [[nodiscard]] std::optional<Shard> shard() const override { return sharer_.shard(tensor_name, rank_); }
   [[nodiscard]] const Route* route() const override { return &sharer_.route(); }
+  [[nodiscard]] const Budget* budget() const override { return &sharer_.budget(); }
 
  private:
   [[nodiscard]] bool takes(Exchange exchange) const { return sharer_.route().exchange == exchange; }
 
   int rank_;
-  double bits_;
   Sharer sharer_;
 };
 

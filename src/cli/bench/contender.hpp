@@ -32,8 +32,9 @@ class Contender {
   /// Nothing if this rank gets all of the result.
   [[nodiscard]] virtual std::optional<Shard> shard() const { return std::nullopt; }
 
-  /// Null unless it is a Sharer.
+  // These two are null unless it is a Sharer.
   [[nodiscard]] virtual const Route* route() const { return nullptr; }
+  [[nodiscard]] virtual const Budget* budget() const { return nullptr; }
 };
 
 /// Collective. A Sharer of one float32 tensor.
