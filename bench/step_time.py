@@ -3,6 +3,11 @@
 
     bench/step_time.py --out step_time.jsonl
     bench/step_time.py --out trial.jsonl --small --device cpu --gbit 1
+    bench/step_time.py --out auto.jsonl --methods none float32 gradwire auto --shared-memory
+
+The method gradwire has a fixed budget, and auto is timed once it has chosen its own. With --shared-memory
+both ranks also run on one host, whose rows have a rate of 0. NCCL takes shared memory or NVLink there only if
+each rank has a GPU. Otherwise it takes the loopback interface, as gloo does.
 
 Each measurement is added to the file, and those that are there already are skipped. The exit status is 1 if
 one failed or left replicas unequal. bench/training_report.py makes tables and charts from the file.
@@ -20,7 +25,8 @@ import jsonl
 from commands import CLUSTER
 
 BENCH = Path(__file__).resolve().parent
-METHODS = ("none", "gradwire", "bfloat16", "float32", "powersgd")
+METHODS = ("none", "gradwire", "auto", "bfloat16", "float32", "powersgd")
+WITH_BITS = ("gradwire", "auto")
 HOSTS = 2
 SHORTEST_LAUNCH_SECONDS = 10
 
@@ -29,21 +35,28 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--out", type=Path, required=True, help="a file of JSON lines")
-    add("--gbit", type=float, nargs="+", default=[10, 1, 25], help="the links' rates (10 1 25)")
+    add("--gbit", type=float, nargs="*", default=[10, 1, 25], help="the links' rates (10 1 25)")
+    add("--shared-memory", action="store_true", help="also run both ranks on one host")
+    add("--bits", type=float, default=1.0, help="gradwire's budget, and the least that auto may take (1)")
     add("--methods", choices=METHODS, nargs="+", default=METHODS, help="(all)")
     add("--seconds", type=float, default=600, help="when to stop (600)")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="(cuda)")
     add("--small", action="store_true", help="a tiny model, for a trial")
     arguments = parser.parse_args()
-    if not all(0 < value < math.inf for value in (arguments.seconds, *arguments.gbit)):
-        parser.error("--seconds and --gbit must be above zero")
+    if not all(0 < value < math.inf for value in (arguments.seconds, arguments.bits, *arguments.gbit)):
+        parser.error("--seconds, --bits and --gbit must be above zero")
+    arguments.gbit += [0.0] * arguments.shared_memory
+    if not arguments.gbit:
+        parser.error("there is no link to time: give --gbit a rate, or --shared-memory")
     return arguments
 
 
 def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], seconds: float) -> None:
-    command = [str(CLUSTER), f"--hosts={HOSTS}", f"--rate={gbit:g}gbit", "--"]
+    places = [f"--hosts={HOSTS}"] if gbit else ["--hosts=1", f"--ranks-per-host={HOSTS}"]
+    command = [str(CLUSTER), *places, f"--rate={gbit or 1:g}gbit", "--"]
     command += [sys.executable, "-m", "step_timing.rank", *methods, f"--out={arguments.out}"]
-    command += [f"--gbit={gbit}", f"--device={arguments.device}", *["--small"] * arguments.small]
+    command += [f"--gbit={gbit}", f"--bits={arguments.bits}", f"--device={arguments.device}"]
+    command += ["--small"] * arguments.small
     path = os.pathsep.join(filter(None, [str(BENCH), os.environ.get("PYTHONPATH")]))
     try:
         environment = os.environ | {"PYTHONPATH": path}
@@ -52,8 +65,12 @@ def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], secon
         print(f"{gbit:g} Gbit/s: out of time", file=sys.stderr)
 
 
-def missing(path: Path, gbit: float, methods: list[str]) -> list[str]:
-    done = {row["method"] for row in jsonl.read(path) if row["gbit"] == gbit}
+def missing(arguments: argparse.Namespace, gbit: float, methods: list[str]) -> list[str]:
+    done = {
+        row["method"]
+        for row in jsonl.read(arguments.out)
+        if row["gbit"] == gbit and (row["method"] not in WITH_BITS or row.get("bits", 1) == arguments.bits)
+    }
     return [method for method in methods if method not in done]
 
 
@@ -64,12 +81,12 @@ def measure(arguments: argparse.Namespace) -> list[str]:
     problems = []
     arguments.out.touch()
     for gbit in arguments.gbit:
-        while left := missing(arguments.out, gbit, methods):
+        while left := missing(arguments, gbit, methods):
             if (seconds := deadline - time.monotonic()) < SHORTEST_LAUNCH_SECONDS:
                 print(f"{gbit:g} Gbit/s: no time for {', '.join(left)}", file=sys.stderr)
                 break
             launch(arguments, gbit, left, seconds)
-            if (unfinished := missing(arguments.out, gbit, left)) and time.monotonic() < deadline:
+            if (unfinished := missing(arguments, gbit, left)) and time.monotonic() < deadline:
                 problems.append(f"{unfinished[0]} failed at {gbit:g} Gbit/s, and was not tried again")
                 if unfinished[0] == "none":
                     return problems  # The launch itself does not work.

@@ -90,6 +90,6 @@ def draw_step_times(rows: list[Row], path: Path) -> None:
         labels = [f"{time:,.0f} ms" if time else "" for time in times]
         draw_bars(axes, times, labels, [method == "gradwire" for method in methods], 1.45)
         axes.set_yticks(range(len(methods)), [step_times.LABELS[method] for method in methods])
-        set_title(axes, f"{gbit:g} Gbit/s")
+        set_title(axes, step_times.name_of_link(gbit))
     figure.supxlabel(f"A step of GPT-2; {rows[0]['ranks']} ranks share one {rows[0]['device']}", fontsize=8)
     save(figure, path)

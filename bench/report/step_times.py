@@ -7,6 +7,7 @@ from .markdown import figure, table
 LABELS = {
     "none": "No communication",
     "gradwire": "gradwire, 1 bit",
+    "auto": "gradwire, auto",
     "bfloat16": "bf16 hook",
     "powersgd": "PowerSGD hook, rank 4",
     "float32": "float32 all-reduce",
@@ -14,7 +15,12 @@ LABELS = {
 
 
 def milliseconds(rows: list[Row], method: str, gbit: float) -> float | None:
-    return next((row["milliseconds"] for row in rows if (row["method"], row["gbit"]) == (method, gbit)), None)
+    found = (row for row in rows if (row["method"], row["gbit"], row.get("bits", 1)) == (method, gbit, 1))
+    return next((row["milliseconds"] for row in found), None)
+
+
+def name_of_link(gbit: float) -> str:
+    return f"{gbit:g} Gbit/s" if gbit else "One host"
 
 
 def rates_of(rows: list[Row]) -> list[float]:
@@ -22,7 +28,7 @@ def rates_of(rows: list[Row]) -> list[float]:
 
 
 def first_of_each(rows: list[Row]) -> dict[str, Row]:
-    first = {row["method"]: row for row in reversed(rows)}
+    first = {row["method"]: row for row in reversed(rows) if row.get("bits", 1) == 1}
     return {method: first[method] for method in LABELS if method in first}
 
 
@@ -35,7 +41,7 @@ def times_table(rows: list[Row]) -> str:
         lines.append(
             [LABELS[method], *times, f"{first['bytes_per_step'] / 1e6:.1f}", "yes" if equal else "no"]
         )
-    return table(["", *(f"{gbit:g} Gbit/s" for gbit in rates), "MB sent in a step", "Replicas equal"], lines)
+    return table(["", *map(name_of_link, rates), "MB sent in a step", "Replicas equal"], lines)
 
 
 def memory_table(rows: list[Row]) -> str:

@@ -1,7 +1,5 @@
 """Installs each way to average DDP's gradients."""
 
-from collections.abc import Callable
-
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -37,9 +35,12 @@ def install_power_sgd(model: DistributedDataParallel) -> None:
     model.register_comm_hook(powerSGD_hook.PowerSGDState(None, POWER_SGD_RANK, POWER_SGD_START), hook)
 
 
-INSTALLERS: dict[str, Callable[[DistributedDataParallel], object]] = {
-    "float32": lambda model: None,
-    "gradwire": gradwire.torch.attach,
-    "bfloat16": install_bfloat16,
-    "powersgd": install_power_sgd,
-}
+def install(method: str, model: DistributedDataParallel, bits: float) -> gradwire.torch.Handle | None:
+    """`bits` is the budget of the method gradwire, and the least that auto may take."""
+    if method == "gradwire":
+        return gradwire.torch.attach(model, bits)
+    if method == "auto":
+        return gradwire.torch.attach(model, "auto", least_bits=bits)
+    if method != "float32":
+        {"bfloat16": install_bfloat16, "powersgd": install_power_sgd}[method](model)
+    return None

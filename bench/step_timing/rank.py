@@ -1,8 +1,9 @@
-"""Runs one rank of step_time.py. All ranks use the first GPU."""
+"""Runs one rank of step_time.py. All ranks use the first GPU, unless one host has a GPU for each."""
 
 import argparse
 import gc
 import math
+import os
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,25 +14,29 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+import gradwire.torch
 import jsonl
 
 from .gpt2 import Gpt2
-from .hooks import INSTALLERS
+from .hooks import install
 
 SEQUENCES = 8
 SMALL_MODEL = {"layers": 1, "width": 64, "vocabulary": 1000, "context": 8}
 TIMED_SECONDS = 1.5
 MOST_TIMED_STEPS = 12
 SLOW_STEP_SECONDS = 1
+STEPS_TO_SETTLE = 4  # So many dense steps drain the residuals.
+STEPS_OF_FIRST_REVIEWS = 15
 TIMEOUT = timedelta(seconds=30)
-SENT_BYTES = Path("/sys/class/net/eth0/statistics/tx_bytes")
 
 
 class Rank:
     """Every method is collective."""
 
-    def __init__(self, device: torch.device, sizes: dict[str, int]) -> None:
-        self._device, self._sizes = device, sizes
+    def __init__(self, device: torch.device, sizes: dict[str, int], bits: float, interface: str) -> None:
+        self._device, self._sizes, self._bits = device, sizes, bits
+        self._sent_bytes = Path(f"/sys/class/net/{interface}/statistics/tx_bytes")
+        self._handle: gradwire.torch.Handle | None = None
         self._on_gpu = device.type == "cuda"
 
     def gather(self, values: list[int]) -> torch.Tensor:
@@ -51,7 +56,7 @@ class Rank:
 
         What is outside PyTorch's allocator, as gradwire's is, shows only in the use of the whole GPU.
         """
-        if not self._on_gpu:
+        if not self._on_gpu or "NCCL_HOSTID" not in os.environ:  # The sums below are for one shared GPU.
             return math.nan, math.nan
         reserved = int(self.gather([torch.cuda.memory_reserved()]).sum())
         free, total = torch.cuda.mem_get_info()
@@ -64,12 +69,12 @@ class Rank:
     def time_steps(self, step: Callable[[], None], count: int) -> tuple[float, float]:
         """Returns a step's seconds on the slowest rank, and the bytes that this host sent in a step."""
         self.gather([0])
-        sent, began = int(SENT_BYTES.read_text()), time.perf_counter_ns()
+        sent, began = int(self._sent_bytes.read_text()), time.perf_counter_ns()
         for _ in range(count):
             step()
         self._synchronize()
         nanoseconds = int(self.gather([time.perf_counter_ns() - began]).max())
-        return 1e-9 * nanoseconds / count, (int(SENT_BYTES.read_text()) - sent) / count
+        return 1e-9 * nanoseconds / count, (int(self._sent_bytes.read_text()) - sent) / count
 
     def replicas_are_equal(self, model: Gpt2) -> bool:
         sums = self.gather([int(each.detach().view(torch.int32).sum()) for each in model.parameters()])
@@ -83,7 +88,7 @@ class Rank:
         if method != "none":
             # The seed has made the replicas equal, and a broadcast would take seconds on a slow link.
             wrapped = DistributedDataParallel(model, init_sync=False)
-            INSTALLERS[method](wrapped)
+            self._handle = install(method, wrapped, self._bits)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
         torch.manual_seed(1 + dist.get_rank())
 
@@ -103,13 +108,34 @@ class Rank:
         dist.all_reduce(torch.zeros(1 << 18, device=self._device))
         self.prepare("none")[1]()
 
+    def wait_for_choice(self, step: Callable[[], None]) -> dict[str, Any]:
+        """Steps until auto has chosen, and returns what it chose."""
+        assert self._handle is not None
+        steps, began = 0, time.perf_counter()
+        while self._handle.budget().measuring:
+            step()
+            steps += 1
+        budget, seconds = self._handle.budget(), time.perf_counter() - began
+        for _ in range(STEPS_TO_SETTLE):
+            step()
+        return {
+            "chosen": budget.bits,
+            "reason": budget.reason,
+            "trial_steps": steps,
+            "trial_seconds": seconds,
+        }
+
     def measure(self, method: str) -> dict[str, Any]:
+        self._handle = None
         gc.collect()
         before, _ = self.memory()
         model, step = self.prepare(method)
         step()
         _, first_peak = self.memory()
+        choice = self.wait_for_choice(step) if method == "auto" else {}
         seconds, _ = self.time_steps(step, 1)  # DDP makes its buckets anew in this step.
+        if method == "gradwire":  # The first reviews of the budget come close together, and wait for the GPU.
+            self.time_steps(step, STEPS_OF_FIRST_REVIEWS)
         if seconds < SLOW_STEP_SECONDS or method in ("gradwire", "powersgd"):
             step()
             seconds, _ = self.time_steps(step, 1)
@@ -128,6 +154,7 @@ class Rank:
             "ranks": dist.get_world_size(),
             "device": torch.cuda.get_device_name() if self._on_gpu else "cpu",
             "torch": torch.__version__,
+            **choice,
         }
 
 
@@ -136,16 +163,24 @@ def main() -> None:
     parser.add_argument("methods", nargs="+")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--gbit", type=float, required=True)
+    parser.add_argument("--bits", type=float, required=True)
     parser.add_argument("--device", required=True)
     parser.add_argument("--small", action="store_true")
     arguments = parser.parse_args()
 
     on_gpu = arguments.device == "cuda"
+    device, sizes = torch.device("cuda:0" if on_gpu else "cpu"), SMALL_MODEL if arguments.small else {}
+    if on_gpu and not arguments.gbit and torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]):
+        del os.environ["NCCL_HOSTID"]  # The launcher has each rank pose as a host.
+        device = torch.device("cuda", int(os.environ["RANK"]))
+        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=TIMEOUT)
-    rank = Rank(torch.device("cuda:0" if on_gpu else "cpu"), SMALL_MODEL if arguments.small else {})
+    rank = Rank(device, sizes, arguments.bits, "eth0" if arguments.gbit else "lo")
     rank.warm_up()
     for method in arguments.methods:
         row = {"gbit": arguments.gbit, "method": method, **rank.measure(method)}
+        if method in ("gradwire", "auto"):
+            row["bits"] = arguments.bits
         if dist.get_rank() == 0:
             jsonl.append(arguments.out, row)
             figures = f"{row['milliseconds']:7.1f} ms {row['bytes_per_step'] / 1e6:7.1f} MB"

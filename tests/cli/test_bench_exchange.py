@@ -147,3 +147,12 @@ def test_ranks_must_agree(gradwire):
     other = (":", "-np", 1, gradwire.path, *ON_CPU, "--elements", 200)
     error = gradwire.error(*ON_CPU, "--elements", 100, *other, ranks=1)
     assert error == "ranks disagree on --elements: 100 on rank 0; 200 on rank 1"
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_auto_is_timed_once_it_has_chosen(gradwire, device):
+    flags = ("--device", device, "--elements", "50k", "--calls", 1, "--no-baseline")
+    [row] = gradwire.json(*BENCH, *flags, "--bits", "auto", ranks=3)["rows"]
+    assert row["verified"]
+    assert row["bits_reason"].startswith("dense" if row["bits"] == 32 else f"{row['bits']:g} bit")
+    assert row["bytes_sent"] >= row["bits"] * 50_000 / 8

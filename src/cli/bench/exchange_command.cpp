@@ -6,6 +6,7 @@
 #include "cli/bench/exchange_rows.hpp"
 #include "cli/command.hpp"
 #include "cli/host.hpp"
+#include "cli/sharing_report.hpp"
 
 namespace gradwire::cli::bench {
 namespace {
@@ -27,9 +28,10 @@ class BenchExchange final : public Command {
     for (const Exchange exchange : exchanges) names.emplace_back(name_of(exchange));
     flags.integer("--elements", elements_, 1, most_elements,
                   "Only this size, such as 124M, 1e8 or 2^24 [default: 2^15 to 2^24, and 2^27 on a GPU]");
-    flags.choice("--exchange", exchange_, names,
-                 "all is gather, sharded, dense, and two-level where it applies");
-    flags.number("--bits", bits_, min_bits, max_bits, "The budget per element");
+    flags.choice(
+        "--exchange", exchange_, names,
+        "all is gather, sharded, dense, and two-level where it applies; or auto, if --bits is no number");
+    flags.bits(bits_);
     flags.integer("--calls", calls_, 1, 1'000'000,
                   "Timed calls of each row [default: 3 to 21, by their length]");
     flags.toggle("--no-baseline", baseline_, "Leave out MPI_Allreduce or ncclAllReduce");
@@ -39,6 +41,7 @@ class BenchExchange final : public Command {
   void run(Job& job, Report& report) override {
     job.require_same("--elements", elements_ ? std::to_string(*elements_) : "");
     job.require_same("--exchange", exchange_);
+    job.require_same("--bits", fmt::format("{}", bits_));
     job.require_same("--calls", calls_ ? std::to_string(*calls_) : "");
     job.require_same("--no-baseline", baseline_ ? "" : "--no-baseline");
     const Connection connection = connect(job, placement_);
@@ -60,6 +63,7 @@ class BenchExchange final : public Command {
       };
       for (const Exchange exchange : wanted) {
         measure(make_sharer(connection.transport, elements, connection.place({bits_, exchange})));
+        job.note(choice_note(rows.back().budget));
       }
       if (!baseline_) continue;
       measure(make_all_reduce(transport, elements, DType::float32));
@@ -72,6 +76,8 @@ class BenchExchange final : public Command {
   }
 
  private:
+  [[nodiscard]] bool has_number_of_bits() const { return bits_ != auto_bits && bits_ != dense_bits; }
+
   [[nodiscard]] std::vector<std::int64_t> sizes(Device device) const {
     if (elements_) return {*elements_};
     std::vector<std::int64_t> sweep{1 << 15, 1 << 18, 1 << 21, 1 << 24};
@@ -84,6 +90,7 @@ class BenchExchange final : public Command {
     for (const Exchange exchange : exchanges) {
       if (name_of(exchange) == exchange_) return {exchange};
     }
+    if (!has_number_of_bits()) return {Exchange::automatic};
     const std::vector<std::string> places =
         job.gather(connection.node ? std::to_string(*connection.node) : connection.transport->host());
     std::vector<int> nodes(places.size());
@@ -101,7 +108,7 @@ class BenchExchange final : public Command {
   void check_size(Job& job, const Connection& connection, const Machine& machine,
                   std::int64_t elements) const {
     const bool gathers = exchange_ == "all" || exchange_ == name_of(Exchange::gather);
-    const double each = 12 + (bits_ / 4 * (gathers ? job.ranks() : 4));
+    const double each = 12 + ((has_number_of_bits() ? bits_ : max_bits) / 4 * (gathers ? job.ranks() : 4));
     const bool alone = machine.device().is_cuda() && !connection.shared_gpu;
     const double sharers = alone ? 1 : static_cast<double>(job.host_ranks().size());
     require_memory(fmt::format("{} elements need", elements), each * sharers * static_cast<double>(elements),

@@ -40,6 +40,7 @@ Json json_of(const ExchangeRow& row, const Rates& rates) {
             {"notice", nullptr},
             {"dtype", name_of(row.promise.dtype)},
             {"bits", row.promise.bits},
+            {"bits_reason", text_or_null(row.budget.reason)},
             {"in_node_bytes", row.in_node_bytes},
             {"total_calls", row.calls},
             {"calls", row.timed_calls},
@@ -85,7 +86,7 @@ void report_rows(const Connection& connection, const Machine& machine, const std
     const Rates rates = rates_of(row, rows, connection.transport->ranks());
     json["rows"].push_back(json_of(row, rates));
     table.push_back(cells_of(row, rates));
-    total_bytes += row.calls * row.bytes_sent;
+    total_bytes += row.total_bytes_sent;
   }
   json["total_bytes_sent"] = total_bytes;
   report.add_facts({{"job", connection.summary()}, {"device", machine.name()}});

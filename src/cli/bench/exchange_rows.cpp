@@ -57,13 +57,18 @@ class Trial {
         gradients_(gradients),
         contender_(contender),
         gradient_(machine.device(), contender.promise().dtype, elements),
-        row_{.exchange = contender.name(), .elements = elements, .promise = contender.promise()} {
-    if (const Route* route = contender.route(); route != nullptr) row_.route = *route;
-  }
+        row_{.elements = elements} {}
 
   ExchangeRow run(std::optional<std::int64_t> timed_calls) {
+    while (is_changing()) call(false);
     double ms = 0;
     for (int left = contender_.residual() ? calls_to_settle : 1; left > 0; --left) ms = call(false).ms;
+    row_.exchange = contender_.name();
+    row_.promise = contender_.promise();
+    if (const Route* route = contender_.route(); route != nullptr) {
+      row_.route = *route;
+      row_.budget = *contender_.budget();
+    }
     row_.timed_calls = timed_calls.value_or(
         static_cast<std::int64_t>(std::clamp<double>(ms_to_spend / ms, checked_calls, most_timed_calls)));
     std::vector<Call> calls;
@@ -81,6 +86,12 @@ class Trial {
   }
 
  private:
+  /// Whether a Sharer is still choosing its budget, or draining its residual into dense steps.
+  [[nodiscard]] bool is_changing() const {
+    const Budget* budget = contender_.budget();
+    return budget != nullptr && (budget->measuring || (budget->bits == dense_bits && !budget->resting));
+  }
+
   /// Each rank has a new gradient for each call.
   Call call(bool checked) {
     const View gradient = gradient_.view();
@@ -93,6 +104,7 @@ class Trial {
     const Call mine = timed_exchange();
     Call all;
     for (const Call& of_rank : gather(job_, mine)) all = all.joined(of_rank);
+    row_.total_bytes_sent += all.bytes_sent;
     if (!checked) return all;
 
     const Shard part = contender_.shard().value_or(Shard{0, gradient.size});

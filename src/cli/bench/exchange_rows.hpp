@@ -17,7 +17,8 @@ struct ExchangeRow {
   std::int64_t elements = 0;
   Promise promise;
   std::optional<Route> route;  ///< Nothing for the library's all-reduce.
-  std::int64_t calls = 0;      ///< Warm-up included.
+  Budget budget;
+  std::int64_t calls = 0;  ///< Warm-up included.
   std::int64_t timed_calls = 0;
   double ms = 0;  ///< The median, least and most over timed calls, of the slowest rank's time.
   double min_ms = 0;
@@ -27,6 +28,7 @@ struct ExchangeRow {
   double decode_ms = 0;
   std::int64_t bytes_sent = 0;  ///< By the rank that sends most.
   std::int64_t in_node_bytes = 0;
+  std::int64_t total_bytes_sent = 0;  ///< Over all calls.
   double residual_ratio = 0;
   std::string fault;  ///< Empty if it is verified.
 };
