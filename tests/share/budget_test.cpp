@@ -281,6 +281,7 @@ TEST_P(Budgets, ThatAreBadOrUnequalAreRefusedOnEveryRank) {
       return [&transport, options] { return Sharer(transport, small_model(), options); };
     };
     EXPECT_THAT(make({.bits = auto_bits, .step_size = 1}), refused("step_size"));
+    EXPECT_THAT(make({.bits = auto_bits, .decay = 0.9}), refused("decay"));
     EXPECT_THAT(make({.bits = auto_bits, .least_bits = 9}), refused("least_bits"));
     EXPECT_THAT(make({.bits = auto_bits, .slack = -1}), refused("slack"));
     EXPECT_THAT([&] { Sharer(transport, small_model(), nd4j_way).set_bits(1, stream); }, refused("nd4j"));

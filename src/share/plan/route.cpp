@@ -95,7 +95,10 @@ CodecOptions native_options(const SharerOptions& options) {
 }
 
 std::string why_no_budget(double bits, const SharerOptions& options) {
-  if (bits == auto_bits) return options.step_size ? "bits cannot be auto with a fixed step_size" : "";
+  if (bits == auto_bits) {
+    // A decay acts on what rounding leaves, so the choice would change what is computed.
+    return options.step_size || options.decay < 1 ? "bits cannot be auto with a step_size or a decay" : "";
+  }
   if (bits == dense_bits) {
     return options.exchange == Exchange::reduce_scatter ? "bits cannot be dense with reduce-scatter" : "";
   }
