@@ -147,7 +147,9 @@ TEST(CSharer, ShapesAreCheckedAndHealthFitsTheCallersStruct) {
 TEST(CSharer, AWarmStepAllocatesNothing) {
   const SharerHandle sharer = lone_sharer();
   const Gradients gradients;
-  expect_ok(gradwire_sharer_average(sharer.get(), gradients.views.data(), 2, nullptr));
+  for (int step = 0; step < 2; ++step) {  // The second begins with a review.
+    expect_ok(gradwire_sharer_average(sharer.get(), gradients.views.data(), 2, nullptr));
+  }
   const std::int64_t before = heap_allocations();
   expect_ok(gradwire_sharer_average(sharer.get(), gradients.views.data(), 2, nullptr));
   EXPECT_EQ(heap_allocations(), before);

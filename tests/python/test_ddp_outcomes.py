@@ -554,7 +554,7 @@ def test_a_compiled_optimizer_is_observed(ranks_of):
 
 def never_waits(rank):
     scaler = torch.amp.GradScaler("cuda", init_scale=4)
-    rig = Rig(rank, Probe(dtypes={"b": torch.bfloat16}), SMALL_BUCKETS)
+    rig = Rig(rank, Probe(dtypes={"b": torch.bfloat16}), SMALL_BUCKETS, rebalance=False)  # A review waits.
     plain = sgd([rig.model.b])
     fused = torch.optim.Adam([rig.model.a, rig.model.c, rig.model.bias], fused=True)
     inputs = rig.inputs(0)

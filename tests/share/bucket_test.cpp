@@ -214,7 +214,7 @@ TEST_P(Buckets, StartReturnsWhilePeersAreLateAndTheExchangeGoesOnWithoutWait) {
       SharerRig rig(transport, stream, model(ranks()), options);
       rig.group(three_buckets());
       Floats values(rig.size());
-      rig.average(values);
+      for (int step = 0; step < 2; ++step) rig.average(values);  // The second begins with a review.
       std::ranges::fill(rig.part(values, 4), 2 * transport->rank());
       rig.put(values);
       if (transport->rank() != 0) {

@@ -37,7 +37,9 @@ using Budgets = RanksTest;
 TEST_P(Budgets, ChangeTheTrafficAndLoseNothing) {
   on_ranks([](Peer transport, Stream stream) {
     const auto counter = std::make_shared<CountingTransport>(transport);
-    for (const SharerOptions& options : each_rounding_exchange(*transport, {.track_dropped = true})) {
+    // The statistics leave out what reviews send, so there are none.
+    for (const SharerOptions& options :
+         each_rounding_exchange(*transport, {.track_dropped = true, .rebalance = false})) {
       SCOPED_TRACE(way_of(options));
       SharerRig rig(counter, stream, small_model(), options);
       rig.group({{3, 0}, {2, 1}});

@@ -52,13 +52,13 @@ TEST_P(Rebalancing, GivesTheRoomOfASparseTableToTheOthersAndTakesItBack) {
         return Step{static_cast<double>(std::ranges::max(comm::gather_records(*transport, bytes))),
                     distance(rig.part(values, 1), rig.part(mean, 1))};
       };
-      const Step even = run(8, 700);
+      const Step even = run(1, 700);
       const Step moved = run(4, 700);
       EXPECT_LE(moved.bytes, even.bytes);
       EXPECT_EQ(moved.bytes, rig.sharer.route().bytes_sent);
       EXPECT_LT(moved.weight_error, 0.8 * even.weight_error);
       EXPECT_TRUE(same_on_all_ranks(*transport, rig.sharer.budget().tensors));
-      EXPECT_EQ(run(5, 1).bytes, even.bytes);
+      EXPECT_EQ(run(4, 1).bytes, even.bytes);
       EXPECT_THAT(rig.sharer.budget().tensors, testing::Each(1));
       balance.expect_balance();
     }
@@ -73,11 +73,11 @@ TEST_P(Rebalancing, DependsNeitherOnBucketsNorOnAResumeNorOnStepsThatWereUndone)
     Gradients source(Pattern::gaussian, *transport);
     for (int step = 0; step < 10; ++step) {
       const Floats values = gradients_of(plain, source);
-      if (step == 3 || step == 8) {
+      if (step == 0 || step == 1 || step == 8) {
         static_cast<void>(other->result_of(source.next(plain.size())));
         other->sharer.applied(0.0F, stream);
       }
-      if (step == 7 || step == 8) {
+      if (step == 1 || step == 7 || step == 8) {
         const std::vector<std::byte> state = other->sharer.state(stream);
         other.emplace(transport, stream, table_and_weight(), options);
         other->group({{1}, {0}});

@@ -42,7 +42,8 @@ TEST_P(Sharers, AWarmStepAllocatesNothing) {
         SharerRig rig(transport, stream, model(ranks()), options);
         if (in_buckets) rig.group(three_buckets());
         Floats values(rig.size());
-        rig.average(values);
+        for (int step = 0; step < (options.nd4j ? 1 : 2); ++step)
+          rig.average(values);  // The second has a review.
         GradientSource source(Pattern::constant, values.size(), 0);
         // Threads share the counts, so all must be inside the steps between the two readings.
         barrier(*transport);

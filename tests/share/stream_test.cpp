@@ -26,7 +26,9 @@ TEST_P(SharerStreams, AStepFollowsItsProducerAndOnNcclDoesNotWait) {
       Gradients source(Pattern::gaussian, *transport);
       // Loading a kernel or connecting to a peer may wait for the GPU.
       const Floats first = source.next(hasty.size());
-      EXPECT_TRUE(same_bits(patient.result_of(first), hasty.result_of(first)));
+      for (int step = 0; step < 2; ++step) {  // The second begins with a review.
+        EXPECT_TRUE(same_bits(patient.result_of(first), hasty.result_of(first)));
+      }
       Floats values = source.next(hasty.size());
       const Buffer produced = upload(values, device());
       patient.average(values);
@@ -58,7 +60,9 @@ TEST_P(SharerStreams, BucketsFollowTheirProducersAndPrecedeTheirConsumer) {
       hasty.group(grouping);
       Gradients source(Pattern::gaussian, *transport);
       const Floats first = source.next(hasty.size());
-      EXPECT_TRUE(same_bits(patient.result_of(first), hasty.result_of(first)));
+      for (int step = 0; step < 2; ++step) {  // The second begins with a review.
+        EXPECT_TRUE(same_bits(patient.result_of(first), hasty.result_of(first)));
+      }
       Floats values = source.next(hasty.size(), scales[1]);
       const Buffer produced = upload(values, device());
       const Buffer consumed = Buffer::zeros(device(), DType::float32, hasty.size());
@@ -104,6 +108,7 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
       for (const bool in_buckets : {false, true}) {
         SCOPED_TRACE(testing::Message() << way_of(options) << (in_buckets ? " in buckets" : ""));
         if (in_buckets) options.loss_scale = scale.view();
+        options.rebalance = false;  // Only the eager steps would have reviews.
         SharerRig eager(transport, stream, model(ranks()), options);
         SharerRig replayed(transport, stream, model(ranks()), options);
         for (SharerRig* rig : {&eager, &replayed})
@@ -165,7 +170,7 @@ TEST_P(SharerStreams, TimedAndDenseStepsOnNcclDoNotWait) {
   on_ranks([](Peer transport, Stream stream) {
     for (const double bits : {auto_bits, dense_bits}) {
       SharerRig rig(transport, stream, model(ranks()), each_exchange(*transport, {.bits = bits}).front());
-      static_cast<void>(rig.result_of(Floats(rig.size(), 1)));
+      for (int step = 0; step < 2; ++step) static_cast<void>(rig.result_of(Floats(rig.size(), 1)));
       Stall stall(device(), Seconds(10), stream);
       for (int step = 0; step < 5; ++step) rig.step();
       EXPECT_FALSE(stall.has_expired());

@@ -145,6 +145,7 @@ TEST_P(Traffic, IsWhatThePlanAndTheStatisticsSay) {
       EXPECT_EQ(rig.sharer.route().exchange, options.exchange);
       EXPECT_EQ(rig.sharer.route().across_nodes, options.node ? across : options.exchange);
       EXPECT_EQ(rig.sharer.route().notice, "");
+      rig.step();  // The statistics leave out what this step's review sends.
       rig.group(three_buckets());
       count_step(*counter, rig, nodes, stream);
       rig.buckets.pop_back();

@@ -15,8 +15,10 @@ constexpr int draining_steps = 4;
 constexpr int warm_up_steps = 2;
 constexpr int steps_between_looks = 64;
 constexpr int steps_to_second_look = 16;
-/// The needs are reviewed after these steps, and then whenever their number has doubled or grown by the most.
-constexpr std::int64_t first_needs = 8;
+/// The needs are reviewed after these numbers of steps, and then whenever that has doubled or grown by the
+/// most. The first review is early because Adam remembers the noise of the first steps for a whole fine-tune.
+constexpr std::int64_t first_needs = 1;
+constexpr std::int64_t second_needs = 8;
 constexpr std::int64_t most_steps_between_needs = 128;
 
 }  // namespace
@@ -98,7 +100,7 @@ void Budgeter::review_needs(Stream stream) {
       if (request_.own[index] > 0) continue;
       request_.needs[index] = next_need(request_.needs[index], allotment_.tensor_bits[index], uses[index]);
     }
-    next_needs_ = steps + std::min(steps, most_steps_between_needs);
+    next_needs_ = std::max(steps + std::min(steps, most_steps_between_needs), second_needs);
   }
   steps_to_needs_ = next_needs_ - steps;
 }
@@ -153,7 +155,8 @@ void Budgeter::update() {
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
     sharing += request_.own[index] == 0 && tensors_[index].elements > native::max_raw_elements ? 1 : 0;
   }
-  moves_bits_ = request_.rebalances && !is_fixed() && request_.bits != dense_bits && sharing > 1;
+  moves_bits_ =
+      request_.rebalances && !is_fixed() && request_.bits != dense_bits && sharing > 1 && plan_.ranks > 1;
   const bool never_rounds = plan_.route.exchange == Exchange::dense;
   budget_ = {.bits = never_rounds ? dense_bits : request_.bits,
              .automatic = chooser_.has_value(),
