@@ -43,10 +43,10 @@ GROUPS = {
         "smollm-lora": replace(SMOLLM, load=partial(hub.smollm, context=512, lora=True)),
     },
     "scratch": {
-        "gpt": replace(GPT, ranks=(2, 8, 32)),
+        "gpt": GPT,
         "gpt-mistuned": replace(GPT, rates=(2e-3 / 3, 4e-3)),
         "gpt-sgd": replace(GPT, settings=SGD, rates=(0.3,)),
-        "cnn": CNN,
+        "cnn": replace(CNN, ranks=(2, 8, 32)),
         "cnn-adamw": replace(CNN, settings=PRETRAINING, rates=(1e-2,)),
         # No sweep has confirmed the rates of these three. `--methods dense --rates ...` makes one.
         "gpt-muon": replace(GPT, settings=MUON, rates=(3e-3,)),
