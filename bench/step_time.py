@@ -4,10 +4,14 @@
     bench/step_time.py --out step_time.jsonl
     bench/step_time.py --out trial.jsonl --small --device cpu --gbit 1
     bench/step_time.py --out auto.jsonl --methods none float32 gradwire auto --shared-memory
+    bench/step_time.py --out alone.jsonl --alone
 
 The method gradwire has a fixed budget, and auto is timed once it has chosen its own. With --shared-memory
 both ranks also run on one host, whose rows have a rate of 0. NCCL takes shared memory or NVLink there only if
 each rank has a GPU. Otherwise it takes the loopback interface, as gloo does.
+
+With --alone one rank has the GPU to itself and no link, so a step shows what each hook computes. gradwire then
+encodes as usual, and decodes one message.
 
 Each measurement is added to the file, and those that are there already are skipped. The exit status is 1 if
 one failed or left replicas unequal. bench/training_report.py makes tables and charts from the file.
@@ -37,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, required=True, help="a file of JSON lines")
     add("--gbit", type=float, nargs="*", default=[10, 1, 25], help="the links' rates (10 1 25)")
     add("--shared-memory", action="store_true", help="also run both ranks on one host")
+    add("--alone", action="store_true", help="run one rank, in place of all links")
     add("--bits", type=float, default=1.0, help="gradwire's budget, and the least that auto may take (1)")
     add("--methods", choices=METHODS, nargs="+", default=METHODS, help="(all)")
     add("--seconds", type=float, default=600, help="when to stop (600)")
@@ -45,14 +50,18 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not all(0 < value < math.inf for value in (arguments.seconds, arguments.bits, *arguments.gbit)):
         parser.error("--seconds, --bits and --gbit must be above zero")
-    arguments.gbit += [0.0] * arguments.shared_memory
+    arguments.gbit = [0.0] if arguments.alone else arguments.gbit + [0.0] * arguments.shared_memory
     if not arguments.gbit:
         parser.error("there is no link to time: give --gbit a rate, or --shared-memory")
     return arguments
 
 
+def ranks_of(arguments: argparse.Namespace) -> int:
+    return 1 if arguments.alone else HOSTS
+
+
 def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], seconds: float) -> None:
-    places = [f"--hosts={HOSTS}"] if gbit else ["--hosts=1", f"--ranks-per-host={HOSTS}"]
+    places = [f"--hosts={HOSTS}"] if gbit else ["--hosts=1", f"--ranks-per-host={ranks_of(arguments)}"]
     command = [str(CLUSTER), *places, f"--rate={gbit or 1:g}gbit", "--"]
     command += [sys.executable, "-m", "step_timing.rank", *methods, f"--out={arguments.out}"]
     command += [f"--gbit={gbit}", f"--bits={arguments.bits}", f"--device={arguments.device}"]
@@ -69,7 +78,8 @@ def missing(arguments: argparse.Namespace, gbit: float, methods: list[str]) -> l
     done = {
         row["method"]
         for row in jsonl.read(arguments.out)
-        if row["gbit"] == gbit and (row["method"] not in WITH_BITS or row.get("bits", 1) == arguments.bits)
+        if (row["gbit"], row["ranks"]) == (gbit, ranks_of(arguments))
+        and (row["method"] not in WITH_BITS or row.get("bits", 1) == arguments.bits)
     }
     return [method for method in methods if method not in done]
 

@@ -25,10 +25,16 @@ def with_machines(text: str, rows: list[Row]) -> str:
     return f"{text}\n\nMeasured on {' and '.join(machines)}." if rows else text
 
 
+def with_peers(times: list[Row]) -> list[Row]:
+    return [row for row in times if row["ranks"] > 1]
+
+
 def make_parts(times: list[Row], runs: list[Row]) -> dict[str, str]:
+    linked, alone = with_peers(times), [row for row in times if row["ranks"] == 1]
     return {
-        "step time": with_machines(step_times.times_table(times), times),
-        "memory": step_times.memory_table(times),
+        "step time": with_machines(step_times.times_table(linked), linked),
+        "alone": with_machines(step_times.alone_table(alone), alone),
+        "memory": step_times.memory_table(linked),
         "recipes": with_machines(losses.recipes_table(runs), runs),
     }
 
@@ -38,7 +44,7 @@ def write_page(page: Path, parts: dict[str, str], times: list[Row]) -> None:
 
     text = fill(page.read_text(), parts)
     if times and "(step-time.svg)" in text:
-        charts.draw_step_times(times, page.with_name("step-time.svg"))
+        charts.draw_step_times(with_peers(times), page.with_name("step-time.svg"))
     page.write_text(text)
 
 

@@ -1,5 +1,7 @@
 """Makes tables from step_time.py's rows."""
 
+import math
+
 from jsonl import Row
 
 from .markdown import figure, table
@@ -42,6 +44,17 @@ def times_table(rows: list[Row]) -> str:
             [LABELS[method], *times, f"{first['bytes_per_step'] / 1e6:.1f}", "yes" if equal else "no"]
         )
     return table(["", *map(name_of_link, rates), "MB sent in a step", "Replicas equal"], lines)
+
+
+def alone_table(rows: list[Row]) -> str:
+    """The rows are those of one rank."""
+    first = first_of_each(rows)
+    plain = first["float32"]["milliseconds"] if "float32" in first else math.nan
+    lines = [
+        [LABELS[method], f"{row['milliseconds']:.1f} ms", figure(row["milliseconds"] / plain - 1, "{:+.1%}")]
+        for method, row in first.items()
+    ]
+    return table(["", "Step", "Against plain DDP"], lines)
 
 
 def memory_table(rows: list[Row]) -> str:

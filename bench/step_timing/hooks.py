@@ -38,7 +38,8 @@ def install_power_sgd(model: DistributedDataParallel) -> None:
 def install(method: str, model: DistributedDataParallel, bits: float) -> gradwire.torch.Handle | None:
     """`bits` is the budget of the method gradwire, and the least that auto may take."""
     if method == "gradwire":
-        return gradwire.torch.attach(model, bits)
+        # A rank that is alone would otherwise not encode.
+        return gradwire.torch.attach(model, bits, exchange="auto" if dist.get_world_size() > 1 else "gather")
     if method == "auto":
         return gradwire.torch.attach(model, "auto", least_bits=bits)
     if method != "float32":
