@@ -10,8 +10,8 @@ The method gradwire has a fixed budget, and auto is timed once it has chosen its
 both ranks also run on one host, whose rows have a rate of 0. NCCL takes shared memory or NVLink there only if
 each rank has a GPU. Otherwise it takes the loopback interface, as gloo does.
 
-With --alone one rank has the GPU to itself and no link, so a step shows what each hook computes. gradwire then
-encodes as usual, and decodes one message.
+With --alone one rank has the GPU to itself and no link, so a step shows what each hook computes. gradwire
+then encodes as usual, and decodes one message.
 
 Each measurement is added to the file, and those that are there already are skipped. The exit status is 1 if
 one failed or left replicas unequal. bench/training_report.py makes tables and charts from the file.

@@ -8,7 +8,6 @@
 #ifndef GRADWIRE_GRADWIRE_H
 #define GRADWIRE_GRADWIRE_H
 
-#include <math.h>   /* NOLINT(modernize-deprecated-headers): this is C. */
 #include <stdint.h> /* NOLINT(modernize-deprecated-headers): this is C. */
 
 #ifdef __cplusplus
@@ -232,10 +231,10 @@ typedef struct gradwire_shape {
   int64_t dimensions; /* 0 is a tensor without a shape. */
 } gradwire_shape;
 
-/* Two more values for a sharer's bits. */
-#define GRADWIRE_BITS_DENSE HUGE_VAL /* Gradients travel unrounded, in their own type. */
-#define GRADWIRE_BITS_AUTO \
-  (-1.0) /* The sharer times its first steps, and takes the most that cost no time. */
+/* Two more values for a sharer's bits. With the first, which is infinity, gradients travel unrounded in their
+ * own type. With the second the sharer times its first steps, and takes the most bits that cost no time. */
+#define GRADWIRE_BITS_DENSE __builtin_huge_val()
+#define GRADWIRE_BITS_AUTO (-1.0)
 
 /* All but node, threads and track_dropped must be the same on all ranks. */
 typedef struct gradwire_sharer_options {

@@ -92,7 +92,7 @@ View CallbackTransport::scratch(std::int64_t floats) {
 }
 
 void CallbackTransport::do_reserve(std::size_t bytes) {
-  if (calls_.all_reduce != nullptr) return;
+  if (calls_.all_reduce != nullptr && calls_.all_reduce_16 != nullptr) return;
   const std::int64_t floats = divide_up(static_cast<std::int64_t>(bytes), sizeof(float));
   static_cast<void>(scratch(round_up(floats, ranks())));
 }

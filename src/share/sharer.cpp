@@ -121,6 +121,18 @@ struct Sharer::Impl {
     });
   }
 
+  /// Collective. A budget for which some rank has no memory is none that `auto` may take.
+  void follow_review() {
+    while (true) {
+      try {
+        follow_budget();
+        return;
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::out_of_memory || !budgeter->give_up_choice()) throw;
+      }
+    }
+  }
+
   /// Waits until the steps so far are done, on whichever stream they ran.
   void finish_steps(Stream stream) {
     watching_the_group([&] { transport().synchronize(scheduler.stream()); });
@@ -134,7 +146,7 @@ struct Sharer::Impl {
       const TraceRange range("gradwire review");
       finish_steps(stream);
       budgeter->review(stream);
-      follow_budget();
+      follow_review();
     }
     budgeter->first_gradients(stream);
   }

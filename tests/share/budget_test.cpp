@@ -144,6 +144,36 @@ TEST_P(Budgets, DenseGradientsTravelInTheirOwnTypeAndGiveThePlainMean) {
   });
 }
 
+TEST_P(Budgets, ADenseSumThatOverflowsFloat16IsNotFiniteAsAWhole) {
+  on_ranks([](Peer transport, Stream stream) {
+    SharerRig rig(transport, stream, {{"w", 2000, DType::float16}},
+                  one_exchange(*transport, {.bits = dense_bits}));
+    Floats values(rig.size(), 1);
+    values[7] = 65504;
+    // Some transports' sums stop at the largest value, and others give inf.
+    const Floats result = rig.result_of(values);
+    EXPECT_TRUE(count_nan(result) == result.size() || distance(result, values) < 100);
+  });
+}
+
+TEST_P(Budgets, AResidualThatDrainsInAddedUpStepsIsNotDeliveredAgainAfterARest) {
+  on_ranks([](Peer transport, Stream stream) {
+    SharerRig rig(transport, stream, small_model(), one_exchange(*transport));
+    Gradients source(Pattern::gaussian, *transport);
+    static_cast<void>(rig.result_of(source.next(rig.size())));
+    rig.sharer.set_bits(dense_bits, stream);
+    const Floats zeros(rig.size());
+    for (int step = 0; step < 6; ++step) {
+      static_cast<void>(rig.result_of(zeros));
+      rig.sharer.applied(-1, stream);
+    }
+    rig.sharer.set_bits(1, stream);
+    static_cast<void>(rig.result_of(zeros));
+    rig.sharer.applied(0.5F, stream);
+    EXPECT_EQ(norm(rig.result_of(zeros)), 0);
+  });
+}
+
 TEST_P(Budgets, NaNSpreadsBetweenDenseAndRoundedTensorsAndLeavesNoTrace) {
   on_ranks([](Peer transport, Stream stream) {
     SharerRig rig(transport, stream, small_model(), one_exchange(*transport));

@@ -111,6 +111,17 @@ TEST(Choices, TryNoBudgetThatTheLinkRulesOut) {
   EXPECT_THAT(fast.tried, testing::ElementsAre(1, dense_bits));
 }
 
+TEST(Choices, DoWithoutABudgetThatIsGivenUp) {
+  const Job job{.gbit = 10};
+  ASSERT_EQ(Observed().choose(job), 8);
+  Observed observed;
+  EXPECT_FALSE(observed.chooser.give_up());
+  while (observed.chooser.bits() != 8) observed.look(job);
+  EXPECT_TRUE(observed.chooser.give_up());
+  EXPECT_EQ(observed.choose(job), 4);
+  EXPECT_FALSE(observed.chooser.allows(8));
+}
+
 TEST(Choices, AreNotMisledByBatchesOfUnequalLength) {
   int dense = 0;
   for (unsigned seed = 0; seed < 100; ++seed) {

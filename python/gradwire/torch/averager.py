@@ -36,6 +36,7 @@ class Averager:
             gradwire.TensorSpec(key_of(name, t.shape), t.numel(), shape=t.shape)
             for name, t in tensors.items()
         ]
+        sharer_options.setdefault("rebalance", False)  # Its reviews would make `start` wait for the peers.
         self._sharer = _replicas.make_sharer(
             transport_of(self._group, self._device), specs, bits=bits, rollback=True, **sharer_options
         )

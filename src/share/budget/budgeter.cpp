@@ -92,6 +92,13 @@ void Budgeter::review(Stream stream) {
   update();
 }
 
+bool Budgeter::give_up_choice() {
+  if (!chooser_ || !chooser_->give_up()) return false;
+  schedule_choice();
+  update();
+  return true;
+}
+
 void Budgeter::review_needs(Stream stream) {
   const std::vector<SlotUse> uses = gather_slot_use(plan_, allotment_, store_.histories(stream));
   const std::int64_t steps = std::ranges::max(uses, {}, &SlotUse::steps).steps;
@@ -130,6 +137,8 @@ void Budgeter::schedule_choice() {
 }
 
 void Budgeter::first_gradients(Stream stream) {
+  // It changes only here, so that after a step it tells whether that step's results hold any residual.
+  budget_.resting = budget_.resting || dense_steps_ >= draining_steps;
   store_.rest(budget_.resting && !is_fixed());
   if (is_timed()) clock_.first_gradients(stream);
 }
@@ -143,8 +152,7 @@ void Budgeter::results(Stream stream) {
   if (is_timed()) clock_.results(StepClock::steps - steps_to_choice_, stream);
   if (chooser_) --steps_to_choice_;
   --steps_to_needs_;
-  if (allotment_.route.exchange != Exchange::dense || budget_.resting) return;
-  budget_.resting = ++dense_steps_ >= draining_steps;
+  if (allotment_.route.exchange == Exchange::dense && !budget_.resting) ++dense_steps_;
 }
 
 void Budgeter::update() {

@@ -29,6 +29,8 @@ class Budgeter {
   [[nodiscard]] bool review_is_due() const { return choice_is_due() || needs_are_due(); }
   /// Collective. The store must be settled, and its work done.
   void review(Stream stream);
+  /// Has `auto` do without its present budget, if it has tried another. Tells whether it has.
+  [[nodiscard]] bool give_up_choice();
 
   // These three mark a step on the caller's stream. One that fails never reaches the last.
   void first_gradients(Stream stream);

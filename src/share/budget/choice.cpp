@@ -143,10 +143,23 @@ void Chooser::observe(std::vector<StepTiming> steps, const Gauges& gauges) {
 void Chooser::conclude_trial(std::vector<StepTiming> steps, const Gauges& gauges) {
   if (link_.seconds_per_byte == 0) link_.seconds_per_byte = gauges.seconds_per_byte();
   trials_.push_back({bits(), std::move(steps)});
-  std::vector<Candidate> candidates;
-  candidates.reserve(ladder_.size());
-  for (const double rung : ladder_) candidates.push_back({rung, gauges.bytes_at(rung)});
-  verdict_ = decide(candidates, trials_, link_.seconds_per_byte, slack_);
+  candidates_.clear();
+  for (const double rung : ladder_) candidates_.push_back({rung, gauges.bytes_at(rung)});
+  decide_again();
+}
+
+bool Chooser::give_up() {
+  const auto is_given_up = [given_up = bits()](const auto& one) { return one.bits == given_up; };
+  if (std::ranges::all_of(trials_, is_given_up)) return false;
+  std::erase(ladder_, bits());
+  std::erase_if(candidates_, is_given_up);
+  std::erase_if(trials_, is_given_up);
+  decide_again();
+  return true;
+}
+
+void Chooser::decide_again() {
+  verdict_ = decide(candidates_, trials_, link_.seconds_per_byte, slack_);
   if (measuring()) return;
   link_.step_seconds = median(std::ranges::find(trials_, bits(), &Trial::bits)->steps, &StepTiming::link);
 }

@@ -69,16 +69,20 @@ class Chooser {
 
   /// Takes some recent steps at bits().
   void observe(std::vector<StepTiming> steps, const Gauges& gauges);
+  /// Gives up bits() for good, and decides again. It is false, and does nothing, if no other has been tried.
+  [[nodiscard]] bool give_up();
   /// Ends the trials with a choice that was made elsewhere.
   void keep(double bits, Link link, const std::string& why);
 
  private:
   void start(double seconds_per_byte);
   void conclude_trial(std::vector<StepTiming> steps, const Gauges& gauges);
+  void decide_again();
   void watch(std::span<const StepTiming> steps, const Gauges& gauges);
 
   std::vector<double> ladder_;
   double slack_;
+  std::vector<Candidate> candidates_;  ///< The ladder, as of the last trial.
   std::vector<Trial> trials_;
   Verdict verdict_;
   Link link_;

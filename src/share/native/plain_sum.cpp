@@ -16,6 +16,7 @@ PlainSum::PlainSum(const ExchangeContext& context)
       const TensorSpec& tensor = context.store.tensor(context.tensors[view]);
       if (tensor.dtype != dtype || tensor.elements == 0) continue;
       ranges_.push_back({view, 0, tensor.elements, 0, context.store.residual_start(context.tensors[view])});
+      if (dtype == DType::float16) float16_ranges_.push_back(ranges_.back());
       for (std::int64_t first = 0; first < tensor.elements;) {
         if (pieces_.empty() || pieces_.back().dtype != dtype ||
             pieces_.back().elements == Terms::dense_piece) {
@@ -55,6 +56,8 @@ void PlainSum::run(std::span<const View> gradients, Stream stream) {
       },
       {.bytes_sent = ((ranks - 1) * std::int64_t{sizeof(float)}) + ring_bytes(bytes, ranks, DType::uint8)});
   launch_op(device, CheckStamps{ranks, stamp_places_.places(), stamp, stamp_places_.sink()}, stream);
+  // Finite terms can still overflow in this type. All ranks have the same sums, and find the same.
+  launch_op(device, Scan{store.status()}, float16_ranges_, gradients, stream);
 }
 
 void PlainSum::sum(const Piece& piece, std::span<const View> gradients, Stream stream) {

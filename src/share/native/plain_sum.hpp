@@ -28,6 +28,7 @@ class PlainSum {
 
   const ExchangeContext& context_;
   std::vector<ViewRange> ranges_;
+  std::vector<ViewRange> float16_ranges_;
   std::vector<Piece> pieces_;
   std::vector<View> runs_;  ///< The stretches of memory of the piece in progress.
   Buffer stamps_;

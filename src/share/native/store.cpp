@@ -81,6 +81,11 @@ void NativeStore::begin_step(Stream stream) {
   // The first step of a rest still saves the residuals, and so does the first one after it.
   resting_ = resting_ && will_rest_;
   if (has_rollback_) blend(Moment::before_step, stream);
+  if (will_rest_ && !resting_ && residuals_before_.size() > 0) {
+    // A carried factor has kept an older copy, which must not be blended in after the rest.
+    copy(view_of(storage_.memory().residuals, residuals_before_.size(), device_), residuals_before_.view(),
+         stream);
+  }
   resting_ = will_rest_;
   if (!has_rollback_) return;
   if (shaping_ && !resting_) zero(storage_.scratch(), stream);
