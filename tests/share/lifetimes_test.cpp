@@ -19,6 +19,7 @@ TEST_P(NewPlans, KeepTheResidualsInPlaceAndTheBucketsValid) {
       if (options.exchange == Exchange::two_level || options.exchange == Exchange::reduce_scatter) continue;
       SCOPED_TRACE(way_of(options));
       options.track_dropped = true;
+      options.rebalance = false;  // It would take from the budget for the small tensors.
       auto first = std::make_shared<ForwardingTransport>(transport);
       const std::weak_ptr<Transport> first_lives = first;
       SharerRig rig(first, stream, model(ranks()), options);

@@ -22,7 +22,6 @@ struct ThreadBlock {
   float* sums;
 
   [[nodiscard]] int lane() const { return index; }
-  void prefetch(const void* /*address*/) const {}
   template <int Floats>
   void start_copy(const float* from, float* to) const {
     EXPECT_EQ((reinterpret_cast<std::uintptr_t>(from) | reinterpret_cast<std::uintptr_t>(to)) % (4 * Floats),
@@ -164,6 +163,20 @@ TEST(Stages, OrthonormalDirectionsTakeWhatLiesAlongEitherAxisOnce) {
       EXPECT_NEAR(std::inner_product(first, first + lines.count, lines.basis + (other * lines.count), 0.0),
                   one == other && found ? 1 : 0, 0.02);
     }
+  }
+}
+
+TEST(Stages, AGradientWithoutAZeroMakesAllElementsLiveAtOnce) {
+  constexpr int rows = 520;
+  constexpr int columns = 70;
+  for (const int zero_at : {-1, 0, (rows * columns) - 1}) {
+    StageRig rig({{"w", rows * columns, DType::float32, {rows, columns}}},
+                 shaping::make_runner(Device::cpu(), 1));
+    std::ranges::fill(rig.gradients[0], 1);
+    if (zero_at >= 0) rig.gradients[0][zero_at] = 0;
+    rig.step([](std::size_t view, float sum) { return view == 0 ? 0 : sum; });
+    EXPECT_THAT(std::span(rig.state.matrix(0).live, rows / 8 * columns),
+                testing::Each(zero_at < 0 ? 0xFF : 0));
   }
 }
 

@@ -33,7 +33,8 @@ struct Geometry {
   [[nodiscard]] std::int64_t coefficients(int axis) const {
     return axes[1 - axis].directions * axes[axis].lines;
   }
-  /// The side is what travels beside the remainder: a unit, zeros that align the coefficients, both axes'
+  /// The side is what travels beside the remainder: a unit, the same again if the gradient has no zeros,
+  /// zeros that align the coefficients, both axes'
   /// wishes for their scales, and their coefficients.
   [[nodiscard]] std::int64_t side_elements() const;
 

@@ -54,7 +54,6 @@ struct Subtract {
     const Matrix& matrix = step.matrices[job.matrix];
     const Tile tile(matrix, job.block, job.part);
     const float unscale = step.status->loss_scale.inverse;
-    tile.prefetch(team, true);
     scratch.basis.fetch(team, matrix, tile, &Lines::basis);
     scratch.coefficients.fetch(team, matrix, tile, &Lines::coefficients);
     team.wait();
@@ -110,7 +109,6 @@ struct Restore {
     if (step.failed()) return;
     const Matrix& matrix = step.matrices[job.matrix];
     const Tile tile(matrix, job.block, job.part);
-    tile.prefetch(team, true);
     scratch.basis.fetch(team, matrix, tile, &Lines::basis);
     scratch.errors.fetch(team, matrix, tile, &Lines::errors);
     scratch.coefficients.fetch(team, matrix, tile, &Lines::coefficients);
@@ -159,8 +157,9 @@ struct Restore {
     });
   }
 
-  /// Makes the elements live that have a remainder. Each byte of the mask is cleared once in a while, at a
-  /// step of its own, so that an element whose gradient has stopped becomes exactly zero again.
+  /// Makes the elements live that have a remainder, or all if the matrix is full. Each byte of the mask is
+  /// cleared once in a while, at a step of its own, so that an element whose gradient has stopped becomes
+  /// exactly zero again.
   template <int Width, class Floats>
   GRADWIRE_TEAM static void mark_live(const Matrix& matrix, const Tile& tile, Patch<Width> patch,
                                       Grid<int, 1, Width> bits, const Floats& remainder) {
@@ -168,8 +167,9 @@ struct Restore {
         matrix.axes[row_axis].progress->steps +
         static_cast<native::Word>(((tile.first_line(row_axis) + patch.top) / rows_per_byte) +
                                   tile.first_line(column_axis) + patch.left);
+    const int all = matrix.is_full() ? (1 << rows_per_byte) - 1 : 0;
     bits.each([&](int /*row*/, int column) {
-      bits(0, column) = (phase + column) % live_steps == 0 ? 0 : bits(0, column);
+      bits(0, column) = all | ((phase + column) % live_steps == 0 ? 0 : bits(0, column));
     });
     patch.each([&](int row, int column) { bits(0, column) |= remainder(row, column) != 0 ? 1 << row : 0; });
     Grid<std::uint8_t, 1, Width> bytes;

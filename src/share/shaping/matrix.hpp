@@ -50,6 +50,7 @@ struct AxisProgress {
 struct Energies {
   float gradient;
   float result;
+  float nonzeros;  ///< The elements of a column that have a gradient.
 };
 
 /// Sums over the lines of a chunk in this step.
@@ -58,6 +59,7 @@ struct ChunkSums {
   float scaled_gradient;
   float coefficients;
   float active;  ///< The number of lines that have a gradient.
+  float gaps;    ///< The number of columns in which some element has none.
   float excess;
   float scale_squares;
 };
@@ -131,7 +133,7 @@ struct Matrix {
   DType dtype = DType::float32;
   std::int64_t elements = 0;
   float* residual = nullptr;
-  /// A bit for each element that has recently had a result of its own. Only those get a share of the
+  /// A bit for each element that is known to have had a gradient recently. Only those get a share of the
   /// directions, so an element without a gradient stays exactly zero. It is null for a tensor of blocks.
   std::uint8_t* live = nullptr;
   float* unit = nullptr;  ///< The side's first element. It is 0 if there are no wishes.
@@ -142,6 +144,8 @@ struct Matrix {
   [[nodiscard]] GRADWIRE_HD bool is_blocks() const { return live == nullptr; }
   /// After the exchange: whether any rank had a gradient to learn from.
   [[nodiscard]] GRADWIRE_HD bool teaches() const { return unit != nullptr && native::is_step_size(*unit); }
+  /// After the exchange: whether some rank had a gradient for every element. The side's second element tells.
+  [[nodiscard]] GRADWIRE_HD bool is_full() const { return unit[1] > 0; }
 };
 
 /// One team's share of a pass. Each pass says what the numbers mean.

@@ -66,9 +66,6 @@ struct SerialTeam {
 
   void wait() const {}
 
-  template <class T>
-  void prefetch(Window<T> /*window*/) const {}
-
   template <class Sums, class Left, class Right>
   void multiply_add(Sums& sums, Left left, Right right, int depth, int columns) const {
     if constexpr (HasAvx2) {

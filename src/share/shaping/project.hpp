@@ -52,6 +52,9 @@ struct Project {
 
  private:
   static constexpr int patches_down = tile_lines / patch_rows;
+  /// The columns need only half of `squares`, and count the gradient's nonzeros in the other half.
+  template <int Axis>
+  static constexpr bool counts = !OfResults && Axis == column_axis;
 
   template <class Team>
   GRADWIRE_TEAM void measure_block(const Team& team, Scratch& scratch, const Matrix& matrix,
@@ -108,6 +111,13 @@ struct Project {
       const float value = values(row, column) * unscale;
       return Axis == row_axis ? value : value * inverse.rows(0, row);
     });
+    if constexpr (counts<Axis>) {
+      Grid<float, 1, Width> nonzeros{};
+      patch.each([&](int row, int column) { nonzeros(0, column) += values(row, column) != 0 ? 1 : 0; });
+      nonzeros.each([&](int /*row*/, int column) {
+        scratch.squares(patches_down + (patch.top / patch_rows), patch.left + column) += nonzeros(0, column);
+      });
+    }
     patch.each([&](int row, int column) {
       const float value = values(row, column) * (OfResults ? per_unit : unscale);
       // The directions take nothing from an element that is not live, so they must not send its residual.
@@ -149,13 +159,8 @@ struct Project {
     const float unit = pulled > 0 ? *matrix.unit : 1;
     const float per_unit = 1 / unit;
     const bool probes = pulled > 0 && progress.found != (std::uint64_t{1} << pulled) - 1;
-    const auto tile_at = [&](std::int64_t first) {
-      return Axis == row_axis ? Tile(matrix, job.block, first / tile_lines)
-                              : Tile(matrix, first / tile_lines, job.block);
-    };
     const std::int64_t start = std::int64_t{job.part} * lines.part_elements;
     const std::int64_t end = start + part_of(across.count, start, lines.part_elements);
-    tile_at(start).prefetch(team, !OfResults);
     team.template each_patch<tile_lines>(tile_lines, [&](auto patch) {
       patch.write(patch.zeros(), scratch.products);
       if (patch.top < tile_lines / 4) patch.write(patch.zeros(), scratch.squares);
@@ -163,11 +168,11 @@ struct Project {
     });
 
     for (std::int64_t first = start; first < end; first += tile_lines) {
-      if (first + tile_lines < end) tile_at(first + tile_lines).prefetch(team, !OfResults);
       team.fetch(scratch.vectors,
                  across.window(OfResults ? across.coefficients : across.basis, vectors, first, tile_lines),
                  vectors);
-      const Tile tile = tile_at(first);
+      const std::int64_t along = first / tile_lines;
+      const Tile tile(matrix, Axis == row_axis ? job.block : along, Axis == row_axis ? along : job.block);
       team.template each_patch<tile_lines>(tile_lines, [&](auto patch) {
         if (patch.top < tile.count(row_axis)) {
           take_patch<Axis>(scratch, tile, patch, unscale, per_unit);
@@ -187,7 +192,13 @@ struct Project {
 
     const std::int64_t first_line = std::int64_t{job.block} * tile_lines;
     team.each(part_of(lines.count, first_line, tile_lines), [&](int line) {
-      lines.energies[(job.part * lines.count) + first_line + line].*measured = energy_of<Axis>(scratch, line);
+      Energies& energies = lines.energies[(job.part * lines.count) + first_line + line];
+      energies.*measured = energy_of<Axis>(scratch, line);
+      if constexpr (counts<Axis>) {
+        float nonzeros = 0;
+        for (int at = 0; at < patches_down; ++at) nonzeros += scratch.squares(patches_down + at, line);
+        energies.nonzeros = nonzeros;
+      }
     });
     float* first_part = OfResults ? lines.pulls : lines.coefficients;
     float* out = job.part == 0 ? first_part : lines.later_parts + ((job.part - 1) * lines.count * vectors);

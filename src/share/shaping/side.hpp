@@ -60,6 +60,14 @@ struct JoinSide {
         return wishes.energy(line) / (scale * scale);
       });
     }
+    if (job.axis == column_axis) {
+      sums.gaps = chunk.sum(team, [&](std::int64_t line) {
+        std::int64_t nonzeros = 0;
+        for (int part = 0; part < lines.parts; ++part)
+          nonzeros += static_cast<int>(lines.energies[(part * lines.count) + line].nonzeros);
+        return nonzeros < matrix.axes[row_axis].count ? 1.0F : 0.0F;
+      });
+    }
     if (const int vectors = matrix.axes[1 - job.axis].directions; vectors > 0) {
       const native::LossScale loss_scale = step.status->loss_scale;
       scratch.join(team, chunk, lines.coefficients, vectors, loss_scale.value);
@@ -100,6 +108,7 @@ struct PlanSide {
     const float by_both = columns.total(team, &ChunkSums::scaled_gradient);
     const float of_rows = rows.total(team, &ChunkSums::coefficients);
     const float of_columns = columns.total(team, &ChunkSums::coefficients);
+    const bool is_full = !matrix.is_blocks() && columns.total(team, &ChunkSums::gaps) == 0;
     const bool usable = gradient + by_rows + of_rows + of_columns < max_energy;
 
     // Scales keep a gradient's energy, unless quiet lines have just become loud. The directions of their axis
@@ -112,7 +121,7 @@ struct PlanSide {
                                               projected / static_cast<float>(coefficients + 1)));
     const float unit = usable && gradient > 0 ? unit_size * typical * step.status->loss_scale.value : 0;
     team.each(static_cast<int>(rows.wishes - matrix.unit),
-              [&](int index) { matrix.unit[index] = index == 0 ? unit : 0; });
+              [&](int index) { matrix.unit[index] = index == 0 || (index == 1 && is_full) ? unit : 0; });
     summarise(team, {matrix, rows}, rows_rest);
     if (!matrix.is_blocks()) summarise(team, {matrix, columns}, columns_rest);
     if (rows.directions == 0 || columns.directions == 0) return;

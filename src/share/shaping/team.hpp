@@ -36,8 +36,8 @@ GRADWIRE_TEAM void add_products(Sums& sums, Left left, Right right, int depth) {
   }
 }
 
-/// The team of a GPU. `Block` gives this member's lane(), and partial_sums() for all lanes. It can prefetch
-/// an address and start a copy, and its barrier() also waits for those copies.
+/// The team of a GPU. `Block` gives this member's lane(), and partial_sums() for all lanes. It can start
+/// a copy, and its barrier() also waits for those copies.
 template <class Block>
 struct LaneTeam {
   Block block;
@@ -90,13 +90,6 @@ struct LaneTeam {
 
   /// An empty loop.
   GRADWIRE_TEAM void wait() const { block.barrier(); }
-
-  /// Hints that the window's first 64 rows and columns will soon be read.
-  template <class T>
-  GRADWIRE_TEAM void prefetch(Window<T> window) const {
-    const Window<T> mine = window.from(block.lane() / 2, block.lane() % 2 * 32);
-    if (mine.width > 0 && mine.rest > 0) block.prefetch(mine.corner);
-  }
 
   /// Calls add_products. Only so many of the rectangle's columns need their sums.
   template <class Sums, class Left, class Right>

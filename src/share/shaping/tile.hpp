@@ -45,12 +45,6 @@ class Tile {
     return in(static_cast<T*>(matrix_.data));
   }
 
-  template <class Team>
-  GRADWIRE_TEAM void prefetch(const Team& team, bool with_residual) const {
-    matrix_.dtype == DType::float32 ? team.prefetch(data<float>()) : team.prefetch(data<Float16>());
-    if (with_residual) team.prefetch(residual());
-  }
-
   template <int Width>
   [[nodiscard]] GRADWIRE_TEAM auto load_data(Patch<Width> patch) const {
     if (matrix_.dtype == DType::float32) return patch.load(data<float>());

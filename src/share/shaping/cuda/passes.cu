@@ -8,9 +8,6 @@ namespace {
 
 struct ThreadBlock {
   [[nodiscard]] __device__ int lane() const { return static_cast<int>(threadIdx.x); }
-  __device__ void prefetch(const void* address) const {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-  }
   template <int Floats>
   __device__ void start_copy(const float* from, float* to) const {
     __pipeline_memcpy_async(to, from, Floats * sizeof(float));
