@@ -199,7 +199,10 @@ def stop_on_sigterm(rank, folder):
 
     attach(trainer, bits=0.5)
     trainer.model.register_forward_pre_hook(signal_in_mid_step)
-    trainer.train()
+    # Every rank still sees the Trainer's marker file, as if they all looked at once.
+    exists = os.path.exists
+    with mock.patch("os.path.exists", lambda path: str(path).endswith("is-incomplete.txt") or exists(path)):
+        trainer.train()
     dist.barrier()
     assert [path.name for path in folder.iterdir()] == [f"checkpoint-{SAVED_STEP}"]
     dist.barrier()

@@ -49,7 +49,12 @@ class _CheckpointOnSigterm(TrainerCallback):  # type: ignore[misc]
         dist.all_reduce(requests)
         if requests.item() > 0:
             control.should_save, control.should_training_stop = False, True
-            manager.execute_jit_checkpoint()
+            try:
+                manager.execute_jit_checkpoint()
+            except FileNotFoundError as error:
+                # Its last act removes a marker file, which another rank may just have removed.
+                if not str(error.filename).endswith("checkpoint-is-incomplete.txt"):
+                    raise
 
     on_epoch_end = on_step_end
 
