@@ -275,7 +275,7 @@ def test_a_trial_of_each_task_follows_dense(tiny_hub, train, device, name):
     assert status == 0
     assert dense["start_loss"] == shared["start_loss"]
     assert shared["loss"] == pytest.approx(dense["loss"], rel=0.1)
-    assert shared["bits_sent"] > 7
+    assert shared["bits_sent"] > 6  # A sparse embedding gives up bits, and no tensor takes over 8.
 
 
 @on_all_devices
