@@ -18,4 +18,5 @@ def test_nvtx_ranges_name_the_phases(gradwire, info, exchange):
     )
     assert result.returncode == 0, result.stderr
     phases = {f"gradwire bucket > gradwire {phase}" for phase in ("encode", "exchange", "decode")}
-    assert set(re.findall(r"range: (.+)", result.stderr)) == {"gradwire bucket", "gradwire wait", *phases}
+    others = {f"gradwire {name}" for name in ("bucket", "wait", "review")}
+    assert set(re.findall(r"range: (.+)", result.stderr)) == phases | others

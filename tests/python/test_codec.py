@@ -135,7 +135,8 @@ def test_the_package_imports_without_pytorch_and_names_a_missing_library(tmp_pat
 
 
 def test_the_bindings_follow_the_header():
-    header = (Path(__file__).parents[2] / "include/gradwire/gradwire.h").read_text()
+    folder = Path(__file__).parents[2] / "include/gradwire"
+    header = (folder / "gradwire.h").read_text() + (folder / "detail.h").read_text()
     header = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
     declared = {
         name: 0 if arguments == "void" else arguments.count(",") + 1

@@ -34,6 +34,7 @@ def log(monkeypatch):
         "sharer_destroy": lambda *arguments: None,
         "bucket_destroy": lambda *arguments: None,
         "transport_destroy": lambda *arguments: None,
+        "sharer_get_budget": lambda *arguments: None,
         "sharer_average": lambda *arguments: entries.append(("average on", arguments[-1])),
         "sharer_start": lambda *arguments: entries.append(("start on", arguments[-1])),
         "sharer_wait": lambda *arguments: entries.append(("wait on", arguments[-1])),
