@@ -29,7 +29,7 @@ struct Arena {
 
   template <class T>
   T* take(std::int64_t count) {
-    const std::int64_t floats = round_up(count * std::int64_t{sizeof(T) / sizeof(float)}, 32);
+    const std::int64_t floats = round_up(count * std::int64_t{sizeof(T)}, 128) / std::int64_t{sizeof(float)};
     const std::int64_t first = std::exchange(used, used + floats);
     return memory != nullptr ? reinterpret_cast<T*>(memory + first) : nullptr;
   }
