@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <map>
+#include <cmath>
 #include <random>
 
 #include "gradwire/sharer.hpp"
@@ -70,7 +71,8 @@ TEST(Choices, AreTheMostBitsThatTheBackwardPassHides) {
 }
 
 TEST(Choices, StayWithinTheSlackOfTheFastestBudget) {
-  for (double gbit = 0.1; gbit < 3000; gbit *= 1.5) {
+  for (int link = 0; link < 26; ++link) {
+    const double gbit = 0.1 * std::pow(1.5, link);
     for (const Job& job : {Job{.gbit = gbit}, Job{.gbit = gbit, .codec = 0.05},
                            Job{.gbit = gbit, .backward = 0}, Job{.gbit = gbit, .contention = 0.3}}) {
       double fastest = INFINITY;
