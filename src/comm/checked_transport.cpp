@@ -8,6 +8,7 @@
 #include "core/device_scope.hpp"
 #include "core/divide.hpp"
 #include "core/fail.hpp"
+#include "core/floats.hpp"
 
 namespace gradwire::comm {
 namespace {
@@ -123,7 +124,7 @@ void CheckedTransport::all_reduce(View data, Stream stream) {
   check_usable();
   check_caller(stream);
   check_view("all_reduce", data, device());
-  if (data.dtype != DType::float32 && data.dtype != DType::float16 && data.dtype != DType::bfloat16) {
+  if (!is_gradient_type(data.dtype)) {
     fail(ErrorCode::invalid_argument, "the ", name(), " transport cannot sum ", name_of(data.dtype),
          "; all_reduce takes float32, float16 or bfloat16");
   }

@@ -56,15 +56,6 @@ std::shared_ptr<const RankPlan> agree_on_plan(const std::shared_ptr<Transport>& 
   return std::make_shared<RankPlan>(transport, tensors, find_nodes(*transport, options.node), options);
 }
 
-std::shared_ptr<const Terms> make_terms(const Allotment& allotment, Device device) {
-  std::int64_t bytes = 0;
-  for (const CodedTensor& part : allotment.coded) {
-    if (part.is_dense && !part.is_side) bytes += part.elements * std::int64_t(size_of(part.dtype));
-  }
-  bytes = std::min(bytes, Terms::dense_piece * std::int64_t{sizeof(float)});
-  return std::make_shared<const Terms>(Terms{allotment, Buffer(device, DType::uint8, bytes)});
-}
-
 }  // namespace
 
 struct Sharer::Impl {
@@ -96,7 +87,11 @@ struct Sharer::Impl {
     if (terms && bucket.terms.lock() == terms) return;
     scheduler.drain();
     bucket.exchanger.reset();
-    if (!terms) terms = make_terms(budgeter->allotment(), device);
+    if (!terms) {
+      const Allotment& now = budgeter->allotment();
+      const std::int64_t staged = std::min(now.dense_bytes, Terms::dense_piece * std::int64_t{sizeof(float)});
+      terms = std::make_shared<const Terms>(Terms{now, Buffer(device, DType::uint8, staged)});
+    }
     bucket.exchanger = store->make_exchanger(bucket.tensors, *terms, timer);
     bucket.terms = terms;
   }

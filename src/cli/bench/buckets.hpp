@@ -21,27 +21,27 @@ struct Layout {
   [[nodiscard]] static Layout llama();
 
   [[nodiscard]] std::vector<TensorSpec> tensors() const;
-};
-
-/// The native codecs of one rank. Its views are of the whole gradient.
-class BucketCodecs {
- public:
-  BucketCodecs(const Layout& layout, Device device, DType dtype, const CodecOptions& options);
 
   /// For each bucket, the views of its tensors.
   template <class V>
   [[nodiscard]] std::vector<std::vector<V>> cut(V whole) const {
     std::vector<std::vector<V>> views;
     std::int64_t start = 0;
-    for (const Codec& codec : codecs_) {
+    for (const std::vector<TensorSpec>& bucket : buckets) {
       views.emplace_back();
-      for (const TensorSpec& tensor : codec.tensors()) {
+      for (const TensorSpec& tensor : bucket) {
         views.back().push_back(whole.slice(start, tensor.elements));
         start += tensor.elements;
       }
     }
     return views;
   }
+};
+
+/// The native codecs of one rank. Its views are of the whole gradient.
+class BucketCodecs {
+ public:
+  BucketCodecs(const Layout& layout, Device device, DType dtype, const CodecOptions& options);
 
   /// The sum over all buckets.
   [[nodiscard]] std::int64_t message_bytes() const;

@@ -52,7 +52,7 @@ class NativeRows {
     const View gradient = as_type(gradient_, dtype);
     const View result = result_.view();
     const View expected = expected_.view();
-    const auto tensors = codecs.cut<ConstView>(gradient);
+    const auto tensors = layout_.cut<ConstView>(gradient);
     const std::vector<View> slots = codecs.select(message.view(), 0, 1);
 
     Measurement row = start_row("encode", bits, dtype, 1);
@@ -74,7 +74,7 @@ class NativeRows {
     std::int64_t nonzero = 0;
     row.result_right = holds([&] {
       machine_.fill(result);
-      codecs.decode(slots, codecs.cut(result), stream());
+      codecs.decode(slots, layout_.cut(result), stream());
       deferred += codecs.deferred_tiles(stream());
       nonzero = count_from(result, std::numeric_limits<float>::denorm_min());
       add_residuals(codecs, 1, result);
@@ -95,7 +95,7 @@ class NativeRows {
       if (rank == 0) messages = Buffer(machine_.device(), DType::uint8, ranks * codecs.message_bytes());
       const std::vector<View> slots = codecs.select(messages.view(), rank, 1);
       gradients_.write(rank, gradient);
-      codecs.encode(codecs.cut<ConstView>(gradient), slots, stream());
+      codecs.encode(layout_.cut<ConstView>(gradient), slots, stream());
       add_residuals(codecs, -1, gradient);
       machine_.add(expected_.view(), gradient);
       if (rank == 0) {
@@ -134,7 +134,7 @@ class NativeRows {
 
   void time_decode(BucketCodecs& codecs, const std::vector<View>& messages, Measurement& row) {
     const View result = as_type(result_, row.dtype);
-    const auto tensors = codecs.cut(result);
+    const auto tensors = layout_.cut(result);
     row.floor_ms = fill_ms(machine_, result);
     const auto poison = [&](bool last) {
       if (last) machine_.fill(result);

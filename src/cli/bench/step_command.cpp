@@ -37,19 +37,14 @@ class BucketedSharer {
       : stream_(machine.stream()),
         tensors_(layout.tensors()),
         sharer_(std::make_shared<EchoTransport>(machine.device()), tensors_,
-                {.bits = bits, .exchange = Exchange::gather, .threads = machine.threads()}) {
+                {.bits = bits, .exchange = Exchange::gather, .threads = machine.threads()}),
+        views_(layout.cut(gradient)) {
     std::size_t first_tensor = 0;
-    std::int64_t start = 0;
     for (const std::vector<TensorSpec>& tensors : layout.buckets) {
       std::vector<std::size_t> indices(tensors.size());
       std::iota(indices.begin(), indices.end(), first_tensor);
       first_tensor += tensors.size();
       buckets_.push_back(sharer_.bucket(indices));
-      views_.emplace_back();
-      for (const TensorSpec& tensor : tensors) {
-        views_.back().push_back(gradient.slice(start, tensor.elements));
-        start += tensor.elements;
-      }
     }
   }
 
@@ -72,8 +67,8 @@ class BucketedSharer {
   Stream stream_;
   std::vector<TensorSpec> tensors_;
   Sharer sharer_;
-  std::vector<Bucket> buckets_;
   std::vector<std::vector<View>> views_;
+  std::vector<Bucket> buckets_;
 };
 
 /// Each step has a new gradient. What all of them left undelivered must be in the residuals, and the last

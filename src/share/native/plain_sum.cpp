@@ -30,6 +30,9 @@ PlainSum::PlainSum(const ExchangeContext& context)
       }
     }
   }
+  std::int64_t bytes = 0;
+  for (const Piece& piece : pieces_) bytes += piece.elements * std::int64_t(size_of(piece.dtype));
+  bytes_sent_ = plain_sum_bytes(bytes, context.transport().ranks());
   runs_.reserve(ranges_.size());
   context.transport().reserve(std::max(context.terms.staging.view().bytes(), stamps_.view().bytes()));
 }
@@ -46,15 +49,12 @@ void PlainSum::run(std::span<const View> gradients, Stream stream) {
     launch_op(device, WriteStamps{ranks, stamp_places_.places(), transport.rank(), stamp, store.status()},
               stream);
   });
-  std::int64_t bytes = 0;
-  for (const Piece& piece : pieces_) bytes += piece.elements * std::int64_t(size_of(piece.dtype));
-  context_.timer.time(
-      Phase::exchange, stream,
-      [&] {
-        transport.all_gather(stamps_.view(), stream);
-        for (const Piece& piece : pieces_) sum(piece, gradients, stream);
-      },
-      {.bytes_sent = ((ranks - 1) * std::int64_t{sizeof(float)}) + ring_bytes(bytes, ranks, DType::uint8)});
+  context_.timer.time(Phase::exchange, stream,
+                      [&] {
+                        transport.all_gather(stamps_.view(), stream);
+                        for (const Piece& piece : pieces_) sum(piece, gradients, stream);
+                      },
+                      {.bytes_sent = bytes_sent_});
   launch_op(device, CheckStamps{ranks, stamp_places_.places(), stamp, stamp_places_.sink()}, stream);
   // Finite terms can still overflow in this type. All ranks have the same sums, and find the same.
   launch_op(device, Scan{store.status()}, float16_ranges_, gradients, stream);

@@ -30,6 +30,7 @@ class PlainSum {
   std::vector<ViewRange> ranges_;
   std::vector<ViewRange> float16_ranges_;
   std::vector<Piece> pieces_;
+  std::int64_t bytes_sent_ = 0;
   std::vector<View> runs_;  ///< The stretches of memory of the piece in progress.
   Buffer stamps_;
   PeerHeaders<float> stamp_places_;

@@ -89,12 +89,11 @@ void count_route(const Routing& routing, Allotment& allotment) {
     allotment.relayed = load.relayed;
   }
   if (!has_dense) return;
-  std::int64_t dense_bytes = 0;
   for (const CodedTensor& part : allotment.coded) {
-    if (part.is_dense && !part.is_side) dense_bytes += part.elements * std::int64_t(size_of(part.dtype));
+    if (part.is_dense && !part.is_side)
+      allotment.dense_bytes += part.elements * std::int64_t(size_of(part.dtype));
   }
-  const std::int64_t stamps = (routing.ranks - 1) * std::int64_t{sizeof(float)};
-  route.bytes_sent += stamps + ring_bytes(dense_bytes, routing.ranks, DType::uint8);
+  route.bytes_sent += plain_sum_bytes(allotment.dense_bytes, routing.ranks);
 }
 
 }  // namespace

@@ -21,7 +21,8 @@ struct Allotment {
   double bits = 1;  ///< The shares of `coded` are of this budget.
   std::vector<CodedTensor> coded;
   Route route;
-  bool relayed = false;  ///< See Load.
+  bool relayed = false;          ///< See Load.
+  std::int64_t dense_bytes = 0;  ///< The size of the gradients that travel dense.
 };
 
 /// If the request rebalances, the tensors without a budget of their own share one:

@@ -59,4 +59,9 @@ inline std::int64_t ring_bytes(std::int64_t elements, int ranks, DType dtype = D
   return std::llround(2.0 * static_cast<double>(size_of(dtype) * elements) * (ranks - 1) / ranks);
 }
 
+/// What a rank sends for a bucket's dense gradients of this size: a stamp to each peer, and an all-reduce.
+[[nodiscard]] inline std::int64_t plain_sum_bytes(std::int64_t bytes, int ranks) {
+  return ((ranks - 1) * std::int64_t{sizeof(float)}) + ring_bytes(bytes, ranks, DType::uint8);
+}
+
 }  // namespace gradwire
