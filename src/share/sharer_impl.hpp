@@ -1,0 +1,245 @@
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "comm/agreement.hpp"
+#include "core/fail.hpp"
+#include "encode/tensors.hpp"
+#include "gradwire/sharer.hpp"
+#include "memory/checks.hpp"
+#include "share/budget/budgeter.hpp"
+#include "share/checkpoint/folder_lock.hpp"
+#include "share/scheduler.hpp"
+#include "share/type_mix.hpp"
+
+namespace gradwire {
+
+/// A Sharer's parts, and the work that its calls have in common.
+struct Sharer::Impl {
+  using BucketState = detail::BucketState;
+
+  Impl(std::shared_ptr<const RankPlan> first_plan, std::vector<TensorSpec> specs, const SharerOptions& given)
+      : plan(std::move(first_plan)),
+        device(transport().device()),
+        tensors(std::move(specs)),
+        options(given),
+        timer(device),
+        store(options.nd4j ? make_nd4j_store(device, tensors, *options.nd4j, options)
+                           : make_native_store(device, tensors, options)),
+        overlaps(tensors.size()),
+        scheduler(device, *store, tensors.size()) {
+    store->follow(*plan);
+    begin_budget();
+    prepare_whole();
+  }
+
+  [[nodiscard]] Transport& transport() const { return *plan->transport; }
+
+  void begin_budget() {
+    budgeter.emplace(*plan, tensors, options, *store, timer);
+    terms.reset();
+    route = budgeter->allotment().route;
+  }
+
+  /// Gives the bucket an exchanger for the present budget, unless it has one.
+  void prepare(BucketState& bucket) {
+    if (terms && bucket.terms.lock() == terms) return;
+    scheduler.drain();
+    bucket.exchanger.reset();
+    if (!terms) {
+      const Allotment& now = budgeter->allotment();
+      const std::int64_t staged = std::min(now.dense_bytes, Terms::dense_piece * std::int64_t{sizeof(float)});
+      terms = std::make_shared<const Terms>(Terms{now, Buffer(device, DType::uint8, staged)});
+    }
+    bucket.exchanger = store->make_exchanger(bucket.tensors, *terms, timer);
+    bucket.terms = terms;
+  }
+
+  /// Collective. If the budget has changed, all buckets get new exchangers now, so that their next steps
+  /// allocate nothing.
+  void follow_budget() {
+    const Allotment& now = budgeter->allotment();
+    // The notice stays where it is, since C callers point at it.
+    route.exchange = now.route.exchange;
+    route.across_nodes = now.route.across_nodes;
+    route.bytes_sent = now.route.bytes_sent;
+    route.in_node_bytes = now.route.in_node_bytes;
+    route.shaped = now.route.shaped;
+    comm::succeed_or_fail_together(transport(), [&] {
+      if (terms && terms->tensor_bits == now.tensor_bits && terms->bits == now.bits) return;
+      terms.reset();
+      for (const std::weak_ptr<BucketState>& made : buckets) {
+        if (const std::shared_ptr<BucketState> bucket = made.lock()) prepare(*bucket);
+      }
+      if (whole) prepare(*whole);
+    });
+  }
+
+  /// Collective. A budget for which some rank has no memory is none that `auto` may take.
+  void follow_review() {
+    while (true) {
+      try {
+        follow_budget();
+        return;
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::out_of_memory || !budgeter->give_up_choice()) throw;
+      }
+    }
+  }
+
+  /// Waits until the steps so far are done, on whichever stream they ran.
+  void finish_steps(Stream stream) {
+    watching_the_group([&] { transport().synchronize(scheduler.stream()); });
+    synchronize(stream);
+  }
+
+  /// Collective if a review is due.
+  void begin_step(Stream stream) {
+    if (device.is_cuda() && gpu::is_capturing(device, stream)) budgeter->hold();
+    if (budgeter->review_is_due()) {
+      const TraceRange range("gradwire review");
+      finish_steps(stream);
+      budgeter->review(stream);
+      follow_review();
+    }
+    budgeter->first_gradients(stream);
+  }
+
+  /// Collective. Takes over what a checkpoint was loaded into.
+  void resume(const Snapshot& loaded, bool exact, Stream stream) {
+    store->resume(loaded, stream);
+    budgeter->resume(loaded, exact);
+    follow_budget();
+  }
+
+  BucketState& prepare_whole() {
+    if (!whole) {
+      std::vector<std::size_t> all(tensors.size());
+      std::iota(all.begin(), all.end(), 0);
+      whole.emplace(store, all, device);
+    }
+    prepare(*whole);
+    return *whole;
+  }
+
+  void check_indices(std::span<const std::size_t> indices) const {
+    if (indices.empty()) fail(ErrorCode::invalid_argument, "a bucket needs at least 1 tensor");
+    std::vector<bool> seen(tensors.size());
+    for (const std::size_t index : indices) {
+      if (index >= tensors.size())
+        fail(ErrorCode::invalid_argument, "there is no tensor ", index, " among ", tensors.size());
+      if (seen[index])
+        fail(ErrorCode::invalid_argument, "tensor \"", tensors[index].name, "\" is in the bucket twice");
+      seen[index] = true;
+    }
+  }
+
+  void check_gradients(const BucketState& bucket, std::span<const View> gradients) {
+    check_view_count(bucket.tensors.size(), gradients.size(), "gradient");
+    for (std::size_t place = 0; place < gradients.size(); ++place) {
+      const std::size_t index = bucket.tensors[place];
+      check_gradient(tensors[index], gradients[place], device);
+      if (scheduler.has_started(index)) {
+        fail(ErrorCode::invalid_argument, "tensor \"", tensors[index].name,
+             "\" was already started in this step");
+      }
+    }
+    overlaps.refuse_among(gradients, "gradient");
+  }
+
+  void require_between_steps(const char* call) const {
+    if (scheduler.in_progress())
+      fail(ErrorCode::invalid_argument, call, " cannot come between start and wait");
+  }
+
+  /// Throws what earlier steps left behind. A lost peer goes first, since it also leaves stale headers.
+  void check_before_step(Stream stream) const {
+    transport().check(stream);
+    store->check();
+  }
+
+  /// The CPU has finished a step when its call returns, so that call can throw what it found.
+  void check_finished_step() const {
+    if (!device.is_cuda()) store->check();
+  }
+
+  /// Runs `work`, and remembers if it tells the caller that the transport has failed.
+  template <class Work>
+  std::invoke_result_t<Work> watching_the_group(Work work) {
+    try {
+      return work();
+    } catch (const Error& error) {
+      group_lost = group_lost || error.code() == ErrorCode::transport || error.code() == ErrorCode::timeout;
+      throw;
+    }
+  }
+
+  void synchronize(Stream stream) {
+    store->settle(stream);
+    watching_the_group([&] { transport().synchronize(stream); });
+    store->check();
+  }
+
+  /// The first call that meets a lost peer throws, so that no one saves a failed step's results unawares.
+  void wait_to_read(const char* call, Stream stream) {
+    require_between_steps(call);
+    if (!group_lost) {
+      synchronize(stream);
+      return;
+    }
+    store->settle(stream);
+    gradwire::synchronize(device, stream);
+  }
+
+  [[nodiscard]] Snapshot snapshot(Stream stream) const {
+    Snapshot taken = store->snapshot(stream);
+    taken.arrangement = plan->arrangement;
+    budgeter->save(taken);
+    return taken;
+  }
+
+  /// Collective. Waits for `stream`, and gives `work` a snapshot.
+  template <class Work>
+  auto with_snapshot(const char* call, Stream stream, Work work) {
+    require_between_steps(call);
+    store->settle(stream);
+    return watching_the_group([&] {
+      transport().synchronize(stream);
+      Snapshot taken;
+      comm::succeed_or_fail_together(transport(), [&] {
+        store->check();
+        taken = snapshot(stream);
+      });
+      return work(taken);
+    });
+  }
+
+  [[nodiscard]] std::size_t index_of(std::string_view name) const {
+    const auto found = std::ranges::find(tensors, name, &TensorSpec::name);
+    if (found == tensors.end()) fail(ErrorCode::invalid_argument, "there is no tensor \"", name, "\"");
+    return found - tensors.begin();
+  }
+
+  std::shared_ptr<const RankPlan> plan;
+  Device device;
+  std::vector<TensorSpec> tensors;
+  SharerOptions options;
+  PhaseTimer timer;
+  TypeMix type_mix;
+  std::shared_ptr<ResidualStore> store;
+  std::optional<budget::Budgeter> budgeter;  ///< It is made anew with each plan.
+  std::shared_ptr<const Terms> terms;        ///< It is null from a change of budget until a bucket needs it.
+  Route route;
+  std::vector<std::weak_ptr<BucketState>> buckets;  ///< Those that the caller has made.
+  /// The bucket of average. It is empty from when the caller makes buckets until average needs it again.
+  std::optional<BucketState> whole;
+  Overlaps overlaps;
+  checkpoint::HeldFolders folders;
+  /// It is added to the store's count of steps, so that state continues from what was restored.
+  std::int64_t earlier_steps = 0;
+  bool group_lost = false;
+  BucketScheduler scheduler;  ///< It comes last, so that its thread ends first.
+};
+
+}  // namespace gradwire
