@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "core/floats.hpp"
 
@@ -55,18 +56,15 @@ alignas(16) inline constexpr auto set_bits_of_byte = [] {
 }();
 
 /// Appends `base` plus the number of each set bit, and returns the new end. It may write 8 numbers past that.
-/// The loops have fixed lengths, since a mispredicted branch costs more than the wasted work.
-GRADWIRE_AVX2 inline std::uint16_t* list_set_bits(std::uint32_t bits, int base, std::uint16_t* out) {
-  if (const int count = __builtin_popcount(bits); count <= 2) {
-    out[0] = static_cast<std::uint16_t>(base + _tzcnt_u32(bits));
-    out[1] = static_cast<std::uint16_t>(base + _tzcnt_u32(_blsr_u32(bits)));
-    return out + count;
-  }
+GRADWIRE_AVX2 inline std::uint16_t* list_set_bits(std::span<const std::uint8_t> bytes, int base,
+                                                  std::uint16_t* out) {
   __m128i first = _mm_set1_epi16(static_cast<std::int16_t>(base));
-  for (int byte = 0; byte < 4; ++byte, bits >>= 8) {
-    const __m128i numbers = load_half_vector(set_bits_of_byte[bits & 0xFFU].data());
+#pragma GCC unroll 8
+  for (const std::uint64_t byte : bytes) {
+    const __m128i numbers = load_half_vector(set_bits_of_byte[byte].data());
     _mm_storeu_si128(reinterpret_cast<__m128i*>(out), _mm_add_epi16(numbers, first));
-    out += __builtin_popcount(bits & 0xFFU);
+    // The row's offset has as many set bits as the byte, and using it saves a copy of the byte.
+    out += __builtin_popcountll(byte * sizeof set_bits_of_byte[0]);
     first = _mm_add_epi16(first, _mm_set1_epi16(8));
   }
   return out;

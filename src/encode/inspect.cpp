@@ -97,8 +97,9 @@ class Inspector {
     if (!kernels_.accumulate(words, shape, 1, levels_.data())) return false;
     int entries = 0;
     for (int element = 0; element < elements; ++element) {
-      sent_[entries] = static_cast<int>(levels_[element]);
-      entries += levels_[element] != 0 ? 1 : 0;
+      const float level = levels_[transposed(element)];
+      sent_[entries] = static_cast<int>(level);
+      entries += level != 0 ? 1 : 0;
     }
     int top_level = 0;
     for (const int level : std::span(sent_).first(entries)) {
@@ -132,7 +133,7 @@ class Inspector {
   MessageInfo info_;
   std::int64_t used_words_ = 0;
   std::vector<std::int64_t> counts_ = std::vector<std::int64_t>((2 * max_level) + 1);
-  std::array<float, tile_elements> levels_{};
+  std::array<float, tile_elements> levels_{};  ///< By position.
   std::array<int, tile_elements> sent_{};
 };
 

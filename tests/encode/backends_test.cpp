@@ -2,7 +2,10 @@
 
 #include <unistd.h>
 
+#include <random>
+
 #include "encode/codec_rig.hpp"
+#include "encode/cpu/tile_kernels.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -55,6 +58,85 @@ TEST(Threads, AForkedChildWritesTheSameMessage) {
     _exit(encode() == message ? 0 : 1);
   };
   EXPECT_EXIT(child(), testing::ExitedWithCode(0), "");
+}
+
+/// Levels at random places: `ones` of size 1, and `larger` others, of which one needs all of `level_bits`.
+Floats random_levels(int ones, int larger, int level_bits, std::mt19937& random) {
+  const int top = std::min((1 << level_bits) + 1, native::max_level);
+  Floats levels(native::tile_elements);
+  for (int entry = 0; entry < ones + larger; ++entry) {
+    const int size = entry < larger ? top - (entry == 0 ? 0 : static_cast<int>(random() % (top - 1))) : 1;
+    levels[entry] = static_cast<float>(random() % 2 == 0 ? size : -size);
+  }
+  std::ranges::shuffle(levels, random);
+  return levels;
+}
+
+TEST(TileKernels, ListsOfEveryLengthAndWidthComeBackAsTheirLevels) {
+  const native::TileKernels& fast = native::kernels_for(best_simd());
+  const auto work = std::make_unique<native::TileWork>();
+  native::RoundingRule rule{};
+  rule.step_size = rule.inverse_step_size = 1;
+  std::mt19937 random(8);
+  for (const int larger : {0, 1, 2, 7, 8, 9, 100, 101, 1023, 1024, 4096}) {
+    for (int level_bits = 0; level_bits <= 15; ++level_bits) {
+      // The ones move the start of the second list through all bits of a byte.
+      for (const int most_ones : {0, 8, 200, 2000}) {
+        const int ones =
+            static_cast<int>(random() % (std::min(most_ones, native::tile_elements - larger) + 1));
+        SCOPED_TRACE(testing::Message() << ones << " ones, " << larger << " of " << level_bits << " bits");
+        const Floats levels = random_levels(ones, larger, level_bits, random);
+        Floats residual(levels.size());
+        const native::TileSource source{levels.data(), DType::float32, residual.data(),
+                                        native::tile_elements};
+        fast.add(source, *work);
+        fast.round(source, source, rule, native::max_level, *work);
+        const std::vector words(work->words.begin(), work->words.begin() + work->shape.words());
+
+        Floats expected(levels.size());
+        for (int element = 0; element < native::tile_elements; ++element)
+          expected[native::transposed(element)] = std::fma(levels[element], 0.3F, 0.7F);
+        for (const native::TileKernels* kernels : {&native::plain_kernels(), &fast}) {
+          Floats sums(levels.size(), 0.7F);
+          ASSERT_TRUE(kernels->accumulate(words.data(), work->shape, 0.3F, sums.data()));
+          ASSERT_TRUE(same_bits(sums, expected));
+        }
+      }
+    }
+  }
+}
+
+/// The bytes of a result that starts `skew` elements into its array, and of those around it.
+Bytes stored(Simd simd, const Floats& sums, int elements, DType dtype, int skew, bool large) {
+  Bytes bytes((skew + elements + 16) * size_of(dtype), 0x5A);
+  native::kernels_for(simd).store(sums.data(), elements, dtype, &bytes[skew * size_of(dtype)], large);
+  native::kernels_for(simd).finish_stores();
+  return bytes;
+}
+
+TEST(TileKernels, StoresAgreeOnTiesLimitsAndAlignments) {
+  std::mt19937 random(9);
+  Floats ordinary(native::tile_elements);
+  for (float& sum : ordinary) {
+    // Few bits follow the last that a 16-bit type keeps, so ties are common. The sizes are under 2^15.
+    const native::Word exponent = random() % 8 == 0 ? 0 : 100 + (random() % 42);
+    const native::Word kept = random() % 2 == 0 ? 0x807F8001U : 0x807FF001U;
+    sum = float_of((random() & kept) | (exponent << 23));
+  }
+  for (const float special : {0.0F, 65519.0F, -65520.0F, 3.39e38F, -3.4e38F, INFINITY, NAN, float_of(~0U)}) {
+    Floats sums = ordinary;
+    sums[native::transposed(static_cast<int>(random() % 128))] = special;
+    for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
+      for (const int elements : {127, 128, 1001, 4096}) {
+        for (const int skew : {0, 1, 4, 8}) {
+          SCOPED_TRACE(testing::Message() << special << " in " << elements << " of " << name_of(dtype));
+          const Bytes expected = stored(Simd::none, sums, elements, dtype, skew, false);
+          for (const bool large : {false, true})
+            ASSERT_TRUE(stored(best_simd(), sums, elements, dtype, skew, large) == expected) << skew;
+        }
+      }
+    }
+  }
 }
 
 TEST_P(Backends, AgreeOnEveryPatternAndBudget) {

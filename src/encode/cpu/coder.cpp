@@ -8,7 +8,7 @@ namespace {
 
 /// Fewer tiles than this do not repay waking a thread.
 constexpr int min_tiles_per_worker = 16;
-constexpr int decode_batch_tiles = 8;
+constexpr int decode_batch_tiles = 16;
 constexpr std::int64_t large_tensor_elements = 1 << 23;
 
 class CpuCoder final : public MessageCoder {
@@ -38,6 +38,7 @@ class CpuCoder final : public MessageCoder {
                       decode_tile(messages, count, scale, soundness, segment, index - segment.tiles_before,
                                   results[segment.tensor]);
                     }
+                    kernels_.finish_stores();
                   });
   }
 
@@ -67,7 +68,8 @@ class CpuCoder final : public MessageCoder {
   bool add_tile(const Segment& segment, const Word* slot, int tile, float scale, float* sums) const {
     if (segment.raw()) {
       for (int element = 0; element < segment.elements; ++element) {
-        sums[element] = std::fma(float_of(slot[element]), scale, sums[element]);
+        float& sum = sums[transposed(element)];
+        sum = std::fma(float_of(slot[element]), scale, sum);
       }
       return true;
     }
@@ -79,7 +81,7 @@ class CpuCoder final : public MessageCoder {
                    int tile, const View& result) const {
     const std::int64_t first = std::int64_t{tile} * tile_elements;
     const int elements = segment.elements_in(tile);
-    alignas(32) std::array<float, tile_elements> sums{};
+    alignas(64) std::array<float, tile_elements> sums{};  // By position.
     for (int index = 0; index < count && soundness != Soundness::refused; ++index) {
       if (add_tile(segment, messages + (index * memory_.message_words) + segment.slot, tile, scale,
                    sums.data())) {
@@ -91,7 +93,8 @@ class CpuCoder final : public MessageCoder {
     if (soundness == Soundness::not_finite && memory_.dropped != nullptr) {
       float* dropped = memory_.dropped + segment.residual + first;
       const float weight = memory_.dropped_weight * read(memory_.loss_scale).inverse;
-      for (int element = 0; element < elements; ++element) dropped[element] += weight * sums[element];
+      for (int element = 0; element < elements; ++element)
+        dropped[element] += weight * sums[transposed(element)];
     }
     if (soundness != Soundness::good) sums.fill(float_of(nan_bits));
     kernels_.store(sums.data(), elements, result.dtype, result.slice(segment.start + first, elements).data,

@@ -123,15 +123,31 @@ class BitWriter {
   unsigned count_;
 };
 
+/// A short list takes two entries from each word without a branch, since few words have more.
+GRADWIRE_AVX2 void list_positions(const Masks& masks, int count, std::uint16_t* out) {
+  constexpr int short_list = 100;
+  if (count > short_list) {
+    avx2::list_set_bits({reinterpret_cast<const std::uint8_t*>(masks.data()), sizeof masks}, 0, out);
+    return;
+  }
+  for (int base = 0; const Word mask : masks) {
+    const int found = __builtin_popcount(mask);
+    out[0] = static_cast<std::uint16_t>(base + _tzcnt_u32(mask));
+    out[1] = static_cast<std::uint16_t>(base + _tzcnt_u32(_blsr_u32(mask)));
+    if (found > 2)
+      avx2::list_set_bits({reinterpret_cast<const std::uint8_t*>(&mask), sizeof mask}, base, out);
+    out += found;
+    base += 32;
+  }
+}
+
 /// `signs` has a bit for each entry, and is used only for ones.
 template <bool Larger>
 GRADWIRE_AVX2 void pack(const List list, const Masks& masks, const std::uint8_t* signs, Prefetcher& next,
                         TileWork& work) {
   if (list.count == 0) return;
   Positions positions;
-  std::uint16_t* end = positions.data();
-  for (int word = 0; word < tile_elements / 32; ++word)
-    end = avx2::list_set_bits(masks[word], word * 32, end);
+  list_positions(masks, list.count, positions.data());
 
   BitWriter upper(work.words.data(), list.upper_start);
   if (list.count >= bitmap_entries) {
@@ -140,7 +156,9 @@ GRADWIRE_AVX2 void pack(const List list, const Masks& masks, const std::uint8_t*
     // A byte for each bit takes one independent store an entry.
     alignas(32) std::array<std::uint8_t, (2 * bitmap_entries) + 32> flags;
     std::fill_n(flags.begin(), list.upper_bits() + 32, 0);
-    for (int rank = 0; rank < list.count; ++rank) flags[(positions[rank] >> list.low_bits) + rank] = 0x80;
+#pragma GCC unroll 8
+    for (std::ptrdiff_t rank = 0; rank < list.count; ++rank)
+      flags[(std::ptrdiff_t{positions[rank]} >> list.low_bits) + rank] = 0x80;
     for (int bit = 0; bit < list.upper_bits(); bit += 32) {
       upper.put(static_cast<Word>(_mm256_movemask_epi8(avx2::load_vector(&flags[bit]))), 32);
     }
@@ -227,7 +245,7 @@ GRADWIRE_AVX2 void take_back(const TileSource& source, const RoundingRule& rule,
 }  // namespace
 
 const TileKernels& avx2_kernels() {
-  static const TileKernels kernels{add, round, take_back, accumulate_avx2, store_avx2};
+  static const TileKernels kernels{add, round, take_back, accumulate_avx2, store_avx2, [] { _mm_sfence(); }};
   return kernels;
 }
 

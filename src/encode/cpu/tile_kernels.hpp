@@ -39,11 +39,15 @@ struct TileKernels {
                 TileWork& work);
   /// Takes the levels back into the residual, and into the sums.
   void (*take_back)(const TileSource& source, const RoundingRule& rule, TileWork& work);
-  /// Adds `weight` times a tile's levels to a tile of sums. Returns false if the bits contradict the shape.
-  /// It may read one word past the tile.
+  /// Adds `weight` times a tile's levels to a tile of sums, which are by position. Returns false if the bits
+  /// contradict the shape, which must be valid.
   bool (*accumulate)(const Word* words, TileShape shape, float weight, float* sums);
-  /// Stores sums as elements of `dtype`. A `large` result is part of a tensor that no cache holds.
+  /// Stores the sums of the first `elements` as `dtype`. A `large` result is part of a tensor that no cache
+  /// holds.
   void (*store)(const float* sums, int elements, DType dtype, void* result, bool large);
+  /// Lets other threads see the large results that this one has stored. It waits for memory, so it is too
+  /// slow for each tile.
+  void (*finish_stores)();
 };
 
 /// The reference: one element and one bit at a time.

@@ -91,7 +91,7 @@ bool accumulate_list(const Word* words, const List& list, int lowest_level, floa
     const int position = list.count >= bitmap_entries ? bit : ((bit - rank) << list.low_bits) | low;
     if (position >= tile_elements) return false;
     const auto size = static_cast<float>(lowest_level + (field >> (list.low_bits + 1)));
-    float& sum = sums[transposed(position)];
+    float& sum = sums[position];
     sum = std::fma((field & 1) != 0 ? -size : size, weight, sum);
     ++rank;
   }
@@ -105,7 +105,8 @@ bool accumulate(const Word* words, TileShape shape, float weight, float* sums) {
 
 void store(const float* sums, int elements, DType dtype, void* result, bool /*large*/) {
   with_gradient_type(dtype, [&]<class T>(T /*type*/) {
-    std::transform(sums, sums + elements, static_cast<T*>(result), [](float sum) { return narrow<T>(sum); });
+    for (int element = 0; element < elements; ++element)
+      static_cast<T*>(result)[element] = narrow<T>(sums[transposed(element)]);
   });
 }
 
@@ -120,7 +121,7 @@ const TileKernels& kernels_for(Simd simd) {
 }
 
 const TileKernels& plain_kernels() {
-  static constexpr TileKernels kernels{add, round, take_back, accumulate, store};
+  static constexpr TileKernels kernels{add, round, take_back, accumulate, store, [] {}};
   return kernels;
 }
 
