@@ -52,7 +52,7 @@ def read_unit(source: Path, command: str) -> Unit:
         elif word == "-include":  # GCC's precompiled header, which clang cannot read.
             if "precompiled/tests.hpp" in Path(next(words)).read_text():
                 header = "tests.hpp"
-        elif word.startswith("--param="):  # GCC's alone.
+        elif word.startswith(("--param=", "-fno-thread-jumps")):  # GCC's alone.
             continue
         elif word not in ("-O1", "-fPIC", "-fPIE"):  # Each would need precompiled headers of its own.
             flags.append(word + next(words) if word == "-isystem" else word)
