@@ -263,7 +263,7 @@ typedef struct gradwire_route {
   gradwire_exchange across_nodes; /* The same, except with two levels. */
   int64_t bytes_sent;             /* In a step of one bucket, by the rank that sends most. */
   int64_t in_node_bytes;
-  const char* notice; /* Why two levels are not in use, or "". It lasts as long as the sharer. */
+  const char* notice; /* Why two levels are not in use, or "". It lasts until the sharer regroups. */
   int64_t shaped;     /* Non-zero if the rounding is shaped. */
 } gradwire_route;
 
@@ -274,7 +274,7 @@ typedef struct gradwire_budget {
   int64_t automatic;
   int64_t measuring;
   int64_t resting;
-  const char* reason; /* What was chosen and why, or "". It lasts until the next step, set_bits or resume. */
+  const char* reason; /* What was chosen and why, or "". It lasts until a call changes the budget. */
 } gradwire_budget;
 
 /* This rank's totals since creation. */
@@ -308,6 +308,17 @@ typedef struct gradwire_resumed {
   gradwire_bytes attachment; /* What was given to save. Pass its data to gradwire_free. */
 } gradwire_resumed;
 
+/* What regroup found. See Regrouped in sharer.hpp. */
+typedef struct gradwire_regrouped {
+  uint64_t size;
+  int64_t steps;      /* The group goes on after so many. */
+  int32_t source;     /* A rank that has had the results of all those steps. */
+  int32_t behind;     /* Non-zero: this rank must take its model from `source`. */
+  int32_t any_behind; /* Non-zero: some rank must. */
+  int32_t fresh;      /* Non-zero: this rank's residuals start from zero. */
+  int64_t lost;       /* How many ranks of the source's last group have not brought their residuals. */
+} gradwire_regrouped;
+
 /* Averages gradients over the ranks of a transport, on its device. What a step does not deliver stays in this
  * rank's residual, and a later step delivers it. Calls on one sharer must not overlap. All ranks make the
  * collective calls, in the same order. Unless a call says otherwise, a bad argument fails only its own rank,
@@ -323,8 +334,8 @@ gradwire_status gradwire_sharer_create(gradwire_transport* transport, const grad
                                        int64_t count, const gradwire_sharer_options* options,
                                        gradwire_sharer** sharer);
 
-/* Collective, between steps, in place of create, set_bits, save, load or restore, for a rank that cannot make
- * that call. All ranks fail with `cause`, this one too. */
+/* Collective, between steps, in place of create, set_bits, save, load, restore or regroup, for a rank that
+ * cannot make that call. All ranks fail with `cause`, this one too. */
 gradwire_status gradwire_sharer_decline(gradwire_transport* transport, const char* cause);
 
 /* Accepts null. It waits until started buckets finish or fail, so no callback may call it. */
@@ -394,6 +405,13 @@ gradwire_status gradwire_sharer_save(gradwire_sharer* sharer, const char* direct
 /* Collective. Resumes from the newest complete checkpoint. If it fails, nothing has changed. */
 gradwire_status gradwire_sharer_load(gradwire_sharer* sharer, const char* directory,
                                      gradwire_resumed* resumed, gradwire_stream stream);
+
+/* Collective over `transport`. Moves the sharer to its ranks, with this rank's residuals unless `afresh` is
+ * non-zero; see Sharer::regroup. Once it has succeeded, the sharer has let go of the old transport. After a
+ * failure it calls no callback of the new one. */
+gradwire_status gradwire_sharer_regroup(gradwire_sharer* sharer, gradwire_transport* transport,
+                                        int32_t afresh, gradwire_regrouped* regrouped,
+                                        gradwire_stream stream);
 
 /* Like gradwire_codec_read. */
 gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account account, int64_t tensor,

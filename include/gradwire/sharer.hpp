@@ -139,6 +139,21 @@ struct Resumed {
   std::vector<std::byte> attachment;
 };
 
+struct RegroupOptions {
+  /// This rank gives up its residuals and joins as a newcomer, since its model has been replaced.
+  bool afresh = false;
+};
+
+/// What Sharer::regroup found. Only `behind` and `fresh` differ between ranks.
+struct Regrouped {
+  std::int64_t steps = 0;   ///< The group goes on after so many, counted since its first Sharers were made.
+  int source = 0;           ///< A rank that has had the results of all those steps.
+  bool behind = false;      ///< This rank has not, or has had others. It must take its model from `source`.
+  bool any_behind = false;  ///< Some rank is behind.
+  bool fresh = false;       ///< This rank's residuals start from zero.
+  int lost = 0;             ///< How many ranks of the source's last group have not brought their residuals.
+};
+
 /// This rank's totals since construction.
 struct SharerStats {
   std::int64_t steps = 0;
@@ -280,6 +295,19 @@ class Sharer {
   /// and nothing has changed. Its budgets replace this Sharer's if both began with the same
   /// SharerOptions::bits. Capture CUDA graphs afterwards.
   [[nodiscard]] std::optional<Resumed> load(const std::filesystem::path& directory, Stream stream = nullptr);
+
+  /// Collective over `transport`, between steps. Waits for `stream`, and moves to the ranks of `transport`,
+  /// whether or not the old one has failed. A newcomer first makes its Sharer on a transport of one rank.
+  ///
+  /// A step that failed or was rolled back stays undone, unless some rank has kept its results. Each rank
+  /// that took part so far keeps its residuals, and the others start from zero. All get the source's scales,
+  /// directions, usual factors and budget. Buckets stay valid, but the route and the shards may change, so
+  /// capture CUDA graphs again. Call applied for the last step first; a negative factor then counts as 0.
+  ///
+  /// On NCCL a step has failed if the transport has, unless synchronize has returned since. If ranks differ
+  /// in tensors or settings, all throw and stay in their old groups. After any other error, regroup again.
+  Regrouped regroup(std::shared_ptr<Transport> transport, const RegroupOptions& options = {},
+                    Stream stream = nullptr);
 
   /// It follows the budget. With ND4J's codec, whose messages vary in size, its counts are 0.
   [[nodiscard]] const Route& route() const;

@@ -4,7 +4,7 @@ from ._arrays import Span
 from ._callbacks import Collectives
 from ._codec import Codec, CodecStats, TensorSpec
 from ._library import Error, ErrorCode, version
-from ._records import Budget, Health, Nd4jOptions, Resumed, Route, SharerStats, TensorHealth
+from ._records import Budget, Health, Nd4jOptions, Regrouped, Resumed, Route, SharerStats, TensorHealth
 from ._sharer import Bucket, Sharer
 from ._transport import Transport, in_process_transports
 
@@ -18,6 +18,7 @@ __all__ = [
     "ErrorCode",
     "Health",
     "Nd4jOptions",
+    "Regrouped",
     "Resumed",
     "Route",
     "Sharer",

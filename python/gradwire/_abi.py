@@ -172,6 +172,12 @@ class Resumed(Sized):
     _fields_ = _fields(ranks=c_int32, exact=c_int32, attachment=Bytes)
 
 
+class Regrouped(Sized):
+    _fields_ = _fields(
+        steps=c_int64, source=c_int32, behind=c_int32, any_behind=c_int32, fresh=c_int32, lost=c_int64
+    )
+
+
 _status, _pointer, _count = c_int32, c_void_p, c_int64
 
 # The result's type, and then the arguments'.
@@ -212,6 +218,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sharer_restore": (_status, _pointer, _pointer, _count, _pointer, _pointer),
     "sharer_save": (_status, _pointer, c_char_p, _pointer, _count, _pointer),
     "sharer_load": (_status, _pointer, c_char_p, _pointer, _pointer),
+    "sharer_regroup": (_status, _pointer, _pointer, c_int32, _pointer, _pointer),
     "sharer_read": (_status, _pointer, c_int32, _count, _pointer, _count, _pointer),
     "sharer_get_usual_factors": (_status, _pointer, _pointer, _count, _pointer),
     "sharer_get_health": (_status, _pointer, _pointer, _pointer, _count, _pointer),

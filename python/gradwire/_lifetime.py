@@ -16,6 +16,7 @@ class SharerHandle:
     def __init__(self, transport: Transport) -> None:
         self.handle = Handle("sharer")
         self.transport: Transport | None = transport
+        self.next_transport: Transport | None = None  # An interrupt in regroup must not free its callbacks.
         self.loss_scale: object = None
         self.started: list[object] = []  # The arrays of the step in progress.
         self._ending = threading.Lock()  # A second end must not release what the first still waits for.
@@ -39,7 +40,7 @@ class SharerHandle:
             return
         with self._ending:
             self.handle.close()
-            self.transport = self.loss_scale = None
+            self.transport = self.next_transport = self.loss_scale = None
             self.started.clear()
         _handles.discard(self)
 

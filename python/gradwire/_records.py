@@ -71,6 +71,18 @@ class Resumed:
 
 
 @dataclass(frozen=True)
+class Regrouped:
+    """What Sharer.regroup found. Only `behind` and `fresh` differ between ranks."""
+
+    steps: int  # The group goes on after so many, counted since its first Sharers were made.
+    source: int  # A rank that has had the results of all those steps.
+    behind: bool  # This rank has not, or has had others. It must take its model from `source`.
+    any_behind: bool
+    fresh: bool  # This rank's residuals start from zero.
+    lost: int  # How many ranks of the source's last group have not brought their residuals.
+
+
+@dataclass(frozen=True)
 class SharerStats:
     """This rank's totals since construction."""
 
@@ -138,6 +150,11 @@ def tensor_health(found: _abi.Health) -> TensorHealth:
 
 def resumed(found: _abi.Resumed) -> Resumed:
     return Resumed(found.ranks, bool(found.exact), take_bytes(found.attachment))
+
+
+def regrouped(found: _abi.Regrouped) -> Regrouped:
+    flags = bool(found.behind), bool(found.any_behind), bool(found.fresh)
+    return Regrouped(found.steps, found.source, *flags, found.lost)
 
 
 def sharer_stats(totals: _abi.SharerStats, codec: _abi.CodecStats) -> SharerStats:

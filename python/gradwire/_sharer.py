@@ -16,7 +16,7 @@ from ._arrays import Reader, Views, listed
 from ._codec import Tensors, TensorSpec, codec_options
 from ._library import Error, Handle, c_string, call, choice, integer, nonzero
 from ._lifetime import SharerHandle
-from ._records import Budget, Health, Nd4jOptions, Resumed, Route, SharerStats
+from ._records import Budget, Health, Nd4jOptions, Regrouped, Resumed, Route, SharerStats
 from ._transport import Transport
 
 _LOG = logging.getLogger("gradwire")
@@ -294,6 +294,26 @@ class Sharer:
             self._call_locked("sharer_load", path, byref(found), handle)
             self._follow_budget()
         return _records.resumed(found) if found.ranks else None
+
+    def regroup(self, transport: Transport, *, afresh: bool = False, stream: int | None = None) -> Regrouped:
+        """Collective over `transport`, between steps. Moves to its ranks, and keeps this rank's residuals.
+
+        A step that failed stays undone, unless some rank has kept its results. A newcomer first makes its
+        Sharer on a transport of one rank. With `afresh`, this rank joins as a newcomer too.
+        """
+        if not isinstance(transport, Transport):
+            raise TypeError(f"regroup needs a Transport, not a {type(transport).__name__}")
+        found, life = _abi.Regrouped(), self._life
+        handle = self._reader.streams.without_arrays(stream)
+        old = life.transport  # It must outlive the use of its lock.
+        use_new = contextlib.nullcontext() if transport is old else transport._use(life.started)
+        with life.use_transport(), use_new, life.handle.use():
+            life.next_transport = transport
+            pointers = life.handle.pointer, transport._handle.pointer
+            transport._call("sharer_regroup", *pointers, bool(afresh), byref(found), handle)
+            life.transport, self.rank, self.ranks = transport, transport.rank, transport.ranks
+            self._follow_budget()
+        return _records.regrouped(found)
 
     def residual(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
         """A copy of this rank's residual for a tensor. Waits for the stream."""

@@ -16,7 +16,7 @@ using gw::capi::Sized;
 
 struct gradwire_sharer {
   gw::Sharer sharer;
-  std::shared_ptr<gw::Transport> transport;
+  gw::Device device;
   std::vector<gw::TensorSpec> tensors;
   std::vector<gw::View> gradients;  // One per tensor, kept so that a step does not allocate.
 
@@ -29,7 +29,7 @@ struct gradwire_sharer {
     // Sharer::start refuses the bucket of a larger Sharer.
     std::span<gw::View> front = std::span(gradients).first(std::min(wanted, gradients.size()));
     if (front.size() == wanted) {
-      gw::capi::convert_views(given, count, "gradients", transport->device(), front);
+      gw::capi::convert_views(given, count, "gradients", device, front);
     }
     return front;
   }
@@ -50,6 +50,7 @@ constexpr std::size_t oldest_stats_size = 80;
 constexpr std::size_t oldest_resumed_size = 32;
 constexpr std::size_t oldest_health_size = 32;
 constexpr std::size_t oldest_budget_size = 48;
+constexpr std::size_t oldest_regrouped_size = 40;
 
 constexpr gradwire_exchange number_of(Exchange exchange) { return static_cast<gradwire_exchange>(exchange); }
 
@@ -159,7 +160,7 @@ gradwire_status gradwire_sharer_create(gradwire_transport* transport, const grad
       specs = gw::capi::specs_from(tensors, count);
       settings = gw::capi::sharer_options_from(options, over->device(), specs);
     });
-    *sharer = new gradwire_sharer{gw::Sharer(over, specs, settings), over, specs,
+    *sharer = new gradwire_sharer{gw::Sharer(over, specs, settings), over->device(), specs,
                                   std::vector<gw::View>(specs.size())};
   });
 }
@@ -230,7 +231,7 @@ gradwire_status gradwire_sharer_applied(gradwire_sharer* sharer, const float* fa
                                         gradwire_stream stream) {
   return guarded([&] {
     gradwire_sharer& self = required(sharer, "sharer");
-    self.sharer.applied({factors, count, gw::DType::float32, self.transport->device()}, stream_of(stream));
+    self.sharer.applied({factors, count, gw::DType::float32, self.device}, stream_of(stream));
   });
 }
 
@@ -246,7 +247,7 @@ gradwire_status gradwire_sharer_give_back(gradwire_sharer* sharer, int64_t tenso
                                           const gradwire_view* result, gradwire_stream stream) {
   return guarded([&] {
     gradwire_sharer& self = required(sharer, "sharer");
-    const gw::View view = gw::capi::view_from(required(result, "result"), "result", self.transport->device());
+    const gw::View view = gw::capi::view_from(required(result, "result"), "result", self.device);
     self.sharer.give_back(self.name(tensor), view, stream_of(stream));
   });
 }
@@ -285,6 +286,22 @@ gradwire_status gradwire_sharer_load(gradwire_sharer* sharer, const char* direct
     const Sized target(resumed, gw::capi::oldest_resumed_size, "resumed");
     const auto found = sharer_of(sharer).load(&required(directory, "directory"), stream_of(stream));
     target.write(found ? gw::capi::resumed_for_c(*found) : gradwire_resumed{});
+  });
+}
+
+gradwire_status gradwire_sharer_regroup(gradwire_sharer* sharer, gradwire_transport* transport,
+                                        int32_t afresh, gradwire_regrouped* regrouped,
+                                        gradwire_stream stream) {
+  return guarded([&] {
+    const Sized target(regrouped, gw::capi::oldest_regrouped_size, "regrouped");
+    const gw::Regrouped found = sharer_of(sharer).regroup(required(transport, "transport").transport,
+                                                          {.afresh = afresh != 0}, stream_of(stream));
+    target.write({.steps = found.steps,
+                  .source = found.source,
+                  .behind = found.behind ? 1 : 0,
+                  .any_behind = found.any_behind ? 1 : 0,
+                  .fresh = found.fresh ? 1 : 0,
+                  .lost = found.lost});
   });
 }
 

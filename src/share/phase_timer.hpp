@@ -30,6 +30,9 @@ class PhaseTimer {
   /// One Readings record, on the device.
   [[nodiscard]] ConstView readings() const { return readings_.view(); }
 
+  /// The steps so far had this number of ranks, and later ones may not. It waits for the stream.
+  void end_group(int ranks, Stream stream);
+
   /// Gives the times and bytes. It waits for the stream.
   [[nodiscard]] SharerStats read(int ranks, Stream stream) const;
 
@@ -39,6 +42,9 @@ class PhaseTimer {
 
   Device device_;
   Buffer readings_;
+  // The elements that earlier groups averaged, and what a ring would have sent for them.
+  std::int64_t earlier_elements_ = 0;
+  std::int64_t earlier_dense_bytes_ = 0;
 };
 
 }  // namespace gradwire

@@ -38,6 +38,22 @@ struct Terms : Allotment {
 /// The argument of Sharer::applied.
 using Factors = std::variant<float, ConstView>;
 
+/// The last step that a rank began, as ResidualStore::close_step finds it.
+struct LastStep {
+  std::int64_t number = 0;  ///< It counts from 1.
+  bool is_open = false;     ///< It has failed, or its results were discarded.
+  bool can_undo = true;     ///< If it is open, the residuals are those from before it.
+  bool can_redo = true;     ///< If it is open, `reapply` gives the residuals from after it.
+  /// The arguments of Sharer::applied for each tensor in this step, or in the one before if this is open.
+  std::vector<float> factors;
+};
+
+/// What the stores of all ranks hold alike.
+struct CommonState {
+  std::vector<float> usual_factors;
+  std::vector<native::Word> shaping;  ///< Empty is a fresh start.
+};
+
 /// All that a rank keeps from step to step under one codec. Tensors go by their indices.
 class ResidualStore : public checkpoint::Target {
  public:
@@ -70,8 +86,9 @@ class ResidualStore : public checkpoint::Target {
   [[nodiscard]] virtual ConstView dropped(std::size_t tensor) = 0;
 
   // The rest wait for the stream.
-  /// Fills in the number of steps, and what the codec knows.
+  /// Fills in this rank's own number of steps, and what the codec knows.
   virtual void report(SharerStats& stats, Stream stream) = 0;
+  /// The group's count, which messages carry.
   [[nodiscard]] virtual std::int64_t steps(Stream stream) = 0;
   [[nodiscard]] virtual std::vector<float> usual_factors(Stream stream) = 0;
   [[nodiscard]] virtual std::vector<native::SegmentHistory> histories(Stream /*stream*/) { return {}; }
@@ -83,6 +100,21 @@ class ResidualStore : public checkpoint::Target {
   [[nodiscard]] virtual Snapshot snapshot(Stream stream) = 0;
   /// Takes over the histories of a snapshot that a checkpoint was loaded into.
   virtual void resume(const Snapshot& loaded, Stream stream) = 0;
+
+  // A change of group calls these, in this order.
+  /// Undoes the last step if it has `failed`, and all results of it that were carried into the next.
+  [[nodiscard]] virtual LastStep close_step(bool failed, Stream stream) = 0;
+  [[nodiscard]] virtual CommonState common_state(Stream /*stream*/) { return {}; }
+  /// Like applied, also for a step that was abandoned after all of its messages had been made.
+  virtual void reapply(std::span<const float> /*factors*/, Stream /*stream*/) {}
+  /// Empties the residuals.
+  virtual void forget(Stream stream) = 0;
+  /// Takes over the usual factors and the count of steps. No earlier step can be undone afterwards.
+  virtual void adopt(const CommonState& common, std::int64_t group_steps, Stream stream) = 0;
+  /// Like follow, but takes over the shaping, and keeps what it knows of segments that stay the same.
+  virtual void move_to(const RankPlan& plan, const CommonState& /*common*/, Stream /*stream*/) {
+    follow(plan);
+  }
 };
 
 // The tensors must outlive the store.

@@ -205,33 +205,4 @@ void detail::SharerInternals::wait_to_read(Sharer& sharer, Stream stream) {
   sharer.impl_->wait_to_read("reading", stream);
 }
 
-void detail::SharerInternals::replan(Sharer& sharer, const std::shared_ptr<Transport>& transport, double bits,
-                                     Stream stream) {
-  Sharer::Impl& self = *sharer.impl_;
-  self.wait_to_read("a new plan", stream);
-  SharerOptions options = self.options;
-  options.bits = bits;
-  const std::shared_ptr<const RankPlan> plan = agree_on_plan(transport, self.tensors, options);
-  comm::succeed_or_fail_together(*transport, [&] {
-    if (transport->device() != self.device) fail(invalid, "the residuals are on ", name_of(self.device));
-    for (std::size_t tensor = 0; !plan->route.shaped && tensor < self.tensors.size(); ++tensor) {
-      const OwnedRange had =
-          self.plan->route.shaped ? OwnedRange{0, self.tensors[tensor].elements} : self.plan->stripe(tensor);
-      const OwnedRange gets = plan->stripe(tensor);
-      if (had.elements == 0 ||
-          (gets.first <= had.first && gets.first + gets.elements >= had.first + had.elements))
-        continue;
-      fail(invalid, "under the new plan this rank could not send its residual of \"",
-           self.tensors[tensor].name, "\"");
-    }
-  });
-  comm::succeed_or_fail_together(*transport, [&] {
-    self.store->follow(*plan);
-    self.plan = plan;
-    self.options = options;
-    self.begin_budget();
-    self.group_lost = false;
-  });
-}
-
 }  // namespace gradwire

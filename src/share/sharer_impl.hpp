@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "comm/agreement.hpp"
@@ -18,6 +19,7 @@ namespace gradwire {
 /// A Sharer's parts, and the work that its calls have in common.
 struct Sharer::Impl {
   using BucketState = detail::BucketState;
+  struct Regrouping;
 
   Impl(std::shared_ptr<const RankPlan> first_plan, std::vector<TensorSpec> specs, const SharerOptions& given)
       : plan(std::move(first_plan)),
@@ -28,18 +30,26 @@ struct Sharer::Impl {
         store(options.nd4j ? make_nd4j_store(device, tensors, *options.nd4j, options)
                            : make_native_store(device, tensors, options)),
         overlaps(tensors.size()),
+        inherited_factors(tensors.size(), NAN),
         scheduler(device, *store, tensors.size()) {
     store->follow(*plan);
-    begin_budget();
+    budgeter = std::make_unique<budget::Budgeter>(*plan, tensors, options, *store, timer);
+    route = budgeter->allotment().route;
     prepare_whole();
   }
 
   [[nodiscard]] Transport& transport() const { return *plan->transport; }
 
-  void begin_budget() {
-    budgeter.emplace(*plan, tensors, options, *store, timer);
+  [[nodiscard]] StepId id_of(std::int64_t step) const {
+    return step > inherited.number ? StepId{plan->group, step} : inherited;
+  }
+
+  void drop_exchangers() {
     terms.reset();
-    route = budgeter->allotment().route;
+    for (const std::weak_ptr<BucketState>& made : buckets) {
+      if (const std::shared_ptr<BucketState> bucket = made.lock()) bucket->exchanger.reset();
+    }
+    if (whole) whole->exchanger.reset();
   }
 
   /// Gives the bucket an exchanger for the present budget, unless it has one.
@@ -104,11 +114,13 @@ struct Sharer::Impl {
       follow_review();
     }
     budgeter->first_gradients(stream);
+    if (transport().progress() == Progress::queued) ++unconfirmed_steps;
   }
 
   /// Collective. Takes over what a checkpoint was loaded into.
   void resume(const Snapshot& loaded, bool exact, Stream stream) {
     store->resume(loaded, stream);
+    inherited = {StepId::checkpoint, store->steps(stream)};
     budgeter->resume(loaded, exact);
     follow_budget();
   }
@@ -167,10 +179,12 @@ struct Sharer::Impl {
   /// Runs `work`, and remembers if it tells the caller that the transport has failed.
   template <class Work>
   std::invoke_result_t<Work> watching_the_group(Work work) {
+    if (between_groups) fail(ErrorCode::transport, "the last regroup failed, so the Sharer needs another");
     try {
       return work();
     } catch (const Error& error) {
       group_lost = group_lost || error.code() == ErrorCode::transport || error.code() == ErrorCode::timeout;
+      step_is_spoiled = step_is_spoiled || (group_lost && scheduler.in_progress());
       throw;
     }
   }
@@ -178,6 +192,7 @@ struct Sharer::Impl {
   void synchronize(Stream stream) {
     store->settle(stream);
     watching_the_group([&] { transport().synchronize(stream); });
+    unconfirmed_steps = 0;
     store->check();
   }
 
@@ -206,6 +221,7 @@ struct Sharer::Impl {
     store->settle(stream);
     return watching_the_group([&] {
       transport().synchronize(stream);
+      unconfirmed_steps = 0;
       Snapshot taken;
       comm::succeed_or_fail_together(transport(), [&] {
         store->check();
@@ -228,8 +244,8 @@ struct Sharer::Impl {
   PhaseTimer timer;
   TypeMix type_mix;
   std::shared_ptr<ResidualStore> store;
-  std::optional<budget::Budgeter> budgeter;  ///< It is made anew with each plan.
-  std::shared_ptr<const Terms> terms;        ///< It is null from a change of budget until a bucket needs it.
+  std::unique_ptr<budget::Budgeter> budgeter;  ///< It is made anew with each plan.
+  std::shared_ptr<const Terms> terms;  ///< It is null from a change of budget until a bucket needs it.
   Route route;
   std::vector<std::weak_ptr<BucketState>> buckets;  ///< Those that the caller has made.
   /// The bucket of average. It is empty from when the caller makes buckets until average needs it again.
@@ -238,8 +254,13 @@ struct Sharer::Impl {
   checkpoint::HeldFolders folders;
   /// It is added to the store's count of steps, so that state continues from what was restored.
   std::int64_t earlier_steps = 0;
+  StepId inherited;  ///< The last step before this group's first, or before its last resume.
+  std::vector<float> inherited_factors;  ///< Those with which that step's results were used.
+  std::int64_t unconfirmed_steps = 0;  ///< Steps that were only queued, and may yet turn out to have failed.
+  bool step_is_spoiled = false;        ///< The transport failed between two of the last step's buckets.
   bool group_lost = false;
-  BucketScheduler scheduler;  ///< It comes last, so that its thread ends first.
+  bool between_groups = false;  ///< A regroup has failed, and the ranks may have different plans.
+  BucketScheduler scheduler;    ///< It comes last, so that its thread ends first.
 };
 
 }  // namespace gradwire

@@ -72,6 +72,9 @@ TEST(CSharer, BadArgumentsAreRefusedAndChangeNothing) {
   expect_refused(gradwire_sharer_restore(sharer, &missing, 1, &resumed, nullptr), "a state is null");
   expect_refused(gradwire_sharer_save(sharer, nullptr, nullptr, 0, nullptr), "directory is null");
   expect_refused(gradwire_sharer_load(sharer, "", nullptr, nullptr), "resumed is null");
+  gradwire_regrouped regrouped{.size = sizeof regrouped};
+  expect_refused(gradwire_sharer_regroup(sharer, nullptr, 0, &regrouped, nullptr), "transport is null");
+  expect_refused(gradwire_sharer_regroup(sharer, alone().get(), 0, nullptr, nullptr), "regrouped is null");
   expect_refused(gradwire_sharer_get_shard(sharer, 0, 1, &number, &number), "no rank 1");
 
   gradwire_sharer_stats stats{.size = sizeof stats};

@@ -1,6 +1,6 @@
 gradwire_ranks_test(share
-  SOURCES applied_test.cpp bucket_test.cpp budget_test.cpp choice_test.cpp conservation_test.cpp lifetimes_test.cpp
-          nd4j_policy_test.cpp nd4j_test.cpp rebalance_test.cpp shaping_test.cpp sharer_test.cpp team_test.cpp
+  SOURCES applied_test.cpp bucket_test.cpp budget_test.cpp choice_test.cpp conservation_test.cpp
+          nd4j_policy_test.cpp nd4j_test.cpp rebalance_test.cpp regroup_test.cpp shaping_test.cpp sharer_test.cpp team_test.cpp
           traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES stream_test.cpp
   USES gradwire_share)
@@ -9,7 +9,7 @@ set_tests_properties(share.cuda PROPERTIES COST 100)
 if(GRADWIRE_HAS_MPI)
   # Four ranks stand for two nodes, and run two_level.
   foreach(setup mpi_cpu_4 nccl_cuda_4)
-    set(suites Applied Buckets Budgets Conservation Rebalancing Shaping Traffic Transactions)
+    set(suites Applied Buckets Budgets Conservation Rebalancing Regroups Shaping Traffic Transactions)
     if(GRADWIRE_HAS_CUDA)
       list(APPEND suites SharerStreams)
     endif()
@@ -27,7 +27,7 @@ if(GRADWIRE_SANITIZE MATCHES thread)
     On/Disagreements.*/in_process_cpu_3 On/Nd4jSharers.*/in_process_cpu_3 On/Transactions.Rollback*/in_process_cpu_3
     Teams.*)
   # These files have none of them, and are not compiled.
-  set_source_files_properties(applied_test.cpp conservation_test.cpp lifetimes_test.cpp nd4j_policy_test.cpp
+  set_source_files_properties(applied_test.cpp conservation_test.cpp nd4j_policy_test.cpp regroup_test.cpp
     shaping_test.cpp traffic_test.cpp PROPERTIES HEADER_FILE_ONLY ON)
   list(JOIN cases : filter)
   add_test(NAME share.threads COMMAND share_test --gtest_filter=${filter})

@@ -1,6 +1,5 @@
 // Steps made of start and wait: grouping, overlap, misuse, and long runs.
 
-#include <malloc.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -257,16 +256,6 @@ int soak_steps(const Transport& transport, Exchange exchange) {
   if (const char* steps = std::getenv("GRADWIRE_SOAK_STEPS")) return std::stoi(steps);
   if (!has_quick_steps(transport)) return transport.device().is_cuda() ? 6 : 50;
   return transport.ranks() == 3 && exchange == Exchange::sharded ? 10'000 : 100;
-}
-
-/// A sanitizer replaces malloc, and glibc's must then be left alone.
-std::int64_t heap_bytes() {
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
-  return 0;
-#else
-  const struct mallinfo2 heap = mallinfo2();
-  return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
-#endif
 }
 
 TEST_P(Buckets, ALongRunWithRandomDelaysStaysInStepAndInItsMemory) {

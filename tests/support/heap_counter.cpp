@@ -1,5 +1,7 @@
 #include "support/heap_counter.hpp"
 
+#include <malloc.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <new>
@@ -12,6 +14,15 @@ std::atomic<std::int64_t> all_allocations = 0;
 std::int64_t gradwire::test::heap_allocations() { return allocations; }
 
 std::int64_t gradwire::test::heap_allocations_in_process() { return all_allocations; }
+
+std::int64_t gradwire::test::heap_bytes() {
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+  return 0;
+#else
+  const struct mallinfo2 heap = mallinfo2();
+  return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
+#endif
+}
 
 void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;

@@ -1,17 +1,34 @@
 #include "support/ranks.hpp"
 
 #include <algorithm>
+#include <array>
 #include <thread>
 #include <utility>
 
+#include "comm/agreement.hpp"
 #include "core/fail.hpp"
 #include "gradwire/nccl.hpp"
 
 namespace gradwire::test {
 namespace {
 
+std::shared_ptr<Transport> split_threads(Transport& world, bool is_member, Seconds timeout) {
+  const std::vector<int> members = comm::gather_records(world, is_member ? 1 : 0);
+  const auto members_before = [&](int rank) {
+    return std::count(members.begin(), members.begin() + rank, 1);
+  };
+  std::vector<std::shared_ptr<Transport>> made;
+  if (world.rank() == 0) {
+    made = in_process_transports(static_cast<int>(members_before(world.ranks())), {world.device(), timeout});
+  }
+  std::shared_ptr<Transport>* first = comm::gather_records(world, std::array{made.data()}).front().front();
+  std::shared_ptr<Transport> mine = is_member ? std::move(first[members_before(world.rank())]) : nullptr;
+  comm::succeed_or_fail_together(world, [] {});  // Rank 0 keeps its vector until all have taken theirs.
+  return mine;
+}
+
 Launcher thread_launcher() {
-  Launcher threads;
+  Launcher threads{.split = split_threads};
   for (const Device device : {Device::cpu(), Device::cuda()}) {
     for (const int ranks : {1, 2, 3, 5}) threads.setups.push_back({"in-process", device, ranks});
   }

@@ -32,6 +32,9 @@ inline constexpr Seconds test_timeout{60};
 struct Launcher {
   std::vector<RanksSetup> setups;
   std::function<void(const RanksSetup&, const RankBody&)> run;
+  /// Collective over `world`, which `run` gave. Gives the members a new transport of its kind, in their
+  /// order.
+  std::function<std::shared_ptr<Transport>(Transport& world, bool is_member, Seconds timeout)> split;
 };
 Launcher& launcher();
 

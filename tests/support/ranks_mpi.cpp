@@ -30,6 +30,16 @@ void run_in_this_process(Transports& transports, const RanksSetup& setup, const 
   if (!testing::Test::HasFailure()) ADD_FAILURE() << "another rank failed";
 }
 
+std::shared_ptr<Transport> split_processes(Transport& world, bool is_member, Seconds timeout) {
+  MPI_Comm comm = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, is_member ? 0 : MPI_UNDEFINED, 0, &comm);
+  if (!is_member) return nullptr;
+  const TransportOptions options{world.device(), timeout};
+  auto transport = world.name() == "nccl" ? nccl_transport(comm, options) : mpi_transport(comm, options);
+  MPI_Comm_free(&comm);
+  return transport;
+}
+
 /// Each process poses as a host of its own, and NCCL's sockets stay on loopback.
 void let_nccl_ranks_share_a_gpu() {
   setenv("NCCL_HOSTID", concat("gradwire-test-", world_rank()).c_str(), 1);
@@ -61,9 +71,9 @@ int run_tests_in_world(int argc, char** argv, int thread_level) {
   const int size = world_size();
   launcher() = {
       .setups = {{"mpi", Device::cpu(), size}, {"mpi", Device::cuda(), size}, {"nccl", Device::cuda(), size}},
-      .run = [&](const RanksSetup& setup, const RankBody& body) {
-        run_in_this_process(transports, setup, body);
-      }};
+      .run = [&](const RanksSetup& setup,
+                 const RankBody& body) { run_in_this_process(transports, setup, body); },
+      .split = split_processes};
   testing::InitGoogleTest(&argc, argv);
   const int status = exit_status(RUN_ALL_TESTS());
   launcher() = {};

@@ -63,6 +63,7 @@ void Budgeter::set_for_all(double bits) {
 
 void Budgeter::set_common(double bits) {
   chooser_.reset();
+  asked_ = {.wanted = bits};
   if (is_fixed()) return;
   if (bits == auto_bits) {
     chooser_.emplace(options_.least_bits, options_.exchange != Exchange::reduce_scatter, options_.slack);
@@ -229,6 +230,30 @@ void Budgeter::resume(const Snapshot& loaded, bool exact) {
   }
   update();
   require_same_budget(*plan_.transport, budget_.measuring ? auto_bits : budget_.bits, budget_.tensors);
+}
+
+Handover Budgeter::hand_over() const {
+  Handover handover{asked_, request_.own, request_.needs};
+  handover.common.next_needs = next_needs_;
+  if (chooser_) {
+    handover.common.chosen = chooser_->measuring() ? 0 : chooser_->bits();
+    handover.common.link = chooser_->link();
+  }
+  return handover;
+}
+
+void Budgeter::take_over(const Handover& handover) {
+  set_common(handover.common.wanted);
+  asked_ = handover.common;
+  request_.own = handover.own;
+  request_.needs = handover.needs;
+  // The reviews go by the segments' counts of steps, which may have started again.
+  steps_to_needs_ = next_needs_ = std::min(asked_.next_needs, second_needs);
+  if (chooser_ && asked_.chosen > 0) {
+    chooser_->keep(asked_.chosen, asked_.link, "as before the ranks changed");
+    schedule_choice();
+  }
+  update();
 }
 
 }  // namespace gradwire::budget

@@ -5,6 +5,20 @@
 
 namespace gradwire::budget {
 
+/// What one group's Budgeter leaves to that of the next.
+struct Handover {
+  struct Common {
+    double wanted = 0;  ///< For the tensors without their own: a number, dense_bits or auto_bits.
+    double chosen = 0;  ///< What auto_bits has settled on, or 0.
+    Chooser::Link link;
+    std::int64_t next_needs = 0;
+  };
+
+  Common common;
+  std::vector<double> own;  ///< See Request.
+  std::vector<double> needs;
+};
+
 /// Keeps a Sharer's budget, and changes it: on request, by the link's speed, and by the tensors' needs. All
 /// ranks make the same calls, and so hold the same state.
 class Budgeter {
@@ -41,6 +55,10 @@ class Budgeter {
   /// Collective.
   void resume(const Snapshot& loaded, bool exact);
 
+  // Both are local. A plan that has no use for a budget still passes it on.
+  [[nodiscard]] Handover hand_over() const;
+  void take_over(const Handover& handover);
+
  private:
   [[nodiscard]] bool is_fixed() const { return plan_.division.shards.empty(); }
   [[nodiscard]] bool choice_is_due() const { return !held_ && chooser_ && steps_to_choice_ <= 0; }
@@ -65,6 +83,7 @@ class Budgeter {
   Allotment allotment_;
   Budget budget_;
   std::optional<Chooser> chooser_;  ///< It exists while the budget is automatic.
+  Handover::Common asked_;          ///< Its choice and link serve only while there is no Chooser to ask.
   bool held_ = false;
   bool moves_bits_ = false;
   std::int64_t dense_steps_ = 0;  ///< In a row with all tensors dense, up to those that drain the residuals.

@@ -64,13 +64,23 @@ class NativeExchanger final : public Exchanger {
     const std::span<const View> dense = dense_.pick(gradients);
     const std::span<const View> routed = routed_.pick(gradients);
     if (plain_sum_) plain_sum_->run(dense, stream);
-    if (inner_) inner_->run(stage_ ? stage_->split(routed, stream) : routed, stream);
+    if (inner_) exchange(stage_ ? stage_->split(routed, stream) : routed, stream);
     if (stage_) context.timer.time(Phase::decode, stream, [&] { stage_->join(stream); });
     if (plain_sum_) plain_sum_->finish(dense, stream);
     context.store.end_bucket(tensors_.view(), stream);
   }
 
  private:
+  void exchange(std::span<const View> views, Stream stream) {
+    try {
+      inner_->run(views, stream);
+    } catch (const Error&) {
+      // A peer may have had all of this rank's messages, and then a regroup needs what they have left behind.
+      if (stage_) stage_->restore(stream);
+      throw;
+    }
+  }
+
   /// The bucket's tensors that travel one way.
   struct Part {
     Part(const NativeStore& store, const RankPlan& plan, const Terms& terms, PhaseTimer& timer,

@@ -41,6 +41,7 @@ NativeStore::NativeStore(Device device, std::span<const TensorSpec> tensors, con
       has_rollback_(options.rollback || options.loss_scale) {
   if (!has_rollback_) return;
   uses_ = place_records(std::vector<ResultUse>(tensors.size()), device);
+  uses_before_ = place_records(std::vector<ResultUse>(tensors.size()), device);
   chunks_ = place_records(chunks_of(storage_, tensors), device);
   dropped_before_ =
       Buffer::zeros(device, DType::float32, options.track_dropped ? storage_.padded_elements() : 0);
@@ -52,14 +53,13 @@ void NativeStore::follow(const RankPlan& plan) {
   const int histories = plan.history_starts.back();
   Buffer starts = place_records(plan.history_starts, device_);
   Buffer before = place_records(std::vector<native::SegmentHistory>(has_rollback_ ? histories : 0), device_);
-  // It starts afresh, since ranks that lost a peer may have learned from different steps.
   std::optional<shaping::State> fresh;
-  if (plan.route.shaped) {
+  if (plan.route.shaped && !shaping_) {
     fresh.emplace(device_, tensors_);
     runner_ = shaping::make_runner(device_, options_.threads);
   }
   storage_.reset_histories(histories);
-  shaping_ = std::move(fresh);
+  if (fresh || !plan.route.shaped) shaping_ = std::move(fresh);
   history_starts_ = std::move(starts);
   histories_before_ = std::move(before);
   plan_ = &plan;
@@ -87,7 +87,9 @@ void NativeStore::begin_step(Stream stream) {
          stream);
   }
   resting_ = will_rest_;
+  abandoned_ = false;
   if (!has_rollback_) return;
+  copy(uses_.view(), uses_before_.view(), stream);
   if (shaping_ && !resting_) zero(storage_.scratch(), stream);
   // Undoing a segment's first step erases its history, and the host cannot tell. So the coders must look.
   storage_.note_reset();
@@ -108,6 +110,7 @@ void NativeStore::end_step(Stream stream) {
 }
 
 void NativeStore::abandon_step(Stream stream) {
+  abandoned_ = true;
   if (has_rollback_) blend(Moment::after_failure, stream);
   launch_op(device_, EndStep{{}, status(), nullptr}, stream);
 }
@@ -147,17 +150,20 @@ void NativeStore::blend(Moment moment, Stream stream) {
                          records_in<native::SegmentHistory>(histories_before_), status(), memory.totals,
                          records_in<SavedTotals>(saved_totals_)},
             stream);
-  const auto blend_array = [&](float* values, const Buffer& before) {
-    if (values == nullptr) return;
-    const std::int64_t chunks = chunks_.size() / std::int64_t{sizeof(BlendChunk)};
-    launch_op(device_,
-              BlendOp{records_in<BlendChunk>(chunks_), chunks, uses, values, records_in<float>(before)},
-              stream);
-  };
-  blend_array(memory.dropped, dropped_before_);
+  blend_array(memory.dropped, dropped_before_, stream);
   if (resting_) return;
-  blend_array(memory.residuals, residuals_before_);
+  blend_array(memory.residuals, residuals_before_, stream);
   if (shaping_) launch_op(device_, shaping_->follow(uses), stream);
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): the operation writes through it.
+void NativeStore::blend_array(float* values, const Buffer& before, Stream stream) const {
+  if (values == nullptr) return;
+  const std::int64_t chunks = chunks_.size() / std::int64_t{sizeof(BlendChunk)};
+  launch_op(device_,
+            BlendOp{records_in<BlendChunk>(chunks_), chunks, records_in<ResultUse>(uses_), values,
+                    records_in<float>(before)},
+            stream);
 }
 
 void NativeStore::give_back(std::size_t tensor, ConstView result, Stream stream) {
@@ -243,6 +249,7 @@ void NativeStore::report(SharerStats& stats, Stream stream) {
   stats.codec = storage_.stats(stream);
   stats.codec.skipped_steps =
       static_cast<std::int64_t>(fetch_records<StepStatus>(statuses_, stream).front().skipped_steps);
+  stats.codec.steps -= foreign_steps_;
   stats.steps = stats.codec.steps;
 }
 

@@ -38,6 +38,12 @@ class NativeStore final : public ResidualStore {
   void resume(const Snapshot& loaded, Stream stream) override;
   void check_histories(const Snapshot& loaded) const override;
   void add_residuals(Snapshot& snapshot) override;
+  LastStep close_step(bool failed, Stream stream) override;
+  CommonState common_state(Stream stream) override;
+  void reapply(std::span<const float> factors, Stream stream) override;
+  void forget(Stream stream) override;
+  void adopt(const CommonState& common, std::int64_t group_steps, Stream stream) override;
+  void move_to(const RankPlan& plan, const CommonState& common, Stream stream) override;
 
   // The rest is for exchangers.
   [[nodiscard]] const TensorSpec& tensor(std::size_t index) const { return tensors_[index]; }
@@ -71,6 +77,9 @@ class NativeStore final : public ResidualStore {
 
   void make_residuals();
   void blend(ChooseBlends::Moment moment, Stream stream);
+  /// Does the pass that `uses_` ask for. `values` may be null.
+  void blend_array(float* values, const Buffer& before, Stream stream) const;
+  void settle_as(const std::vector<ResultUse>& uses, Stream stream);
   [[nodiscard]] Parsed parse_histories(const Snapshot& loaded) const;
 
   Device device_;
@@ -89,12 +98,15 @@ class NativeStore final : public ResidualStore {
 
   bool has_rollback_;
   bool has_step_ = false;
-  bool ever_applied_ = false;  ///< It is never cleared, since a CUDA graph may replay the call.
+  bool abandoned_ = false;          ///< The last step that began did not end, and is not counted.
+  std::int64_t foreign_steps_ = 0;  ///< By how much the group's count of steps exceeds this rank's own.
+  bool ever_applied_ = false;       ///< It is never cleared, since a CUDA graph may replay the call.
   bool just_applied_ = false;
   bool will_rest_ = false;
   bool resting_ =
       false;  ///< The residuals and the shaping equal their saved copies, and no step changes them.
   Buffer uses_;
+  Buffer uses_before_;  ///< Those of the step before the last, for a peer that has not finished that one.
   Buffer chunks_;
   Buffer residuals_before_;
   Buffer dropped_before_;

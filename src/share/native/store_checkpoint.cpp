@@ -68,6 +68,7 @@ void NativeStore::resume(const Snapshot& loaded, Stream stream) {
     store_records(std::vector<SavedTotals>(1), saved_totals_, stream);
   }
   has_step_ = false;
+  abandoned_ = false;
   resting_ = false;
 }
 

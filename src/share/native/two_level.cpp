@@ -22,8 +22,8 @@ class TwoLevel final : public Exchanger {
         const OwnedRange share = range_of(context.plan.stripes[tensor], member);
         const ViewRange range{view, share.first, share.elements, end,
                               context.store.residual_start(tensor) + share.first};
-        // Shaping leaves residuals outside this rank's stripe, and those go to the stripe's holder.
-        const bool hands_over = context.plan.route.shaped && member != node_.me;
+        // Shaping and earlier plans leave residuals outside this rank's stripe. They go to its holder.
+        const bool hands_over = member != node_.me;
         if (share.elements > 0) {
           ranges_.push_back(range);
           (hands_over ? with_residuals_ : without_residuals_).push_back(range);

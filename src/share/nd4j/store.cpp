@@ -81,7 +81,7 @@ class Nd4jStore final : public ResidualStore {
     stats.nd4j_bitmap_steps = bitmap_steps_;
   }
 
-  std::int64_t steps(Stream /*stream*/) override { return steps_; }
+  std::int64_t steps(Stream /*stream*/) override { return steps_ + foreign_steps_; }
 
   std::vector<float> usual_factors(Stream /*stream*/) override { return std::vector<float>(tensors_.size()); }
 
@@ -100,6 +100,28 @@ class Nd4jStore final : public ResidualStore {
   void check_histories(const Snapshot& loaded) const override { Nd4jPolicy(policy_).resume(loaded.history); }
 
   void resume(const Snapshot& loaded, Stream /*stream*/) override { policy_.resume(loaded.history); }
+
+  void begin_step(Stream /*stream*/) override {
+    steps_at_begin_ = steps_;
+    failed_after_encoding_ = false;
+  }
+  void abandon_step(Stream /*stream*/) override { failed_after_encoding_ = steps_ != steps_at_begin_; }
+
+  /// A step waits for its own collectives, so one that has returned cannot fail later.
+  LastStep close_step(bool /*failed*/, Stream stream) override {
+    return {.number = steps(stream),
+            .is_open = failed_after_encoding_,
+            .can_undo = !failed_after_encoding_,
+            .factors = std::vector<float>(tensors_.size(), NAN)};
+  }
+
+  void forget(Stream stream) override { zero(residual_.view(), stream); }
+
+  void adopt(const CommonState& /*common*/, std::int64_t group_steps, Stream stream) override {
+    synchronize(device_, stream);
+    foreign_steps_ = group_steps - steps_;
+    failed_after_encoding_ = false;
+  }
 
  private:
   /// Exchanges all tensors at once. Sizes vary, so the ranks first announce theirs.
@@ -123,7 +145,7 @@ class Nd4jStore final : public ResidualStore {
       const Nd4jPolicy::Message& mine = store_.message_;
       timer_.time(Phase::encode, stream, [&] { store_.survey(gradients, flat_.view(), stream); });
       timer_.time(Phase::exchange, stream,
-                  [&] { sizes_.exchange(store_.steps_, mine.words, store_.finite_, store_.policy_); },
+                  [&] { sizes_.exchange(store_.steps(stream), mine.words, store_.finite_, store_.policy_); },
                   {.bytes_sent = sizes_.bytes_sent()});
       const bool finite = sizes_.all_finite();
       timer_.time(Phase::encode, stream,
@@ -290,6 +312,9 @@ class Nd4jStore final : public ResidualStore {
   bool finite_ = true;
 
   std::int64_t steps_ = 0;
+  std::int64_t foreign_steps_ = 0;  ///< By how much the group's count exceeds that.
+  std::int64_t steps_at_begin_ = 0;
+  bool failed_after_encoding_ = false;
   std::int64_t skipped_steps_ = 0;
   std::int64_t bitmap_steps_ = 0;
   std::int64_t entries_ = 0;

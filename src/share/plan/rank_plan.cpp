@@ -27,7 +27,7 @@ RankPlan::RankPlan(std::shared_ptr<Transport> over, std::span<const TensorSpec> 
     node = {members, static_cast<int>(found - members.begin())};
     across.me = static_cast<int>(place);
   }
-  for (const RankGroup<int>& group : groups) across.ranks.push_back(group.ranks[node.me]);
+  for (const RankGroup<int>& each : groups) across.ranks.push_back(each.ranks[node.me]);
 
   const bool is_divided = !division.shards.empty();
   stripes = is_divided ? division.stripes : assign_owners(coded_tensors(tensors, bits, false), 1, bits);
@@ -50,6 +50,20 @@ RankPlan::RankPlan(std::shared_ptr<Transport> over, std::span<const TensorSpec> 
   arrangement = concat("rank ", transport->rank(), " of ", transport->ranks(), ", ",
                        options.nd4j ? "" : place, describe_codec(as_planned(options)));
   if (route.shaped) arrangement += concat(shaped_mark, std::hex, shaping::hash_of_geometries(tensors));
+}
+
+bool RankPlan::cuts_alike(const RankPlan& other, std::size_t tensor) const {
+  const auto cuts = [&](const RankPlan& plan) {
+    std::vector<std::int64_t> found{static_cast<int>(plan.route.across_nodes), plan.node.size()};
+    for (std::size_t part = tensor; part < plan.shards.size(); part += plan.history_starts.size() - 1) {
+      for (const OwnedRange& shard : plan.shards[part]) {
+        const bool sums = plan.route.across_nodes != Exchange::gather && shard.owner == plan.across.me;
+        found.insert(found.end(), {plan.stripe(part).first + shard.first, shard.elements, sums ? 1 : 0});
+      }
+    }
+    return found;
+  };
+  return cuts(*this) == cuts(other);
 }
 
 }  // namespace gradwire

@@ -13,6 +13,17 @@ struct Subgroup {
   [[nodiscard]] int size() const { return static_cast<int>(ranks.size()); }
 };
 
+/// Names a step, so that ranks that meet can tell whether they have taken the same ones.
+struct StepId {
+  static constexpr std::uint64_t no_group = 0;    ///< Nothing has happened yet.
+  static constexpr std::uint64_t checkpoint = 1;  ///< The state is that of a checkpoint.
+
+  std::uint64_t group = no_group;  ///< Or RankPlan::group.
+  std::int64_t number = 0;
+
+  friend bool operator==(const StepId&, const StepId&) = default;
+};
+
 /// One rank's part in the exchanges of one group of ranks, whatever the buckets. It holds no gradient data.
 ///
 /// The ranks of a node each take a stripe of the tensors, and exchange messages for it with the ranks that
@@ -24,8 +35,11 @@ struct RankPlan : Routing {
            const SharerOptions& options);
 
   [[nodiscard]] OwnedRange stripe(std::size_t tensor) const { return range_of(stripes[tensor], node.me); }
+  /// Whether this rank encodes the same segments of the tensor under both plans, and the same ones as sums.
+  [[nodiscard]] bool cuts_alike(const RankPlan& other, std::size_t tensor) const;
 
   std::shared_ptr<Transport> transport;
+  std::uint64_t group = 0;  ///< A random number that all of its ranks have.
   Subgroup node;
   Subgroup across;
   // The next three go by the coded tensors.

@@ -1,5 +1,7 @@
 #include "share/plan/setup.hpp"
 
+#include <random>
+
 #include "comm/agreement.hpp"
 #include "core/fail.hpp"
 #include "share/plan/handshake.hpp"
@@ -42,7 +44,11 @@ std::shared_ptr<const RankPlan> agree_on_plan(const std::shared_ptr<Transport>& 
   if (!transport) fail(invalid, "the transport is null");
   comm::succeed_or_fail_together(*transport, [&] { check_setup(tensors, options, transport->device()); });
   require_same_setup(*transport, tensors, options);
-  return std::make_shared<RankPlan>(transport, tensors, find_nodes(*transport, options.node), options);
+  auto plan = std::make_shared<RankPlan>(transport, tensors, find_nodes(*transport, options.node), options);
+  std::random_device random;
+  std::uniform_int_distribution<std::uint64_t> groups(StepId::checkpoint + 1);
+  plan->group = comm::gather_records(*transport, groups(random)).front();
+  return plan;
 }
 
 }  // namespace gradwire

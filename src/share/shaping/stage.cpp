@@ -146,8 +146,10 @@ std::span<const View> Stage::split(std::span<const View> gradients, Stream strea
   return views_;
 }
 
+void Stage::restore(Stream stream) const { run(Restore{step_}, tile_jobs_, stream); }
+
 void Stage::join(Stream stream) const {
-  run(Restore{step_}, tile_jobs_, stream);
+  restore(stream);
   run(Project<true>{step_}, line_jobs_, stream);
   run(JoinLessons{step_}, chunk_jobs_, stream);
   run(Learn{step_}, axis_jobs_, stream);

@@ -35,6 +35,8 @@ class Stage {
   [[nodiscard]] std::span<const View> split(std::span<const View> gradients, Stream stream);
   /// In stream order, once those views hold their means. Replaces the remainders by the results.
   void join(Stream stream) const;
+  /// The first part of join. It completes the residuals, whatever the views hold.
+  void restore(Stream stream) const;
 
  private:
   template <class Kind>

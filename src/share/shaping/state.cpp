@@ -148,6 +148,12 @@ void State::restore(const std::vector<std::span<const Word>>& words, Stream stre
   store_records(all, words_, stream);
 }
 
+std::vector<Word> State::all_words(Stream stream) const { return fetch_records<Word>(words_, stream); }
+
+void State::restore_all(const std::vector<Word>& words, Stream stream) {
+  store_records(words.empty() ? std::vector<Word>(words_.size()) : words, words_, stream);
+}
+
 Health State::health(std::span<const double> residual_norms, Stream stream) const {
   const std::vector<GradientHealth> gradients = fetch_records<GradientHealth>(health_, stream);
   const std::vector<RowHealth> rows = fetch_records<RowHealth>(row_health_, stream);

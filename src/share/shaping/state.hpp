@@ -25,6 +25,10 @@ class State {
   // These wait for `stream`.
   [[nodiscard]] std::vector<std::vector<native::Word>> words(Stream stream) const;
   void restore(const std::vector<std::span<const native::Word>>& words, Stream stream);
+  /// The words of all tensors as they lie in memory, for a peer with the same tensors.
+  [[nodiscard]] std::vector<native::Word> all_words(Stream stream) const;
+  /// Takes such words, or none for a fresh start.
+  void restore_all(const std::vector<native::Word>& words, Stream stream);
   [[nodiscard]] Health health(std::span<const double> residual_norms, Stream stream) const;
 
  private:
