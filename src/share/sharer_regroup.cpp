@@ -136,16 +136,16 @@ struct Sharer::Impl::Regrouping {
   }
 
   /// Local.
-  void follow(const std::shared_ptr<const RankPlan>& plan) const {
+  void follow(const std::shared_ptr<const RankPlan>& next) const {
     self.drop_exchangers();
-    auto budgeter =
-        std::make_unique<budget::Budgeter>(*plan, self.tensors, self.options, *self.store, self.timer);
-    budgeter->take_over(heritage.budget);
+    auto heir =
+        std::make_unique<budget::Budgeter>(*next, self.tensors, self.options, *self.store, self.timer);
+    heir->take_over(heritage.budget);
     self.timer.end_group(self.transport().ranks(), stream);
-    self.store->move_to(*plan, heritage.store, stream);
-    self.budgeter = std::move(budgeter);
+    self.store->move_to(*next, heritage.store, stream);
+    self.budgeter = std::move(heir);
     self.route = self.budgeter->allotment().route;
-    self.plan = plan;
+    self.plan = next;
     self.folders = {};  // A lock names the job by its rank 0, which may now be another process.
   }
 };
