@@ -359,6 +359,10 @@ void gradwire_bucket_destroy(gradwire_bucket* bucket);
 gradwire_status gradwire_sharer_start(gradwire_sharer* sharer, const gradwire_bucket* bucket,
                                       const gradwire_view* gradients, int64_t count, gradwire_stream stream);
 
+/* Collective. Later work on `stream` sees the results of the buckets started so far, and the step goes on. An
+ * error ends it. */
+gradwire_status gradwire_sharer_collect(gradwire_sharer* sharer, gradwire_stream stream);
+
 /* Collective. Ends the step: later work on `stream` sees the results. The calls below, but for get_route,
  * get_budget and get_shard, are for use between steps. */
 gradwire_status gradwire_sharer_wait(gradwire_sharer* sharer, gradwire_stream stream);

@@ -233,6 +233,10 @@ class Sharer {
   /// bucket.
   void start(const Bucket& bucket, std::span<const View> gradients, Stream stream = nullptr);
 
+  /// Collective. Later work on `stream` sees the results of the buckets started so far, and the step goes on.
+  /// It waits as wait does, and an error ends the step.
+  void collect(Stream stream = nullptr);
+
   /// Collective. Ends the step: later work on `stream` sees the results of all started buckets. On NCCL it
   /// does not wait for the GPU. The calls below are for use between steps.
   void wait(Stream stream = nullptr);

@@ -34,6 +34,11 @@ class SharerHandle:
         self.transport._started = self.started
         self.started.append(arrays)
 
+    def release_arrays(self) -> None:
+        """The started buckets are done with them, but the step goes on."""
+        if self.started:
+            self.started[:] = [None]
+
     def end(self) -> None:
         """Waits until started buckets finish or fail."""
         if self.handle.is_inherited():

@@ -181,19 +181,28 @@ class Sharer:
                 self._life.started.pop()
                 raise
 
+    def collect(self, *, stream: int | None = None) -> None:
+        """Collective. Later work on the stream sees the results of the started buckets. The step goes on."""
+        with self._life.use_transport(), self._life.handle.use():
+            self._await_buckets("sharer_collect", stream)
+            self._life.release_arrays()
+
     def wait(self, *, stream: int | None = None) -> None:
         """Collective. Ends the step: later work on the stream sees the results of all started buckets."""
-        handle = self._reader.streams.without_arrays(stream)
         with self._life.use_transport(), self._life.handle.use():
-            try:
-                self._call_locked("sharer_wait", handle)
-            except Error:  # It ends the step too.
-                self._life.started.clear()
-                self._reader.streams.end_step(None)
-                raise
+            self._await_buckets("sharer_wait", stream)
             self._life.started.clear()
-            self._reader.streams.end_step(handle)
             self._follow_budget()
+
+    def _await_buckets(self, name: str, stream: int | None) -> None:
+        handle = self._reader.streams.without_arrays(stream)
+        try:
+            self._call_locked(name, handle)
+        except Error:  # It ends the step.
+            self._life.started.clear()
+            self._reader.streams.end_step(None)
+            raise
+        self._reader.streams.end_step(handle)
 
     def synchronize(self, *, stream: int | None = None) -> None:
         """Waits for the stream until the deadline, and raises what went wrong in the steps on it."""

@@ -205,6 +205,10 @@ gradwire_status gradwire_sharer_start(gradwire_sharer* sharer, const gradwire_bu
   });
 }
 
+gradwire_status gradwire_sharer_collect(gradwire_sharer* sharer, gradwire_stream stream) {
+  return guarded([&] { sharer_of(sharer).collect(stream_of(stream)); });
+}
+
 gradwire_status gradwire_sharer_wait(gradwire_sharer* sharer, gradwire_stream stream) {
   return guarded([&] { sharer_of(sharer).wait(stream_of(stream)); });
 }

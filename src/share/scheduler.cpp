@@ -52,15 +52,26 @@ void BucketScheduler::start(const std::shared_ptr<detail::BucketState>& bucket,
   }
 }
 
+void BucketScheduler::collect(Stream stream) {
+  if (!in_progress()) return;
+  drain_or_abandon(stream);
+  finished_.record(stream_.get());
+  finished_.hold(stream);
+}
+
 void BucketScheduler::finish(Stream stream) {
   if (!in_progress()) return;
+  drain_or_abandon(stream);
+  close(false, stream);
+}
+
+void BucketScheduler::drain_or_abandon(Stream stream) {
   try {
     drain();
   } catch (...) {
     close(true, stream);
     throw;
   }
-  close(false, stream);
 }
 
 void BucketScheduler::drain() {

@@ -40,7 +40,9 @@ class BucketScheduler {
 
   void start(const std::shared_ptr<detail::BucketState>& bucket, std::span<const View> gradients,
              Progress progress, Stream stream);
-  /// Ends the step, and makes `stream` wait for it. If a bucket failed, it abandons the step and throws.
+  /// Makes `stream` wait for the started buckets. If one failed, it abandons the step and throws.
+  void collect(Stream stream);
+  /// The same, and ends the step.
   void finish(Stream stream);
 
   [[nodiscard]] Stream stream() const { return stream_.get(); }
@@ -53,6 +55,7 @@ class BucketScheduler {
  private:
   void run(std::size_t number);
   void work();
+  void drain_or_abandon(Stream stream);
   void close(bool failed, Stream stream);
 
   Device device_;

@@ -85,6 +85,16 @@ void Sharer::start(const Bucket& bucket, std::span<const View> gradients, Stream
   });
 }
 
+void Sharer::collect(Stream stream) {
+  const TraceRange range("gradwire wait");
+  Impl& self = *impl_;
+  // A caller that is blocked here hides none of this time.
+  const bool blocks = self.scheduler.in_progress() && self.transport().progress() != Progress::queued;
+  if (blocks) self.budgeter->last_gradients(stream);
+  self.watching_the_group([&] { self.scheduler.collect(stream); });
+  if (blocks) self.budgeter->early_results(stream);
+}
+
 void Sharer::wait(Stream stream) {
   const TraceRange range("gradwire wait");
   Impl& self = *impl_;

@@ -47,6 +47,36 @@ TEST_P(Buckets, AnyGroupingAtAnyTimeGivesTheResultsOfAverage) {
   });
 }
 
+TEST_P(Buckets, CollectGivesResultsInMidStepAndTheStepIsStillUndoneAsOne) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const SharerOptions& options : each_exchange(*transport, {})) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig waiting(transport, stream, model(ranks()), options);
+      SharerRig collecting(transport, stream, model(ranks()), options);
+      const Grouping grouping{{2, 3}, {0, 1, 4}};
+      waiting.group(grouping);
+      collecting.group(grouping);
+      const Floats values = Gradients(Pattern::gaussian, *transport).next(waiting.size());
+      const Floats expected = waiting.result_of(values);
+      const Floats owed_before = collecting.residuals();
+      collecting.put(values);
+      for (std::size_t bucket = 0; bucket < grouping.size(); ++bucket) {
+        Floats result;
+        collecting.start(bucket);
+        collecting.sharer.collect(stream);
+        collecting.peek(result);
+        for (const std::size_t tensor : grouping[bucket]) {
+          EXPECT_TRUE(same_bits(collecting.part(result, tensor), waiting.part(expected, tensor)));
+        }
+      }
+      collecting.sharer.wait(stream);
+      EXPECT_EQ(collecting.sharer.stats(stream).steps, 1);
+      collecting.sharer.roll_back(stream);
+      EXPECT_TRUE(same_bits(collecting.residuals(), owed_before));
+    }
+  });
+}
+
 TEST_P(Buckets, ATensorThatIsLeftOutKeepsItsGradientAndItsResidual) {
   on_ranks([](Peer transport, Stream stream) {
     for (const SharerOptions& options : each_exchange(*transport, {.decay = 0.5, .track_dropped = true})) {

@@ -176,8 +176,13 @@ class SharerRig {
   /// Waits for the results, and throws what went wrong.
   void get(Floats& values) {
     sharer.synchronize(stream_);
+    peek(values);
+  }
+
+  /// What the stream sees of the gradients, also in mid-step.
+  void peek(Floats& values) {
     copy(buffer.view(), view_of(staged_), stream_);
-    sharer.synchronize(stream_);
+    synchronize(buffer.view().device, stream_);
     values = staged_;
     for_each_narrow_tensor([&]<class T>(std::size_t tensor, T* place) {
       for (float& value : part(values, tensor)) value = widen(*place++);

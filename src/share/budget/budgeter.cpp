@@ -148,6 +148,10 @@ void Budgeter::last_gradients(Stream stream) const {
   if (is_timed()) clock_.last_gradients(stream);
 }
 
+void Budgeter::early_results(Stream stream) const {
+  if (is_timed()) clock_.early_results(stream);
+}
+
 void Budgeter::results(Stream stream) {
   if (held_ || is_fixed()) return;
   if (is_timed()) clock_.results(StepClock::steps - steps_to_choice_, stream);

@@ -46,9 +46,10 @@ class Budgeter {
   /// Has `auto` do without its present budget, if it has tried another. Tells whether it has.
   [[nodiscard]] bool give_up_choice();
 
-  // These three mark a step on the caller's stream. One that fails never reaches the last.
+  // These mark a step on the caller's stream. One that fails never reaches the last.
   void first_gradients(Stream stream);
   void last_gradients(Stream stream) const;
+  void early_results(Stream stream) const;  ///< More gradients follow, and last_gradients comes again.
   void results(Stream stream);
 
   void save(Snapshot& snapshot) const;

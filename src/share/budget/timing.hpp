@@ -15,9 +15,10 @@ class StepClock {
   /// The timer must outlive it.
   StepClock(Device device, const PhaseTimer& timer);
 
-  // These three mark a step on the caller's stream.
+  // These mark a step on the caller's stream.
   void first_gradients(Stream stream) const { mark(Phase::idle, stream); }
   void last_gradients(Stream stream) const { mark(Phase::encode, stream); }
+  void early_results(Stream stream) const { mark(Phase::exchange, stream); }
   void results(int step, Stream stream) const;
 
   /// Collective. Waits for `stream`. Each step's times are those of the rank that waited least for its
