@@ -10,7 +10,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-import gradwire.torch.fsdp
+import gradwire.torch
 import toy
 from gradwire.torch.launch import init_process_group
 
@@ -19,12 +19,12 @@ def main() -> None:
     device = init_process_group()
     ranks = torch.distributed.get_world_size()
     per_node = min(int(os.environ["LOCAL_WORLD_SIZE"]), ranks // 2)
-    mesh = init_device_mesh(device.type, (ranks // per_node, per_node), mesh_dim_names=("across", "inside"))
+    mesh = init_device_mesh(device.type, (ranks // per_node, per_node), mesh_dim_names=("replicate", "shard"))
 
     model = toy.model().to(device)
-    fully_shard(model[2], mesh=mesh["inside"])
-    fully_shard(model, mesh=mesh["inside"])
-    handle = gradwire.torch.fsdp.attach(model, mesh.get_group("across"), bits=1.0)
+    fully_shard(model[2], mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    handle = gradwire.torch.attach(model, bits=1.0)  # The only change.
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for inputs, labels in toy.batches(20, device):
@@ -32,8 +32,8 @@ def main() -> None:
         torch.nn.functional.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
 
-    stats = handle.stats().values()
-    toy.report(model, device, sum(s.bytes_sent for s in stats), sum(s.dense_bytes for s in stats))
+    stats = handle.stats()
+    toy.report(model, device, stats.bytes_sent, stats.dense_bytes)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ if(NOT GRADWIRE_TORCH_PYTHON)
   set(GRADWIRE_TORCH_PYTHON "${Python3_EXECUTABLE}")
 endif()
 set(GRADWIRE_NEWEST_TORCH_PYTHON "" CACHE FILEPATH "An interpreter with another PyTorch, for the tests *.newest")
+set(GRADWIRE_OLDEST_TORCH_PYTHON "" CACHE FILEPATH "The same for the tests *.oldest")
 
 # conftest.py gives a run in which all skipped the status 77, and names the skipped cases.
 set(pytest -m pytest -q -p no:cacheprovider)
@@ -67,12 +68,14 @@ endfunction()
 
 # gradwire_python_test(NAME arguments...)
 # Runs pytest on the package in the checkout. A NAME that ends in .newest runs on GRADWIRE_NEWEST_TORCH_PYTHON, on the
-# CPU, and is left out if that is not set.
+# CPU, and is left out if that is not set. Likewise for .oldest.
 function(gradwire_python_test name)
-  if(NOT name MATCHES "\\.newest$")
+  string(REGEX MATCH "(newest|oldest)$" age ${name})
+  string(TOUPPER "GRADWIRE_${age}_TORCH_PYTHON" interpreter)
+  if(NOT age)
     add_test(NAME ${name} COMMAND "${GRADWIRE_TORCH_PYTHON}" ${pytest} ${ARGN})
-  elseif(GRADWIRE_NEWEST_TORCH_PYTHON)
-    add_test(NAME ${name} COMMAND "${GRADWIRE_NEWEST_TORCH_PYTHON}" ${pytest} ${ARGN})
+  elseif(${interpreter})
+    add_test(NAME ${name} COMMAND "${${interpreter}}" ${pytest} ${ARGN})
     set_tests_properties(${name} PROPERTIES ENVIRONMENT_MODIFICATION CUDA_VISIBLE_DEVICES=set:)
   else()
     return()

@@ -11,7 +11,7 @@ foreach(file IN LISTS files)
   file(STRINGS "${file}" needs_torch REGEX "importorskip\\(\"torch\"\\)|^(import|from) torch")
   if(test MATCHES "cuda|^python\\.install$")
     continue()
-  elseif(needs_torch AND NOT test MATCHES "^python\\.(bench_|recipes$)")
+  elseif(needs_torch AND NOT test MATCHES "^python\\.(bench_|recipes$|torchtitan$)")
     list(APPEND torch_files "${file}")
   endif()
   gradwire_python_test(${test} "${file}" -k "not cuda")
@@ -20,6 +20,10 @@ endforeach()
 # Importing the newest PyTorch takes longer than most files' cases, so one entry has them all. It leaves out the
 # cases whose launchers would import it again in each process.
 gradwire_python_test(python.newest ${torch_files} -k "not (cuda or torchrun_restarts or either_launcher)")
+
+# The FSDP2 hook reads PyTorch's private names, so it also runs on the oldest version that it supports.
+list(FILTER torch_files INCLUDE REGEX "test_fsdp(_checkpoints|_outcomes)?\\.py$")
+gradwire_python_test(python.oldest ${torch_files} -k "not cuda")
 
 # One entry serves the GPU, since its ranks are slow to start and stay alive from one file to the next.
 set(install_test "${CMAKE_CURRENT_SOURCE_DIR}/test_install.py")

@@ -37,7 +37,7 @@ def fit_accelerate(rank, folder, resumes, attaches=True):
     return model, handle
 
 
-def lightning_of(rank, callbacks, plugins=(), **options):
+def lightning_of(rank, callbacks, plugins=(), scales=True, **options):
     """A Trainer, a model and an epoch's batches."""
     import lightning.pytorch as lightning
 
@@ -66,7 +66,7 @@ def lightning_of(rank, callbacks, plugins=(), **options):
             **options,
         },
         callbacks=callbacks,
-        plugins=[ScalingOnly("16-mixed", kind, scaler_for(rank)), *plugins],
+        plugins=[*[ScalingOnly("16-mixed", kind, scaler_for(rank))] * scales, *plugins],
         accelerator=kind,
         devices=1,
         use_distributed_sampler=False,
@@ -103,15 +103,13 @@ def trainer_of(rank, folder, **options):
 
     arguments = TrainingArguments(
         str(folder),
-        max_steps=STEPS,
         optim="sgd",
         learning_rate=0.125,
         lr_scheduler_type="constant",
         max_grad_norm=0,
-        use_cpu=rank.device == "cpu",
         report_to="none",
         disable_tqdm=True,
-        **{"save_steps": SAVED_STEP, **options},
+        **{"max_steps": STEPS, "save_steps": SAVED_STEP, "use_cpu": rank.device == "cpu", **options},
     )
     trainer = Trainer(
         Model(), arguments, train_dataset=[{"unused": 0}] * 1000, eval_dataset=[{"unused": 0}] * 3

@@ -10,22 +10,16 @@ from unittest import mock
 import pytest
 import ranks
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 # One import then serves all ranks. With a GPU, a framework might touch the driver, which no fork survives.
 if torch.version.cuda is None or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     frameworks = ["accelerate", "lightning.pytorch", "transformers.trainer"]
-    ranks._context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", *frameworks])
+    ranks._context.set_forkserver_preload([*ranks.PRELOADED, *frameworks])
 
 
 def require(framework):
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"could not import {framework}")
-
-
-def require_fsdp_hook():
-    if not hasattr(FSDPModule, "set_all_reduce_hook"):
-        pytest.skip("this PyTorch has no set_all_reduce_hook")
 
 
 @contextlib.contextmanager

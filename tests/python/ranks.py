@@ -26,7 +26,8 @@ TORCHRUN += ["--master-addr", "127.0.0.1", "--master-port", "{port}"]
 
 # Ranks are forked from one process that has paid for these imports.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"]
+_context.set_forkserver_preload(PRELOADED)
 
 
 @dataclasses.dataclass(frozen=True)

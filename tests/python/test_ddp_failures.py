@@ -98,7 +98,7 @@ def test_rank_0_says_when_compression_does_not_pay(ranks_of):
     assert three.run(notices, tiny, exchange="dense") == [[], [], []]
     (notice,), *others = three.run(notices, tiny)
     assert "travel as float32" in notice and others == [[], []]
-    assert "plain DDP sends 533" in three.run(notices, tiny, exchange="gather")[0][0]
+    assert "PyTorch sends 533" in three.run(notices, tiny, exchange="gather")[0][0]
     assert "only one rank" in ranks_of(1).run(notices, SHAPES)[0][0]
 
 

@@ -14,14 +14,16 @@ import pytest
 
 pytest.importorskip("torch")
 
-from frameworks import launched, require, require_fsdp_hook
+from frameworks import launched, require
 from ranks import TORCHRUN, run_job
 
 from gradwire.torch.launch import _torchrun_variables, init_process_group
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 FRAMEWORKS = ("accelerate", "lightning", "transformers")
-DISTRIBUTED = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"toy", "numpy_codec"})
+DISTRIBUTED = sorted(
+    {path.stem for path in EXAMPLES.glob("*.py")} - {"toy", "numpy_codec", "with_torchtitan"}
+)
 
 
 def check_report(output):
@@ -48,7 +50,7 @@ def test_it_learns_with_few_bytes(ranks_of, name, device):
     if framework in FRAMEWORKS:
         require(framework)
     if name == "fsdp2":
-        require_fsdp_hook()
+        import fsdp_rig  # noqa: F401  It skips where PyTorch is too old.
     check_report(ranks_of(4 if name == "fsdp2" else 3, device).run(run_main, name)[0])
 
 

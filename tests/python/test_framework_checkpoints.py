@@ -372,12 +372,11 @@ def save_out_of_turn(rank, folder):
         if rank.index > 0:
             trainer.strategy.barrier()
             return
-        with mock.patch("gradwire.torch._roll_call.PATIENCE", 0), pytest.warns(match="not all ranks called"):
-            trainer.save_checkpoint(folder / "alone.ckpt")
+        trainer.save_checkpoint(folder / "alone.ckpt")
 
     def save_as_on_a_signal(_):
         if trainer.global_step == 2:
-            with pytest.warns(match="between the same two steps"):
+            with pytest.warns(match="in the middle of a step"):
                 trainer.save_checkpoint(folder / "in_backward.ckpt")
 
     def watch_the_loss(trainer, module, loss):
@@ -388,14 +387,39 @@ def save_out_of_turn(rank, folder):
     trainer.fit(model, batches)
     assert_unbroken(rank, model)
     trainer.save_checkpoint(folder / "together.ckpt")
-    for name, states in [("alone", 0), ("in_backward", 0), ("together", rank.size)]:
+    for name, states in [("alone", 1), ("in_backward", 0), ("together", rank.size)]:
         checkpoint = torch.load(folder / f"{name}.ckpt")
         assert checkpoint["state_dict"].keys() == model.state_dict().keys()
-        assert len(checkpoint["callbacks"].get("SharingCallback", {"ranks": []})["ranks"]) == states
+        assert len(list(folder.glob(f"{name}.ckpt.gradwire/*"))) == states
+    trainer, model, batches = sharing_lightning(rank)
+    with pytest.warns(match=r"alone\.ckpt\.gradwire, which holds gradwire's state of only 1 of 3"):
+        trainer.fit(model, batches, ckpt_path=folder / "alone.ckpt")
 
 
 def test_lightning_saves_the_weights_even_where_it_cannot_have_the_residuals(lightning):
     lightning(save_out_of_turn)
+
+
+def keep_the_best(rank, folder):
+    from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+    def log(trainer, module, *_):
+        module.log("own", 10.0 * rank.index + trainer.global_step)
+
+    saving = ModelCheckpoint(folder, "{own:.0f}", "own", mode="max", save_last="link", every_n_train_steps=1)
+    callbacks = [LambdaCallback(on_train_batch_end=log), saving]
+    trainer, model, batches = sharing_lightning(rank, *callbacks, enable_checkpointing=True, max_epochs=1)
+    trainer.fit(model, batches)
+    dist.barrier()
+    assert {path.name for path in folder.iterdir()} == {"own=2.ckpt", "own=2.ckpt.gradwire", "last.ckpt"}
+    assert (folder / "own=2.ckpt").stat().st_size < 1.2 * 4 * len(weights_of(model))
+    resume_lightning(rank, folder / "last.ckpt")
+    trainer.save_checkpoint(f"file://{folder}/by [url].ckpt")
+    resume_lightning(rank, folder / "by [url].ckpt")
+
+
+def test_lightnings_folders_follow_rank_0s_names_and_go_with_their_checkpoints(lightning):
+    lightning(keep_the_best)
 
 
 def validate_an_earlier_checkpoint(rank, folder):

@@ -1,6 +1,7 @@
-"""FSDP2 on two nodes of two ranks."""
+"""FSDP2 on its usual mesh, against FSDP's own all-reduce."""
 
-import functools
+import gc
+import weakref
 
 import pytest
 
@@ -8,230 +9,480 @@ pytest.importorskip("torch")
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from ddp_rig import Probe, noise
-from frameworks import require_fsdp_hook
-from ranks import from_all_ranks
-from small_model import all_equal, inputs, loss_of, network, through_a_file
-from torch.distributed.device_mesh import init_device_mesh
+from ddp_rig import Probe, assert_same_on_all_ranks, mean_over_ranks, noise, rms, warnings_of
+from fsdp_rig import mesh_of, sharded, shards_of, train
+from small_model import inputs, loss_of, network
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 
+import gradwire.torch.fsdp
 from gradwire import Error
-from gradwire.torch.fsdp import attach
+from gradwire.torch import attach
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def ranks(request, ranks_of):
-    require_fsdp_hook()
-    return ranks_of(4, request.param)
+def device(request):
+    return request.param
 
 
-@functools.cache
-def mesh_of(rank):
-    return init_device_mesh(torch.device(rank.device).type, (2, 2), mesh_dim_names=("across", "inside"))
+@pytest.fixture(params=[4, 6], ids=["2x2", "3x2"])
+def meshes(request, ranks_of, device):
+    return ranks_of(request.param, device)
 
 
-def across(rank):
-    return mesh_of(rank).get_group("across")
+@pytest.fixture
+def ranks(ranks_of, device):
+    return ranks_of(4, device)
 
 
-def sharded(rank, seed=0, mesh=None, **options):
-    model = network(seed).to(rank.device)
+class Setting:
+    """A way to use FSDP. This one has unequal shards, an empty one and a frozen parameter."""
+
+    is_there = True
+    options = {}  # noqa: RUF012
+    epsilon = torch.finfo(torch.float32).eps
+    steps_a_pass = 1
+
+    def __init__(self, rank):
+        self.rank = rank
+        torch.manual_seed(0)
+        self.model = model = torch.nn.Module()
+        model.body, model.head = network(), torch.nn.Linear(4, 1)
+        model.forward = self.forward
+        model.to(rank.device).body[0].bias.requires_grad_(False)
+        self.shard()
+
+    def shard(self):
+        for module in (self.model.body[2], self.model.head, self.model):
+            fully_shard(module, mesh=mesh_of(self.rank), **self.options)
+
+    def modules(self):
+        return [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+
+    def forward(self, batch, step):
+        return self.model.head(self.model.body(batch))
+
+    def backward(self, step):
+        self.model(inputs(self.rank, step), step).float().square().mean().backward()
+
+    def gradients(self, step):
+        self.model.zero_grad()
+        self.backward(step)
+        return {name: each.grad for name, each in self.model.named_parameters()}
+
+
+class Sums(Setting):
+    is_there = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
+
+    def backward(self, step):
+        """The factor changes after attach. gloo cannot multiply within a reduction."""
+        for module in self.modules():
+            module.set_force_sum_reduction_for_comms(self.rank.device == "cpu" or step == 0)
+        if step > 0:
+            self.model.body[2].set_gradient_divide_factor([None, 1.0, 3.0][step])
+        super().backward(step)
+
+
+class FactorOfTheShards(Setting):
+    """The reduce-scatter averages, and the all-reduce sums."""
+
+    is_there = hasattr(FSDPModule, "set_gradient_divide_factor")
+
+    def backward(self, step):
+        self.model.set_gradient_divide_factor(2.0)
+        super().backward(step)
+
+
+class BFloat16(Setting):
+    options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)}  # noqa: RUF012
+    epsilon = torch.finfo(torch.bfloat16).eps
+
+
+class Float16(Setting):
+    options = {"mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float16)}  # noqa: RUF012
+    epsilon = torch.finfo(torch.float16).eps
+
+
+class OnlyParamDtype(Setting):
+    options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}  # noqa: RUF012
+    epsilon = torch.finfo(torch.bfloat16 if torch.__version__ < "2.15" else torch.float32).eps
+
+
+class GradDtype(Setting):
+    is_there = torch.__version__ >= "2.16"
+    epsilon = torch.finfo(torch.bfloat16).eps
+
+    def shard(self):
+        self.model.body[4].weight.grad_dtype = torch.bfloat16
+        super().shard()
+
+
+class WithoutGradientSync(Setting):
+    switch = "set_requires_gradient_sync"
+
+    def backward(self, step):
+        for part in range(3):
+            getattr(self.model, self.switch)(part == 2)
+            super().backward(10 * step + part)
+
+
+class WithoutAllReduce(WithoutGradientSync):
+    switch = "set_requires_all_reduce"
+
+
+class Unused(Setting):
+    """First a whole unit, and then two parameters of another."""
+
+    def forward(self, batch, step):
+        hidden = self.model.body[:4](batch)
+        return self.model.body[4](hidden) if step == 0 else self.model.head(hidden[:, :4])
+
+
+class FrozenAndUnfrozenLater(Setting):
+    def backward(self, step):
+        self.model.body[0].bias.requires_grad_(True)
+        self.model.body[4].weight.requires_grad_(False)
+        super().backward(step)
+
+
+class Checkpointed(Setting):
+    reenters = False
+
+    def forward(self, batch, step):
+        hidden = checkpoint(self.model.body[2:4], self.model.body[:2](batch), use_reentrant=self.reenters)
+        return checkpoint(self.model.head, self.model.body[4](hidden), use_reentrant=self.reenters)
+
+
+class CheckpointedReentrantly(Checkpointed):
+    is_there = torch.__version__ >= "2.8"
+    reenters = True
+
+
+class ReducedTwice(CheckpointedReentrantly):
+    steps_a_pass = 2
+
+    def forward(self, batch, step):
+        def layer(hidden):
+            state = self.model.body[2]._get_fsdp_state()
+            state._training_state = type(state._training_state).IDLE  # Or FSDP would skip the second one.
+            return self.model.body[2:4](hidden)
+
+        hidden = self.model.body[:2](batch)
+        for _ in range(2):
+            hidden = checkpoint(layer, hidden, use_reentrant=True)
+        return self.model.head(self.model.body[4](hidden))
+
+
+class InAPipeline(Setting):
+    """Its one stage reduces after the backward passes of its micro-batches."""
+
+    is_there = torch.__version__ >= "2.13"
+
+    def shard(self):
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+        self.model.forward = lambda batch: self.forward(batch, 0)
+        super().shard()
+        alone = mesh_of(self.rank, (self.rank.size, 1)).get_group("shard")
+        stage = PipelineStage(self.model, 0, 1, torch.device(self.rank.device), group=alone)
+        self.schedule = ScheduleGPipe(stage, 2, torch.nn.functional.mse_loss)
+
+    def backward(self, step):
+        batch = inputs(self.rank, step)
+        self.schedule.step(batch, target=batch[:, :1])
+
+
+class Compiled(Setting):
+    def shard(self):
+        self.model.body[2].compile(backend="aot_eager")
+        super().shard()
+        self.compiled = torch.compile(self.model, backend="aot_eager")
+
+    def backward(self, step):
+        self.compiled(inputs(self.rank, step), 0).square().mean().backward()
+
+
+class FinalizedByHand(Setting):
+    is_there = hasattr(FSDPModule, "set_manual_backward_finalization")
+    steps_a_pass = 2
+
+    def backward(self, step):
+        self.model.set_manual_backward_finalization(True)
+        super().backward(step)
+        self.model.finalize_backward()
+
+
+class ShardedByColumns(Setting):
+    options = {  # noqa: RUF012
+        "shard_placement_fn": lambda each: Shard(1) if each.ndim == 2 and each.shape[1] % 2 == 0 else None
+    }
+
+
+class TensorParallel(Setting):
+    """The last dimension of the mesh splits two layers, and has a copy of each other parameter."""
+
+    def shard(self):
+        mesh = mesh_of(self.rank, (self.rank.size // 2, 1, 2), ("replicate", "shard", "tensor"))
+        body = self.model.body
+        body[2], body[4] = (torch.nn.Linear(*each).to(self.rank.device) for each in [(255, 256), (256, 4)])
+        parallelize_module(body, mesh["tensor"], {"2": ColwiseParallel(), "4": RowwiseParallel()})
+        for module in (body[2], self.model):
+            fully_shard(module, mesh=mesh["replicate", "shard"])
+
+    def backward(self, step):
+        batch = noise((16, 64), step, self.rank.index // 2).to(self.rank.device)
+        self.model(batch, step).square().mean().backward()
+
+
+class Experts(Setting):
+    """One module has parameters on two meshes, as torchtitan's expert layers have."""
+
+    is_there = torch.__version__ >= "2.13"
+
+    def shard(self):
+        from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
+        from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
+
+        mesh = mesh_of(self.rank, (self.rank.size // 2, 1, 2), ("replicate", "shard", "expert"))
+        self.model.body[2] = expert = torch.nn.Linear(255, 510, bias=False).to(self.rank.device)
+        parallelize_module(expert, mesh["expert"], ColwiseParallel())
+        placed = ShardPlacementResult(Shard(0), _get_mesh_info(mesh["replicate", "shard"]))
+        weight = expert.weight
+        fully_shard(
+            self.model,
+            mesh=mesh_of(self.rank),
+            shard_placement_fn=lambda each: placed if each is weight else None,
+        )
+
+
+def subclasses(kind):
+    return [kind, *(each for child in kind.__subclasses__() for each in subclasses(child))]
+
+
+SETTINGS = [pytest.param(kind, id=kind.__name__) for kind in subclasses(Setting)]
+
+
+def follows_fsdp(rank, kind):
+    reference, dense, budget = kind(rank), kind(rank), kind(rank)
+    handles = attach(dense.model, exchange="dense"), attach(budget.model, bits="dense")
+    for step in range(3):
+        expected = reference.gradients(step)
+        for setting in (dense, budget):
+            for name, found in setting.gradients(step).items():
+                assert (found is None) == (expected[name] is None), name
+                if found is not None:
+                    assert found.dtype == expected[name].dtype
+                    wanted = shards_of([expected[name]])
+                    assert (shards_of([found]) - wanted).norm() <= 4 * kind.epsilon * wanted.norm(), (
+                        name,
+                        step,
+                    )
+    assert [handle.stats().steps for handle in handles] == [3 * kind.steps_a_pass] * 2
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_gradients_are_those_of_fsdps_own_all_reduce(meshes, kind):
+    if not kind.is_there:
+        pytest.skip("this PyTorch's FSDP lacks the feature")
+    meshes.run(follows_fsdp, kind)
+
+
+def conserves(rank, sums):
+    shapes = {"a": (129, 192), "b": (192, 128), "one": (1, 8192)}
+    model = Probe(shapes).to(rank.device)
+    fully_shard(model, mesh=mesh_of(rank))
+    if sums:
+        model.set_force_sum_reduction_for_comms(True)
+        model.set_gradient_divide_factor(8.0)
+    handle = attach(model, bits=1.0)
+    given, received = dict.fromkeys(shapes, 0), dict.fromkeys(shapes, 0)
+    for step in range(6):
+        values = {
+            name: noise(shapes[name], name, step, rank.index) for name in shapes if (name, step) != ("b", 2)
+        }
+        model.zero_grad()
+        model({name: value.to(rank.device) for name, value in values.items()}).backward()
+        for name, value in values.items():
+            given[name] += value.double()
+            received[name] += getattr(model, name).grad.to_local().cpu().double()
+        handle.applied(1)
+    replicas = mesh_of(rank).get_group("replicate")
+    assert_same_on_all_ranks(received, replicas)
+    owed = mean_over_ranks({name: handle.residual(name) for name in shapes}, replicas)
+    for name, mean in mean_over_ranks(given).items():
+        shard = mean.tensor_split([(len(mean) + 1) // 2])[rank.index % 2] * (rank.size / 8 if sums else 1)
+        assert (shard - received[name] - owed[name]).norm() <= 1e-5 * shard.norm(), name
+    assert 0.01 < rms(owed["a"]) < 2
+    stats = handle.stats()
+    assert 0 < stats.bytes_sent < stats.dense_bytes / 10
+    assert handle.route().shaped and handle.health().tensors["a"].gradient_norm > 0
+
+
+@pytest.mark.parametrize("sums", [False, True], ids=["mean", "divide_factor"])
+def test_at_1_bit_nothing_is_lost_and_replicas_get_the_same_bits(meshes, sums):
+    if sums and not Sums.is_there:
+        pytest.skip("this PyTorch's FSDP lacks the feature")
+    meshes.run(conserves, sums)
+
+
+def keeps_copies_equal(rank):
+    setting, handles = TensorParallel(rank), []
+    notices = warnings_of(lambda: handles.append(attach(setting.model, bits=1.0)))
+    assert rank.index > 0 or "body.0.weight" in notices[0]
+    handles[0].set_bits(1 + rank.index % 2)  # As when each shard's replicas have chosen for themselves.
+    for step in range(3):
+        gradients = setting.gradients(step)
+        assert_same_on_all_ranks(shards_of(gradients[name] for name in ["body.0.weight", "body.4.bias"]))
+    assert handles[0].residual("body.2.weight").any()
+
+
+def test_the_copies_that_tensor_parallelism_keeps_stay_equal(ranks):
+    ranks.run(keeps_copies_equal)
+
+
+def chooses_and_sets_the_budget(rank):
+    model, reference = sharded(rank), sharded(rank)
+    handle = attach(model, slack=1000)
+    for step in range(30):
+        train(rank, model, [step])
+        if not handle.budget().measuring:
+            break
+    assert (handle.budget().automatic, handle.budget().bits) == (True, "dense")
+    assert_same_on_all_ranks(shards_of(model.parameters()), mesh_of(rank).get_group("replicate"))
+    reference.load_state_dict(model.state_dict())
+    train(rank, model, range(2))
+    train(rank, reference, range(2))
+    torch.testing.assert_close(shards_of(model.parameters()), shards_of(reference.parameters()))
+    handle.set_bits("dense")
+    handle.set_bits(2, ["2.weight"])
+    assert [handle.budget().tensors[name] for name in ["2.weight", "0.weight"]] == [2, "dense"]
+
+
+def test_the_budget_is_chosen_by_default_and_may_be_set(ranks):
+    ranks.run(chooses_and_sets_the_budget)
+
+
+def starts_on_the_meta_device(rank):
+    twin = sharded(rank)
+    with torch.device("meta"):
+        model = network()
     model[0].bias.requires_grad_(False)
     for module in (model[2], model):
-        fully_shard(module, mesh=mesh_of(rank)["inside"] if mesh is None else mesh, **options)
-    return model
-
-
-def shards_of(tensors):
-    return torch.cat([each.detach().to_local().cpu().flatten() for each in tensors if each is not None])
-
-
-def train(rank, model, steps):
+        fully_shard(module, mesh=mesh_of(rank))
+    for each in (model, twin):
+        attach(each, bits=1.0)
+    model.to_empty(device=rank.device).load_state_dict(twin.state_dict())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in steps:
-        optimizer.zero_grad()
-        loss_of(model, inputs(rank, step)).backward()
-        optimizer.step()
+    train(rank, model, [0])
+    loss_of(model, inputs(rank, 9)).backward()  # This pass is discarded.
+    optimizer.zero_grad()
+    train(rank, model, [1])
+    train(rank, twin, [0, 1])
+    assert torch.equal(shards_of(model.parameters()), shards_of(twin.parameters()))
 
 
-def follow_hybrid_sharding(rank, dtype, options, tolerance):
-    policy = MixedPrecisionPolicy(param_dtype=dtype)
-    reference = sharded(rank, mesh=mesh_of(rank), mp_policy=policy)
-    model = sharded(rank, seed=rank.index // 2, mp_policy=policy)
-    handle = attach(model, across(rank), **options)
-    assert torch.equal(shards_of(model.parameters()), shards_of(reference.parameters()))
-
-    for each in (reference, model):
-        for step in range(8):
-            each.set_requires_gradient_sync(step != 0)
-            loss_of(each, inputs(rank, step)).backward()
-    expected, found = (shards_of(p.grad for p in each.parameters()) for each in (reference, model))
-    assert (found - expected).norm() < tolerance * expected.norm()
-    stats = handle.stats()
-    assert {name: each.steps for name, each in stats.items()} == {"the root module": 7, "2": 7}
-    return found, stats["2"].bytes_sent / 7
+def test_attach_may_come_before_the_weights_exist(ranks):
+    ranks.run(starts_on_the_meta_device)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "options", "tolerance", "most_bits"),
-    [(torch.float32, {"exchange": "dense"}, 1e-6, 33), (torch.bfloat16, {}, 0.3, 1.25)],
-)
-def test_gradients_are_those_of_pytorchs_hybrid_sharding(ranks, dtype, options, tolerance, most_bits):
-    if ranks.device == "cpu" and torch.__version__.startswith("2.7."):
-        pytest.skip("this PyTorch's own hybrid sharding does not run on gloo")
-    gradients, sent = zip(*ranks.run(follow_hybrid_sharding, dtype, options, tolerance), strict=True)
-    assert all_equal(gradients[0::2]) and all_equal(gradients[1::2])
-    assert 0 < 8 * max(sent) < most_bits * 128 * 256
-
-
-def gradients_of(rank, model, step):
-    model.zero_grad()
-    loss_of(model, inputs(rank, step)).backward()
-    return shards_of(parameter.grad for parameter in model.parameters())
-
-
-def divide_like_hybrid_sharding(rank, reduce_dtype):
-    policy = MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
-    reference, model = sharded(rank, mesh=mesh_of(rank), mp_policy=policy), sharded(rank, mp_policy=policy)
-    attach(model, across(rank), exchange="dense")
-    for step, factor in enumerate([None, 1.0, 2.0, 3.0, 4.0]):
-        for each in (reference, model):
-            for module in (each, each[2]):
-                # gloo cannot multiply within a reduction.
-                module.set_force_sum_reduction_for_comms(rank.device == "cpu" or factor == 3)
-            if factor is not None:
-                each[2].set_gradient_divide_factor(factor)  # The root module goes on averaging.
-        expected, found = gradients_of(rank, reference, step), gradients_of(rank, model, step)
-        assert (found - expected).norm() < 8 * torch.finfo(reduce_dtype).eps * expected.norm(), factor
-
-
-@pytest.mark.parametrize("reduce_dtype", [torch.float32, torch.float16], ids=str)
-def test_a_divide_factor_means_what_it_does_under_hybrid_sharding(ranks, reduce_dtype):
-    if not hasattr(FSDPModule, "set_force_sum_reduction_for_comms"):
-        pytest.skip("this PyTorch's FSDP cannot be made to sum")
-    ranks.run(divide_like_hybrid_sharding, reduce_dtype)
-
-
-def mix_gradient_types(rank):
-    """The gradients of the three parameters differ so much in size that a step size suits only one."""
-    scales = {"first": 1e-3, "second": 1e3, "third": 1.0}
-    shapes = {"first": (64, 96), "second": (64, 256), "third": (64, 128)}
-    given = {name: scales[name] * noise(shape, name).to(rank.device) for name, shape in shapes.items()}
-    model = Probe(shapes).to(rank.device)
-    model.second.grad_dtype = torch.bfloat16
-    fully_shard(model, mesh=mesh_of(rank)["inside"])
-    attach(model, across(rank), bits=8)
-    model(given).backward()
-    for name, parameter in model.named_parameters():
-        expected = given[name].chunk(2)[rank.index % 2]
-        assert (parameter.grad.to_local() - expected).norm() < 0.2 * expected.norm(), name
-
-
-def test_parameters_of_several_gradient_types_keep_their_own_step_sizes(ranks):
-    if torch.__version__ < "2.16":
-        pytest.skip("this PyTorch's FSDP has one gradient type for each module")
-    ranks.run(mix_gradient_types)
-
-
-def resume_from_a_distributed_checkpoint(rank, folder):
-    model, resumed = sharded(rank), sharded(rank, seed=1)
-    handle, second = attach(model, across(rank)), attach(resumed, across(rank))
-    train(rank, model, range(2))
-    dcp.save({"model": model, "gradwire": handle}, checkpoint_id=folder)
-    dcp.load({"model": resumed, "gradwire": second}, checkpoint_id=folder)
-    for each in (model, resumed):
-        train(rank, each, range(2, 4))
-    assert torch.equal(shards_of(model.parameters()), shards_of(resumed.parameters()))
-
-
-def test_a_distributed_checkpoint_keeps_the_state_of_every_shard(ranks, tmp_path):
-    ranks.run(resume_from_a_distributed_checkpoint, tmp_path)
-
-
-def resume(rank):
+def lets_go(rank):
     model = sharded(rank)
-    handle = attach(model, across(rank))
-    train(rank, model, range(2))
-    state = through_a_file(handle.state_dict())
-    resumed = sharded(rank, seed=1)
-    second = attach(resumed, across(rank))
-    resumed.load_state_dict(model.state_dict())
-    with pytest.raises(Error, match="shard"):
-        second.load_state_dict(from_all_ranks(state)[rank.index ^ 1])
-    with pytest.raises(ValueError, match="differ in these sharded modules"):
-        second.load_state_dict({"2": state["2"]})
-    wide, tall = (
-        attach(fully_shard(torch.nn.Linear(*sizes, bias=False), mesh=mesh_of(rank)["inside"]), across(rank))
-        for sizes in [(128, 64), (64, 128)]
-    )
-    with pytest.raises(Error, match=r"weight\[(64x128|128x64)\]"):
-        tall.load_state_dict(wide.state_dict())
-    second.load_state_dict(state)
-    for each in (model, resumed):
-        train(rank, each, range(2, 4))
-    assert torch.equal(shards_of(model.parameters()), shards_of(resumed.parameters()))
+    handle = attach(model, bits=1.0)
+    train(rank, model, [0])
+    module, sharer = weakref.ref(model), weakref.ref(handle._sharer)
+    del model
+    gc.collect()
+    assert module() is None and handle.stats().steps == 1
+    del handle
+    gc.collect()
+    assert sharer() is None
 
 
-def test_each_ranks_state_comes_back(ranks):
-    ranks.run(resume)
+def test_the_handle_keeps_no_model_alive_and_both_free_the_residuals(ranks):
+    ranks.run(lets_go)
+
+
+def has_no_replicas(rank):
+    for mesh in (mesh_of(rank, (4,), ("shard",)), mesh_of(rank, (1, 4))):
+        with pytest.raises(ValueError, match=r'across 2 nodes.*init_device_mesh\("\w+", \(2, 2\)'):
+            attach(sharded(rank, mesh=mesh), node=rank.index // 2)
+        model, reference = sharded(rank, mesh=mesh), sharded(rank, mesh=mesh)
+        notices = warnings_of(lambda model=model: attach(model))
+        assert ["nothing is sent" in each for each in notices] == [True] * (rank.index == 0)
+        train(rank, model, range(2))
+        train(rank, reference, range(2))
+        assert torch.equal(shards_of(model.parameters()), shards_of(reference.parameters()))
+    notices = warnings_of(lambda: attach(sharded(rank), node=rank.index % 2))
+    assert rank.index > 0 or "the shards span the nodes" in notices[0]
+
+
+def test_a_mesh_without_replicas_is_an_error_across_nodes_and_a_warning_on_one(ranks):
+    ranks.run(has_no_replicas)
 
 
 def misuse(rank):
-    group = across(rank)
-    with pytest.raises(TypeError, match="not sharded"):
-        attach(network(), group)
     with pytest.raises(TypeError, match="FSDP1"):
-        attach(FullyShardedDataParallel(network(), device_id=torch.device(rank.device)), group)
-    with pytest.raises(ValueError, match="whole gradients across nodes"):
-        attach(sharded(rank, mesh=mesh_of(rank)), group)
-    partly = network().to(rank.device)
-    fully_shard(partly[2], mesh=mesh_of(rank)["inside"])
-    with pytest.raises(ValueError, match=r"does not manage .*0\.weight"):
-        attach(partly, group)
-
+        attach(FullyShardedDataParallel(network(), device_id=torch.device(rank.device)))
+    with pytest.raises(ValueError, match="no parameter requires a gradient"):
+        attach(sharded(rank).requires_grad_(False))
+    with pytest.raises(ValueError, match="float64"):
+        attach(fully_shard(network().to(rank.device).double(), mesh=mesh_of(rank)))
     model = sharded(rank)
-    with pytest.raises(ValueError, match="different shards"):
-        attach(model, dist.group.WORLD)
-    with pytest.raises(TypeError, match="scaler is not supported"):
-        attach(model, group, scaler=object())
-    attach(model, group)
-    with pytest.raises(RuntimeError, match="hook already"):
-        attach(model, group)
+    with pytest.raises(Error, match="bits"):
+        attach(model, bits=99)
+    handle = attach(model)
+    with pytest.raises(RuntimeError, match="already"):
+        attach(model)
+    with pytest.raises(TypeError, match=r"torch\.distributed\.checkpoint"):
+        handle.save("unused")
 
-    model = network().to(rank.device)
-    model.unused = torch.nn.Parameter(torch.zeros(4, device=rank.device))
-    attach(fully_shard(model, mesh=mesh_of(rank)["inside"]), group)
-    with pytest.raises(RuntimeError, match="got no gradient"):
-        train(rank, model, [0])
+    model = fully_shard(network().to(rank.device).bfloat16(), mesh=mesh_of(rank))
+    attach(model)
+    with pytest.raises(RuntimeError, match="set the model's types before attach"):
+        train(rank, model.float(), [0])
 
 
-def test_what_would_be_wrong_or_inactive_is_refused(ranks):
+def test_what_would_be_wrong_is_refused(ranks):
     ranks.run(misuse)
 
 
-def lacks_the_hook(rank):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(FSDPModule, "set_all_reduce_hook", raising=False)
-        with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.7"):
-            attach(sharded(rank), across(rank))
+def inside_a_node(rank, seed=0, **options):
+    return sharded(rank, seed, mesh_of(rank)["shard"], **options)
 
 
-def test_a_pytorch_without_the_hook_is_refused(ranks_of):
-    ranks_of(4).run(lacks_the_hook)
-
-
-def change_the_budget(rank):
-    model, reference = sharded(rank), sharded(rank, mesh=mesh_of(rank))
-    handle = attach(model, across(rank), bits="auto")
-    handle.set_bits("dense")
-    for each in (model, reference):
-        train(rank, each, range(2))
+def averages_over_a_given_group(rank):
+    group = mesh_of(rank).get_group("replicate")
+    reference, model = sharded(rank), inside_a_node(rank, seed=rank.index // 2)
+    handle = gradwire.torch.fsdp.attach(model, group, exchange="dense")
+    for step in range(3):
+        if step > 0 and Sums.is_there:
+            for each in (reference[2], model[2]):
+                each.set_force_sum_reduction_for_comms(True)
+                each.set_gradient_divide_factor(3.0)
+        train(rank, model, [step])
+        train(rank, reference, [step])
     torch.testing.assert_close(shards_of(model.parameters()), shards_of(reference.parameters()))
-    handle.set_bits(2, ["2.weight"])
-    bits = {name: each for budget in handle.budget().values() for name, each in budget.tensors.items()}
-    assert (bits["2.weight"], bits["0.weight"]) == (2, "dense")
+    stats = handle.stats()
+    assert {name: each.steps for name, each in stats.items()} == {"the root module": 3, "2": 3}
+    sent = 4 * 3 * sum(each.grad.to_local().numel() for each in model.parameters() if each.requires_grad)
+    assert sum(each.dense_bytes for each in stats.values()) == sent
+    assert stats["2"].dense_bytes > 3 * stats["the root module"].dense_bytes
+
+    with pytest.raises(TypeError, match="not sharded"):
+        gradwire.torch.fsdp.attach(network(), group)
+    with pytest.raises(ValueError, match=r"call gradwire\.torch\.attach"):
+        gradwire.torch.fsdp.attach(sharded(rank), group)
+    with pytest.raises(ValueError, match="different shards"):
+        gradwire.torch.fsdp.attach(inside_a_node(rank), dist.group.WORLD)
+    with pytest.raises(RuntimeError, match="already"):
+        gradwire.torch.fsdp.attach(model, group)
+    partly = network().to(rank.device)
+    fully_shard(partly[2], mesh=mesh_of(rank)["shard"])
+    with pytest.raises(ValueError, match=r"does not manage .*0\.weight"):
+        gradwire.torch.fsdp.attach(partly, group)
 
 
-def test_the_budget_is_set_for_all_modules_or_by_name(ranks):
-    ranks.run(change_the_budget)
+def test_a_mesh_inside_the_node_may_be_given_a_group_of_replicas(ranks):
+    ranks.run(averages_over_a_given_group)

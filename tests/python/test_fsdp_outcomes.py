@@ -6,12 +6,11 @@ pytest.importorskip("torch")
 
 import torch
 from ddp_rig import Probe, assert_equal, noise, rms
-from frameworks import require_fsdp_hook
-from test_fsdp import across, mesh_of
+from fsdp_rig import mesh_of
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.utils import clip_grad_norm_
 
-from gradwire.torch.fsdp import attach
+from gradwire.torch import attach
 
 SHAPE = (129, 192)  # The shards are unequal.
 USUAL_NORM = 110  # Of a mean gradient on four ranks.
@@ -20,7 +19,6 @@ SPIKE = 1024
 
 @pytest.fixture(params=["cpu", "cuda"])
 def ranks(request, ranks_of):
-    require_fsdp_hook()
     return ranks_of(4, request.param)
 
 
@@ -39,12 +37,12 @@ class Units(torch.nn.Module):
 
 
 class Loop:
-    def __init__(self, rank):
+    def __init__(self, rank, **options):
         self.rank = rank
         self.model = Units().to(rank.device)
         for module in (self.model.a, self.model.b, self.model):
-            fully_shard(module, mesh=mesh_of(rank)["inside"])
-        self.handle = attach(self.model, across(rank))
+            fully_shard(module, mesh=mesh_of(rank))
+        self.handle = attach(self.model, bits=1.0, **options)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1)
 
     def backward(self, seed, size=1, names="ab"):
@@ -109,7 +107,7 @@ def goes_on_after_an_error(rank):
             inputs["a"].register_hook(fail)  # Unit b has been averaged by then.
             with pytest.raises(torch.OutOfMemoryError):
                 loop.model(inputs).backward()
-            assert loop.handle.stats()["b"].steps == 2
+            assert loop.handle.stats().steps == 2
             loop.model.reset_iter_state()
         assert_equal(loop.step(step), twin.step(step))
 
@@ -118,6 +116,29 @@ def test_a_pass_that_raises_leaves_no_trace(ranks):
     if not hasattr(FSDPModule, "reset_iter_state"):
         pytest.skip("this PyTorch has no reset_iter_state")
     ranks.run(goes_on_after_an_error)
+
+
+def scales_the_loss(rank):
+    """One shard of one unit overflows, and the scale changes in every step."""
+    scaler = torch.amp.GradScaler(torch.device(rank.device).type, init_scale=4.0, growth_interval=1)
+    loop, twin = Loop(rank, scaler=scaler), Loop(rank)
+    for step in range(4):
+        for overflows in [True, False] if step == 2 else [False]:
+            loop.optimizer.zero_grad()
+            inputs = {name: noise(SHAPE, name, step, rank.index).to(rank.device) for name in "ab"}
+            if overflows and rank.index == 3:
+                inputs["a"][0, 0] = float("inf")
+            scaler.scale(loop.model(inputs)).backward()
+            scaler.step(loop.optimizer)
+            scaler.update()
+        twin.step(step)
+        twin.optimizer.step()
+        for name in "ab":
+            assert_equal(loop.model[name].weight.to_local(), twin.model[name].weight.to_local())
+
+
+def test_a_loss_scaler_changes_nothing_and_its_skipped_step_is_undone_in_all_shards(ranks):
+    ranks.run(scales_the_loss)
 
 
 def scales_at_will(rank):

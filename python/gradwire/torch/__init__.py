@@ -1,6 +1,7 @@
-"""gradwire for PyTorch: `handle = gradwire.torch.attach(ddp_model)` compresses a model's gradients."""
+"""gradwire for PyTorch: `handle = gradwire.torch.attach(model)` compresses a model's gradients."""
 
-from gradwire.torch._ddp.handle import Handle, attach
+from gradwire.torch._attach import attach
+from gradwire.torch._handle import Handle
 from gradwire.torch.averager import Averager
 from gradwire.torch.optim import UpdateSharingAdam
 

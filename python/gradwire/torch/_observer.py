@@ -12,6 +12,7 @@ import torch
 
 from gradwire.torch import _optimizer_steps
 from gradwire.torch._samples import Sampler
+from gradwire.torch._torch_private import local_part
 
 CARRIED = -1.0
 
@@ -32,23 +33,16 @@ def _no_grad(method: _Method) -> _Method:
 class Observer:
     """The owner calls `delivered` after each averaging pass, and `before_pass` ahead of the next gradient.
 
-    `local` gives the plain tensor inside a parameter or a gradient. `loss_scale` is that of the Sharer.
+    Of a DTensor it sees this rank's shard. `loss_scale` is that of the Sharer.
     Calls may come on several streams that wait for each other, so only `delivered` frees what others read.
     """
 
-    def __init__(
-        self,
-        parameters: Sequence[torch.Tensor],
-        *,
-        local: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
-        loss_scale: torch.Tensor | None = None,
-    ) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], *, loss_scale: torch.Tensor | None = None) -> None:
         self._parameters = parameters
-        self._local = local
         self._loss_scale = loss_scale
         self._rows = {id(parameter): row for row, parameter in enumerate(parameters)}
         with torch.no_grad():
-            self._sampler = Sampler([local(parameter) for parameter in parameters])
+            self._sampler = Sampler([local_part(parameter) for parameter in parameters])
         self._results = self._weights = self._sampler.take({})
         limits = [torch.finfo(parameter.dtype) for parameter in parameters]
         self._relative_error = self._results.new_tensor([4 * limit.eps for limit in limits])
@@ -82,7 +76,7 @@ class Observer:
         if not isinstance(factor, torch.Tensor):
             self._given.fill_(factor)
         elif factor.numel() == 1:
-            self._given.copy_(self._local(factor).reshape(1))
+            self._given.copy_(local_part(factor).reshape(1))
         else:
             raise ValueError(f"the factor must have 1 element, not {factor.numel()}")
         self._is_given = True
@@ -202,7 +196,7 @@ class Observer:
         gradients, numbers = {}, [count] * len(self._parameters)
         for row, (tensor, group) in members.items():
             if row in self._waiting and (gradient := tensor.grad) is not None:
-                gradients[row], numbers[row] = self._local(gradient), group
+                gradients[row], numbers[row] = local_part(gradient), group
         if not gradients:
             return set()
         groups = self._upload(numbers)
@@ -223,7 +217,7 @@ class Observer:
         blank = stepped & (peak == 0) & all_fit
         found = _common_values(found, groups, count + 1).where(blank, found)
         if self._loss_scale is not None:
-            found = found * self._loss_scale
+            found = found * self._scalar(self._loss_scale)
         # A GradScaler leaves it to a fused optimizer to unscale, and to skip the step.
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
             found = found / self._scalar(scale)
@@ -257,11 +251,11 @@ class Observer:
 
     def _gradients(self, rows: Iterable[int]) -> dict[int, torch.Tensor]:
         return {
-            row: self._local(gradient) for row in rows if (gradient := self._parameters[row].grad) is not None
+            row: local_part(gradient) for row in rows if (gradient := self._parameters[row].grad) is not None
         }
 
     def _sample_weights(self) -> torch.Tensor:
-        return self._sampler.take(dict(enumerate(map(self._local, self._parameters))))
+        return self._sampler.take(dict(enumerate(map(local_part, self._parameters))))
 
     def _mask(self, rows: Collection[int]) -> torch.Tensor:
         return self._upload([row in rows for row in range(len(self._parameters))]) > 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import types
 import weakref
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -51,6 +52,14 @@ def transport_of(group: dist.ProcessGroup, device: torch.device) -> GroupTranspo
     transport = cast(GroupTransport, GroupTransport.over(collectives, timeout=timeout.total_seconds()))
     transport.first_rank = dist.get_global_rank(group, 0)
     return transport
+
+
+def lone_transport(device: torch.device) -> GroupTransport:
+    """For a rank without peers. Unlike an in-process transport, it never waits for the GPU."""
+    alone = types.SimpleNamespace(
+        rank=0, ranks=1, device=str(device), queued=True, all_to_all=lambda *_: None
+    )
+    return cast(GroupTransport, GroupTransport.over(cast(Collectives, alone)))
 
 
 def current_stream(device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """Setting up a Sharer for tensors of which every rank of a process group has a replica."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -52,6 +53,25 @@ def make_sharer(
     if str(options.get("exchange")).replace("_", "-") == "reduce-scatter":
         raise ValueError("replicas need the whole mean, which reduce-scatter does not give")
     return GroupSharer(transport, tensors, **{"threads": torch.get_num_threads(), **options})
+
+
+def warn_of_route(sharer: gradwire.Sharer, options: Mapping[str, Any]) -> None:
+    """If a model's Sharer with these options does not save what the user may expect."""
+    if "dense" in (options.get("exchange"), options.get("bits")):
+        return
+    route, ranks = sharer.route(), sharer.ranks
+    notices = [route.notice] if route.notice else []
+    size = sum(tensor.elements * getattr(torch, tensor.dtype).itemsize for tensor in sharer.tensors)
+    if ranks == 1:
+        notices = [
+            f"there is only one rank to average over, so nothing is sent; the exchange is {route.exchange}"
+        ]
+    elif route.exchange == "dense":
+        notices.append("compression would not make this model's gradients smaller, so they travel as float32")
+    elif route.bytes_sent >= (plain := size * 2 * (ranks - 1) // ranks):
+        notices.append(f"{route.exchange} sends {route.bytes_sent} bytes a step, where PyTorch sends {plain}")
+    for notice in notices:
+        warnings.warn(f"gradwire: {notice}", stacklevel=4)
 
 
 def health_of(sharer: gradwire.Sharer, names: Iterable[str], stream: int) -> gradwire.Health:

@@ -10,8 +10,6 @@ torch.distributed.checkpoint keeps one value for each key, so no two ranks of a 
 
 import contextlib
 import re
-import struct
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -20,6 +18,7 @@ import gradwire
 from gradwire.torch._process_group import current_stream
 from gradwire.torch._replicas import GroupSharer
 from gradwire.torch._room import Room
+from gradwire.torch._state_file import header_of
 
 _RANK_KEY = re.compile(r"rank\d+(_of_group\d+)?")
 
@@ -47,10 +46,13 @@ def keys_for(sharer: gradwire.Sharer, keys: Iterable[str]) -> list[str]:
     return found
 
 
+def file_of(sharer: gradwire.Sharer) -> torch.Tensor:
+    return torch.frombuffer(bytearray(sharer.state(stream=_stream_of(sharer))), dtype=torch.uint8)
+
+
 def state_of(sharer: gradwire.Sharer) -> dict[str, torch.Tensor]:
     """The key names the rank, so that the states of several ranks can be merged."""
-    state = bytearray(sharer.state(stream=_stream_of(sharer)))
-    return {rank_key(sharer): torch.frombuffer(state, dtype=torch.uint8).as_subclass(Room)}
+    return {rank_key(sharer): file_of(sharer).as_subclass(Room)}
 
 
 def restore(sharer: gradwire.Sharer, state_dict: object) -> gradwire.Resumed:
@@ -73,34 +75,11 @@ def failing_together(sharer: gradwire.Sharer) -> Iterator[None]:
         raise
 
 
-def with_zero_residuals(state: torch.Tensor) -> torch.Tensor:
-    """Zeroes the residuals in a value of state_of, in place. docs/formats.md has the offsets."""
-    data = state.numpy()
-    index_bytes, attachment_bytes = struct.unpack_from("<QQ", data, 40)
-    body = data[72 + index_bytes : -4]
-    body[attachment_bytes:] = 0
-    struct.pack_into("<I", data, len(data) - 4, zlib.crc32(body, zlib.crc32(data[:68])))
-    return state
-
-
-def require_version(what: str, found: object, newest: int) -> None:
-    """With the words and the code that a checkpoint file of another version gets."""
-    if found not in range(1, newest + 1):
-        raise gradwire.Error(
-            f"{what} has format version {found!r}, but this build reads up to version {newest}",
-            gradwire.ErrorCode.BAD_MESSAGE,
-        )
-
-
 def _file_in(state: torch.Tensor) -> bytes:
-    """A Room may have been filled with a shorter file. docs/formats.md has the offsets."""
+    """A Room may have been filled with a shorter file."""
     data = state.cpu().numpy()
-    if isinstance(state, Room) and len(data) >= 72:
-        (flags,), (index, attachment, elements) = (
-            struct.unpack_from("<I", data, 12),
-            struct.unpack_from("<3Q", data, 40),
-        )
-        data = data[: 72 + index + attachment + 4 * elements * flags.bit_count() + 4]
+    if isinstance(state, Room) and (header := header_of(data)):
+        data = data[: header.file_bytes]
     return bytes(data.tobytes())
 
 

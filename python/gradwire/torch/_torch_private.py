@@ -1,11 +1,10 @@
 """The names that PyTorch does not promise to keep.
 
-A new version of PyTorch is checked against this file.
+A new version of PyTorch is checked against this file, and against _fsdp/internals.py.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +21,16 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
 def uncompiled_name(name: str) -> str:
     """A parameter's name without the parts that torch.compile's wrappers add."""
     return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def plain_name(name: str) -> str:
+    """The same without those of activation checkpoints, which a sharded model's state_dict leaves out too."""
+    return uncompiled_name(name).replace("_checkpoint_wrapped_module.", "")
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or else the tensor itself. to_local is far slower."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
@@ -106,51 +115,3 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
 
 def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
-
-
-class FsdpParameter(NamedTuple):
-    sharded: torch.Tensor
-    padded_elements: int  # Its room in the group's flat gradient.
-
-
-class FsdpGroup:
-    """The parameters that one `fully_shard` call manages on one mesh. FSDP has no public view of them."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self.identity = id(group)  # Several modules may share a group.
-        self.device: torch.device = group.device
-        self.has_replicas = hasattr(group.mesh_info, "replicate_process_group")
-        self.has_hook = group._all_reduce_hook is not None
-
-    @classmethod
-    def all_of(cls, module: torch.nn.Module) -> list["FsdpGroup"]:
-        state = module._get_fsdp_state()
-        groups = (
-            state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        )
-        return [cls(group) for group in groups if group is not None]
-
-    def shard_group(self) -> dist.ProcessGroup:
-        group: dist.ProcessGroup = self._group.mesh_info.shard_process_group
-        return group
-
-    def parameters(self) -> list[FsdpParameter]:
-        return [
-            FsdpParameter(member.sharded_param, member.padded_sharded_param_size.numel())
-            for member in self._group.fsdp_params
-        ]
-
-    def packing_order(self) -> Iterable[int]:
-        """The indices of `parameters` in the flat gradient's order, known from the first forward pass on.
-
-        PyTorch 2.16 puts the parameters with the same grad_dtype together.
-        """
-        return getattr(self._group, "_reduce_scatter_param_indices", range(len(self._group.fsdp_params)))
-
-    def sums_replicas(self) -> bool:
-        """Whether hybrid sharding would sum over the replicas, since the user has said by what to divide.
-
-        PyTorch 2.7 has no such field, and always averages over them.
-        """
-        return getattr(self._group, "gradient_divide_factor", None) is not None

@@ -9,19 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator
 
 import gradwire.torch
-from gradwire.torch import _folder, _frameworks, _torch_private
+from gradwire.torch import _frameworks, _torch_private
+from gradwire.torch._folder import Folder, states_of
 
 __all__ = ["attach"]
+
+_NEW_MESH = (
+    "in Accelerate's configuration, under parallelism_config, set parallelism_config_dp_replicate_size: "
+    "{nodes} and parallelism_config_dp_shard_size: {shards}, or give the Accelerator "
+    "parallelism_config=ParallelismConfig(dp_replicate_size={nodes}, dp_shard_size={shards})"
+)
 
 
 @dataclasses.dataclass
 class _Attached:
     handle: gradwire.torch.Handle
-    group: dist.ProcessGroup
     was_prepared: bool  # The caller may also have wrapped the model in DDP.
 
 
@@ -30,7 +35,7 @@ class _Models:
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = weakref.proxy(accelerator)
-        # By the module inside DDP, in the order of attaching.
+        # By the module inside DDP, or the sharded one, in the order of attaching.
         self._attached: weakref.WeakKeyDictionary[torch.nn.Module, _Attached] = weakref.WeakKeyDictionary()
         # The checkpoint that load_state last read, and the modules that got their weights from it.
         self._loaded = Path()
@@ -38,16 +43,16 @@ class _Models:
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
 
-    def attach(self, ddp: torch.nn.parallel.DistributedDataParallel, **options: Any) -> gradwire.torch.Handle:
-        module = ddp.module
-        handle = gradwire.torch.attach(ddp, **options)
+    def attach(self, model: torch.nn.Module, **options: Any) -> gradwire.torch.Handle:
+        module = _frameworks.module_in(model)
+        handle = _frameworks.attach(model, _NEW_MESH, **options)
         earlier = self._attached.get(module)
-        self._attached[module] = _Attached(handle, ddp.process_group, module in self._prepared())
+        self._attached[module] = _Attached(handle, module in self._prepared())
         if earlier is not None:
             _frameworks.carry(_frameworks.state_to_carry(earlier.handle), handle)
         elif module in self._loaded_modules:
             name = next(name for name, attached in self._in_use() if attached.handle is handle)
-            _frameworks.load_folder(handle, ddp.process_group, self._loaded / name)
+            _frameworks.load_folder(handle, self._loaded / name)
         return handle
 
     def metrics(self) -> dict[str, float]:
@@ -73,12 +78,12 @@ class _Models:
 
     def _save(self, models: object, weights: object, checkpoint: str) -> None:
         for name, attached in self._in_use():
-            _folder.save(attached.handle, Path(checkpoint, name))
+            Folder(Path(checkpoint, name)).write(states_of(attached.handle))
 
     def _load(self, models: object, checkpoint: str) -> None:
         self._loaded, self._loaded_modules = Path(checkpoint).absolute(), weakref.WeakSet(self._prepared())
         for name, attached in self._in_use():
-            _frameworks.load_folder(attached.handle, attached.group, Path(checkpoint, name))
+            _frameworks.load_folder(attached.handle, Path(checkpoint, name))
 
 
 _models: weakref.WeakKeyDictionary[Accelerator, _Models] = weakref.WeakKeyDictionary()
@@ -129,5 +134,6 @@ def attach(accelerator: Accelerator, model: torch.nn.Module, **options: Any) -> 
     also come before this call. `accelerator.log` adds the handle's `metrics`.
     """
     _frameworks.refuse_scaler(options)
-    ddp = _frameworks.find_ddp(model, "pass what accelerator.prepare returns, and launch several processes")
-    return _models_of(accelerator).attach(ddp, scaler=accelerator.scaler, **options)
+    advice = "pass what accelerator.prepare returns, and launch several processes"
+    parallel = _frameworks.find_parallel(model, advice)
+    return _models_of(accelerator).attach(parallel, scaler=accelerator.scaler, **options)

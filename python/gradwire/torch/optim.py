@@ -10,6 +10,7 @@ import torch.distributed as dist
 import gradwire
 from gradwire.torch import _replicas, _state
 from gradwire.torch._process_group import current_stream, transport_of
+from gradwire.torch._state_file import require_version
 
 __all__ = ["UpdateSharingAdam"]
 
@@ -40,7 +41,7 @@ def _residuals_in(state_dict: dict[str, Any]) -> object:
         version = int(residuals.pop("version", 0))
     else:
         raise ValueError("this is not the state of an UpdateSharingAdam: it has no entry 'gradwire'")
-    _state.require_version("the state of the UpdateSharingAdam", version, _STATE_VERSION)
+    require_version("the state of the UpdateSharingAdam", version, _STATE_VERSION)
     return residuals
 
 

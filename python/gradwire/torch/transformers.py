@@ -9,16 +9,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import gradwire.torch
-from gradwire.torch import _folder, _frameworks
+from gradwire.torch import _frameworks
+from gradwire.torch._folder import Folder, states_of
 
 __all__ = ["SharingCallback", "attach"]
 
 _FOLDER = "gradwire"
+_NEW_MESH = (
+    "give TrainingArguments parallelism_config=accelerate.ParallelismConfig(dp_replicate_size={nodes}, "
+    "dp_shard_size={shards}), or, if from_pretrained shards the model, give its DistributedConfig "
+    "dp_replicate_size={nodes} and fsdp_size={shards}"
+)
 
 
 def _call_before(trainer: Trainer, method: str, action: Callable[[dict[str, Any]], None]) -> None:
@@ -70,9 +75,8 @@ class SharingCallback(TrainerCallback):  # type: ignore[misc]
         self._trainer = trainer
         self._options = options
         # Weak, since a wrapper that the Trainer has given up would go on reducing the model's gradients.
-        self._ddp: Callable[[], object] = lambda: None
+        self._model: Callable[[], object] = lambda: None
         self._module: Callable[[], object] = lambda: None
-        self._group: dist.ProcessGroup | None = None
         self._resumed: str | None = None
 
         # A callback hears of no load, and of only some saves.
@@ -89,21 +93,21 @@ class SharingCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         resumed, self._resumed = self._resumed, None
-        ddp = self._find_ddp()
-        if ddp is not self._ddp():  # A second call of train may keep the wrapper.
+        model = self._find_parallel()
+        if model is not self._model():  # A second call of train may keep the wrapper.
             # After auto_find_batch_size has run out of memory, the same weights and optimizer go on.
-            goes_on = ddp.module is self._module() and resumed is None
+            module = _frameworks.module_in(model)
+            goes_on = module is self._module() and resumed is None
             owed = _frameworks.state_to_carry(self.handle) if goes_on else None
             self._handle = None
-            self._handle = gradwire.torch.attach(
-                ddp, scaler=self._trainer.accelerator.scaler, **self._options
+            self._handle = _frameworks.attach(
+                model, _NEW_MESH, scaler=self._trainer.accelerator.scaler, **self._options
             )
-            self._ddp, self._module = weakref.ref(ddp), weakref.ref(ddp.module)
-            self._group = ddp.process_group
+            self._model, self._module = weakref.ref(model), weakref.ref(module)
             if owed is not None:
                 _frameworks.carry(owed, self._handle)
         if resumed is not None:
-            _frameworks.load_folder(self.handle, self._group, Path(resumed, _FOLDER))
+            _frameworks.load_folder(self.handle, Path(resumed, _FOLDER))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._handle is None or not args.load_best_model_at_end:
@@ -112,16 +116,16 @@ class SharingCallback(TrainerCallback):  # type: ignore[misc]
         dist.broadcast_object_list(best, src=0)
         if best[0] is not None:
             folder = Path(best[0], _FOLDER)
-            _frameworks.load_folder(self._handle, self._group, folder, warns=not args.save_only_model)
+            _frameworks.load_folder(self._handle, folder, warns=not args.save_only_model)
 
-    def _find_ddp(self) -> DistributedDataParallel:
+    def _find_parallel(self) -> torch.nn.Module:
         model, advice = self._trainer.model_wrapped, "launch several processes"
         if self._trainer.args.world_size > 1 and getattr(model, "_is_accelerate_prepared", False):
             advice = (
                 "the Trainer skipped DDP because evaluate() or predict() ran on this model before train(), "
                 "so each rank would train alone; use eval_on_start=True, or evaluate a copy of the model"
             )
-        return _frameworks.find_ddp(model, advice)
+        return _frameworks.find_parallel(model, advice)
 
     def _save(self, arguments: dict[str, Any]) -> None:
         """Before the other files, so that they are all there when the Trainer uploads or rotates."""
@@ -129,7 +133,7 @@ class SharingCallback(TrainerCallback):  # type: ignore[misc]
         if self._handle is not None and not trainer.args.save_only_model:
             run = trainer._get_output_dir(trial=arguments["trial"])
             checkpoint = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-            _folder.save(self._handle, Path(run, checkpoint, _FOLDER))
+            Folder(Path(run, checkpoint, _FOLDER)).write(states_of(self._handle))
 
     def _add_metrics(self, arguments: dict[str, Any]) -> None:
         logs = arguments["logs"]

@@ -16,22 +16,10 @@ from torch.utils.hooks import RemovableHandle
 from gradwire import Sharer
 from gradwire.torch import _torch_private
 from gradwire.torch._ddp.layout import Layout
-from gradwire.torch._ddp.outcome import Outcome
 from gradwire.torch._ddp.parameters import Parameter, Wiring
 from gradwire.torch._ddp.unused import UnusedParameters
+from gradwire.torch._outcome import LossScale, Outcome
 from gradwire.torch._process_group import current_stream
-
-
-class LossScale:
-    """A GradScaler makes its scale at first use and may replace it, so the Sharer reads a copy."""
-
-    def __init__(self, scaler: torch.amp.GradScaler, device: torch.device) -> None:
-        self._scaler = scaler
-        self.copy = torch.ones(1, dtype=torch.float32, device=device)
-
-    def refresh(self) -> None:
-        if (scale := _torch_private.scale_of(self._scaler)) is not None:
-            self.copy.copy_(scale)
 
 
 class Hook:

@@ -38,7 +38,9 @@ def find_ddp(model: torch.nn.Module) -> DistributedDataParallel:
     """The model, or what torch.compile wrapped, if a communication hook would see all of its gradients."""
     ddp = _torch_private.uncompiled(model)
     if not isinstance(ddp, DistributedDataParallel):
-        raise TypeError(f"attach needs a DistributedDataParallel model, not a {type(ddp).__name__}")
+        raise TypeError(
+            f"attach needs a DistributedDataParallel model or a sharded one, not a {type(ddp).__name__}"
+        )
     if _torch_private.delays_all_reduce(ddp):
         raise ValueError("delay_all_reduce_named_params takes gradients past any communication hook")
     if _torch_private.uses_python_reducer(ddp):

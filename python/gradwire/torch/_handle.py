@@ -1,30 +1,36 @@
-"""attach, and the handle that it returns."""
+"""What attach returns."""
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from gradwire import Budget, Health, Resumed, Route, Sharer, SharerStats
 from gradwire.torch import _replicas, _state
-from gradwire.torch._ddp.hook import Hook, LossScale
-from gradwire.torch._ddp.outcome import Outcome
-from gradwire.torch._ddp.parameters import Parameter, find_ddp, parameters_of
-from gradwire.torch._process_group import current_stream, transport_of
+from gradwire.torch._outcome import Outcome
+from gradwire.torch._process_group import current_stream
+from gradwire.torch._team import Team
+
+
+class _Hook(Protocol):
+    def finish_last_step(self) -> None: ...
 
 
 class Handle:
     """A rank's residuals and its statistics. For use between steps. The model keeps the hook alive."""
 
-    def __init__(self, sharer: Sharer, hook: Hook, outcome: Outcome, parameters: Sequence[Parameter]) -> None:
+    def __init__(
+        self, sharer: Sharer, hook: _Hook, outcome: Outcome, names: Sequence[str], team: Team
+    ) -> None:
+        """`names` has the parameter of each of the Sharer's tensors."""
         self._sharer = sharer
         self._hook = hook
         self._outcome = outcome
-        self._parameters = {parameter.name: parameter for parameter in parameters}
-        self._device = parameters[0].tensor.device
+        self._parameters = dict(zip(names, sharer.tensors, strict=True))
+        self._team = team
+        self._device = torch.device(sharer.device)
 
     def applied(self, factor: float | torch.Tensor) -> None:
         """On all ranks alike. Says by which factor the last backward pass's gradients were multiplied before
@@ -41,14 +47,14 @@ class Handle:
 
         With `names`, only those parameters get it, and keep it until a call for all. It waits for the GPU.
         """
-        keys = {name: parameter.key for name, parameter in self._parameters.items()}
+        keys = {name: tensor.name for name, tensor in self._parameters.items()}
         _replicas.set_bits(self._sharer, bits, names, keys, self._settled_stream())
 
     def budget(self) -> Budget:
         """Local. The bits in force, by the parameters' names."""
         return _replicas.budget_of(self._sharer, self._parameters)
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
+    def state_dict(self) -> dict[str, Any]:
         """Local. This rank's state, which differs from that of every other rank: save all of them.
 
         The one key names the rank, so that dicts can be merged, and torch.distributed.checkpoint keeps each.
@@ -88,7 +94,7 @@ class Handle:
 
     def metrics(self) -> dict[str, float]:
         """Local. The total health and the bytes saved, under names for a logger. It waits for the GPU."""
-        stats = self.stats()
+        stats = self._sharer.stats(stream=self._settled_stream())
         figures = {
             "bytes_saved": float(stats.dense_bytes - stats.bytes_sent),
             "own_type_bytes_saved": float(stats.dense_own_type_bytes - stats.bytes_sent),
@@ -109,6 +115,11 @@ class Handle:
         """A copy of the sum of what this rank dropped. It needs track_dropped."""
         return self._read(self._sharer.dropped, name)
 
+    def _state(self) -> torch.Tensor:
+        """Local. This rank's checkpoint file."""
+        self._update(for_checkpoint=True)
+        return _state.file_of(self._sharer)
+
     def _settled_stream(self) -> int:
         self._hook.finish_last_step()
         return current_stream(self._device)
@@ -120,72 +131,7 @@ class Handle:
     def _read(self, reader: Callable[..., Any], name: str) -> torch.Tensor:
         if name not in self._parameters:
             raise KeyError(f"gradwire compresses no parameter named {name!r}")
-        parameter = self._parameters[name]
+        tensor = self._parameters[name]
         self._update(for_checkpoint=False)
-        values = reader(parameter.key, stream=current_stream(self._device))
-        return torch.from_numpy(values).reshape(parameter.tensor.shape)
-
-
-def attach(
-    ddp_model: torch.nn.Module,
-    bits: float | str = "auto",
-    scaler: torch.amp.GradScaler | None = None,
-    *,
-    exchange: str = "auto",
-    guard: bool = False,
-    rollback: bool = True,
-    node: int | None = None,
-    track_dropped: bool = False,
-    shaping: bool = True,
-    least_bits: float = 1.0,
-    slack: float = 0.03,
-    rebalance: bool = True,
-) -> Handle:
-    """Collective over the model's process group. From now on its gradients travel at `bits` an element.
-
-    "auto" times the first steps, and takes the most bits that cost no time. Give the GradScaler, if the loss
-    is scaled, as `scaler`. The other options are those of Sharer.
-    """
-    ddp = find_ddp(ddp_model)
-    parameters = parameters_of(ddp)
-    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
-        raise TypeError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
-    compressed = [parameter for parameter in parameters if not parameter.sparse]
-    device = parameters[0].tensor.device
-    loss_scale = LossScale(scaler, device) if scaler is not None and scaler.is_enabled() else None
-    sharer = _replicas.make_sharer(
-        transport_of(ddp.process_group, device),
-        [parameter.spec for parameter in compressed],
-        bits=bits,
-        exchange=exchange,
-        guard=guard,
-        rollback=rollback,
-        loss_scale=loss_scale.copy if loss_scale else None,
-        node=node,
-        track_dropped=track_dropped,
-        shaping=shaping,
-        least_bits=least_bits,
-        slack=slack,
-        rebalance=rebalance,
-    )
-    if sharer.rank == 0 and "dense" not in (exchange, bits):
-        for notice in _notices(sharer.route(), compressed, sharer.ranks):
-            warnings.warn(f"gradwire: {notice}", stacklevel=2)
-    outcome = Outcome(sharer, compressed, loss_scale.copy if loss_scale else None, rollback=rollback)
-    hook = Hook(ddp, parameters, sharer, loss_scale, outcome)
-    hook.install(ddp)
-    return Handle(sharer, hook, outcome, compressed)
-
-
-def _notices(route: Route, parameters: Sequence[Parameter], ranks: int) -> list[str]:
-    if ranks == 1:
-        return [f"there is only one rank, so nothing is sent; the exchange is {route.exchange}"]
-    notices = [route.notice] if route.notice else []
-    plain = sum(parameter.tensor.nbytes for parameter in parameters) * 2 * (ranks - 1) // ranks
-    if route.exchange == "dense":
-        notices.append("compression would not make this model's gradients smaller, so they travel as float32")
-    elif route.bytes_sent >= plain:
-        notices.append(
-            f"{route.exchange} sends {route.bytes_sent} bytes a step, where plain DDP sends {plain}"
-        )
-    return notices
+        values = reader(tensor.name, stream=current_stream(self._device))
+        return torch.from_numpy(values).reshape(tensor.shape)

@@ -1,0 +1,1 @@
+"""The hook for FSDP2, in place of its all-reduce across replicas."""

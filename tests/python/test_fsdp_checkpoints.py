@@ -1,0 +1,170 @@
+"""A sharded model's residuals, saved and loaded on the same mesh and on others."""
+
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ddp_rig import Probe, assert_equal, mean_over_ranks, noise
+from fsdp_rig import mean_residuals, mesh_of, sharded, shards_of, train
+from ranks import from_all_ranks
+from small_model import network, through_a_file
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+from torch.nn.parallel import DistributedDataParallel
+
+import gradwire.torch.fsdp
+from gradwire import Error
+from gradwire.torch import attach
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def ranks(request, ranks_of):
+    return ranks_of(4, request.param)
+
+
+def attached(rank, seed=0, **options):
+    model = sharded(rank, seed, **options)
+    return model, attach(model, bits=1.0)
+
+
+def assert_same_means(found, expected):
+    assert found.keys() == expected.keys() and any(each.any() for each in expected.values())
+    for name, mean in expected.items():
+        assert (found[name] - mean).norm() <= 1e-5 * mean.norm(), name
+
+
+def resumes_exactly(rank, folder, is_asynchronous):
+    (model, handle), (resumed, second) = attached(rank), attached(rank, seed=1)
+    train(rank, model, range(2))
+    state = {"model": model, "gradwire": handle}
+    if is_asynchronous:
+        saving = dcp.async_save(state, checkpoint_id=folder, process_group=dist.new_group(backend="gloo"))
+        train(rank, model, range(2, 4))
+        saving.result()
+    else:
+        dcp.save(state, checkpoint_id=folder)
+        train(rank, model, range(2, 4))
+    dcp.load({"model": resumed, "gradwire": second}, checkpoint_id=folder)
+    train(rank, resumed, range(2, 4))
+    assert torch.equal(shards_of(model.parameters()), shards_of(resumed.parameters()))
+
+
+@pytest.mark.parametrize("is_asynchronous", [False, True], ids=["save", "async_save"])
+def test_a_resume_on_the_same_mesh_is_exact(ranks, tmp_path, is_asynchronous):
+    ranks.run(resumes_exactly, tmp_path, is_asynchronous)
+
+
+def by_columns(parameter):
+    return Shard(1) if parameter.shape == (255, 64) else None
+
+
+def passes_through(rank, source, target, shape, placement=None):
+    """Gives the mean residuals as they were loaded, and as they were saved a step later."""
+    model, handle = attached(rank, mesh=mesh_of(rank, shape), shard_placement_fn=placement)
+    state = {"model": model, "gradwire": handle}
+    if source:
+        dcp.load(state, checkpoint_id=source)
+    loaded = mean_residuals(model, handle)
+    if target:
+        train(rank, model, [0])
+        dcp.save(state, checkpoint_id=target)
+    return loaded, mean_residuals(model, handle)
+
+
+def test_another_mesh_keeps_the_mean_residual(ranks, ranks_of, tmp_path):
+    source, saved = None, None
+    for number, (shape, placement) in enumerate(
+        [((2, 2), None), ((2, 3), None), ((3, 2), by_columns), ((4, 1), None), ((1, 4), None)]
+    ):
+        target = tmp_path / str(number) if shape[0] > 1 else None
+        pool = ranks_of(shape[0] * shape[1], ranks.device)
+        loaded, after_a_step = pool.run(passes_through, source, target, shape, placement)[0]
+        if saved:
+            assert_same_means(loaded, saved)
+        source, saved = target, after_a_step
+
+
+def takes_the_states_of_ddp(rank):
+    ddp = network().to(rank.device)
+    ddp[0].bias.requires_grad_(False)
+    ddp = DistributedDataParallel(ddp)
+    first = attach(ddp, bits=1.0)
+    train(rank, ddp, [0])
+    model, handle = attached(rank)
+    resumed = handle.load_state_dict(first.state_dict())
+    assert (resumed.ranks, resumed.exact) == (4, False)
+    names = [name for name, each in ddp.module.named_parameters() if each.requires_grad]
+    expected = mean_over_ranks({name: first.residual(name) for name in names})
+    assert_same_means(mean_residuals(model, handle), expected)
+
+
+def test_a_sharded_model_takes_over_what_a_ddp_model_owed(ranks):
+    ranks.run(takes_the_states_of_ddp)
+
+
+def refuses_bad_states(rank):
+    model, handle = attached(rank)
+    train(rank, model, [0])
+    earlier = through_a_file(handle.state_dict())
+    train(rank, model, [1])
+    state, owed = through_a_file(handle.state_dict()), handle.residual("2.weight")
+    damaged = through_a_file(state)
+    damaged[f"slot{rank.index}"][0][-9] ^= 1
+    for bad, cause in [(damaged, "checksum"), ({}, "missing"), (earlier, "one step"), ({"a": 1}, "not from")]:
+        with pytest.raises((Error, ValueError), match=cause):
+            handle.load_state_dict(bad if rank.index == 1 else state)
+    with pytest.raises(Error, match="missing"):  # Both replicas of the second shard.
+        handle.load_state_dict({} if rank.index % 2 else state)
+    other = attach(fully_shard(torch.nn.Linear(64, 255).to(rank.device), mesh=mesh_of(rank)))
+    with pytest.raises(Error, match=r"no tensor .*\[255"):
+        handle.load_state_dict(other.state_dict())
+    assert_equal(handle.residual("2.weight"), owed)
+
+    train(rank, model, [2])
+    assert handle.load_state_dict(from_all_ranks(state)).exact
+    assert_equal(handle.residual("2.weight"), owed)
+
+
+def test_a_bad_state_on_one_rank_fails_all_and_changes_nothing(ranks):
+    ranks.run(refuses_bad_states)
+
+
+def sample_model(rank, mesh):
+    model = torch.nn.Module()
+    model.first, model.second = Probe({"weight": (9, 1024)}), Probe({"weight": (1, 5)})
+    model.forward = lambda inputs: sum(getattr(model, name)({"weight": inputs[name]}) for name in inputs)
+    for module in (model.to(rank.device).first, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def sample_inputs(rank):
+    shapes = {"first": (9, 1024), "second": (1, 5)}
+    return {name: noise(shape, name, rank.index).to(rank.device) for name, shape in shapes.items()}
+
+
+def opens_a_sample(rank, name):
+    """A sample has each rank's state after one pass of `sample_inputs`, and the results of that pass."""
+    sample = torch.load(SAMPLES / name)[rank.index]
+    model = sample_model(rank, mesh_of(rank)["shard"])
+    handle = gradwire.torch.fsdp.attach(model, mesh_of(rank).get_group("replicate"), exchange="dense")
+    handle.load_state_dict(sample["state"])
+    given = sample_inputs(rank)
+    model({name: 0 * each for name, each in given.items()}).backward()
+    for name, mean in mean_over_ranks({name: each.cpu() for name, each in given.items()}).items():
+        shard = mean.tensor_split([(len(mean) + 1) // 2])[rank.index % 2]
+        owed = getattr(model, name).weight.grad.to_local().cpu()
+        torch.testing.assert_close(sample["results"][name] + owed, shard.float())
+    assert model.first.weight.grad.to_local().any()
+
+
+@pytest.mark.parametrize("name", ["fsdp_1.pt", "fsdp_2.pt"])
+def test_the_sample_of_each_version_delivers_what_it_owed(ranks, name):
+    ranks.run(opens_a_sample, name)
