@@ -22,7 +22,7 @@ from gradwire.torch.launch import _torchrun_variables, init_process_group
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 FRAMEWORKS = ("accelerate", "lightning", "transformers")
 DISTRIBUTED = sorted(
-    {path.stem for path in EXAMPLES.glob("*.py")} - {"toy", "numpy_codec", "with_torchtitan"}
+    {path.stem for path in EXAMPLES.glob("*.py")} - {"toy", "numpy_codec", "with_torchft", "with_torchtitan"}
 )
 
 

@@ -48,7 +48,10 @@ def transport_of(group: dist.ProcessGroup, device: torch.device) -> GroupTranspo
     if name not in (*_NCCL_NAMES, "gloo"):
         raise ValueError(f"gradwire needs NCCL or gloo for {device}, but the process group has {backends}")
     timeout = _torch_private.group_timeout(group, device)
-    collectives = _Gloo(group, device, timeout) if name == "gloo" else _Nccl(group, device)
+    is_gloo = name == "gloo"
+    collectives = (
+        Gloo(group, device, timeout, *_join_clone(group, device, timeout)) if is_gloo else Nccl(group, device)
+    )
     transport = cast(GroupTransport, GroupTransport.over(collectives, timeout=timeout.total_seconds()))
     transport.first_rank = dist.get_global_rank(group, 0)
     return transport
@@ -113,7 +116,7 @@ class _OnGroup:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, self._device))
 
 
-class _Nccl(_OnGroup):
+class Nccl(_OnGroup):
     """Without async_op, a collective is ordered on the current stream, and the host goes on."""
 
     queued = True
@@ -132,12 +135,12 @@ class _Nccl(_OnGroup):
     def all_to_all(self, sent: Sequence[Span], received: Sequence[Span], stream: int) -> None:
         inputs = [self._tensor(span) for span in sent]
         outputs = [self._tensor(span) for span in received]
-        with self._on(stream):
+        with self._on(stream), self._guarded():
             dist.all_to_all(outputs, inputs, group=self._group)
 
     def all_reduce(self, data: Span, stream: int) -> None:
         tensor = self._tensor(data)
-        with self._on(stream):
+        with self._on(stream), self._guarded():
             dist.all_reduce(tensor, group=self._group)
 
     all_reduce_16 = all_reduce
@@ -151,18 +154,19 @@ class _Nccl(_OnGroup):
     def _gather_in_place(self, whole: torch.Tensor) -> None:
         part = whole.numel() // self.ranks
         if part > 0:
-            self._all_gather(whole, whole.narrow(0, self.rank * part, part), group=self._group)
+            with self._guarded():
+                self._all_gather(whole, whole.narrow(0, self.rank * part, part), group=self._group)
+
+    def _guarded(self) -> contextlib.AbstractContextManager[None]:
+        """Around each collective, on its stream. An ordinary group has its own watchdog."""
+        return contextlib.nullcontext()
 
 
-class _Clone:
-    """A second set of gloo connections among a group's ranks, which all of its transports share."""
+class Connections:
+    """gloo's connections among some ranks, in a process group or in its backend."""
 
-    def __init__(self, group: dist.ProcessGroup, token: int, timeout: timedelta) -> None:
-        # dist.new_group would need all of WORLD. A random prefix also avoids the keys of an earlier attempt,
-        # which a store keeps when torchrun restarts the job.
-        store = dist.PrefixStore(f"gradwire-{token:x}/", _torch_private.group_store(group))
-        self.backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
-        self.last_tag = 0
+    def __init__(self, backend: dist.ProcessGroup | dist.ProcessGroupGloo) -> None:
+        self.backend = backend
         self.has_failed = False
 
     def fail(self, peers: Sequence[int]) -> None:
@@ -171,6 +175,17 @@ class _Clone:
         for peer in peers:
             with contextlib.suppress(RuntimeError):  # Nothing is ever sent under the tag 0.
                 self.backend.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
+
+
+class _Clone(Connections):
+    """A second set of connections among a group's ranks, which all of its transports share."""
+
+    def __init__(self, group: dist.ProcessGroup, token: int, timeout: timedelta) -> None:
+        # dist.new_group would need all of WORLD. A random prefix also avoids the keys of an earlier attempt,
+        # which a store keeps when torchrun restarts the job.
+        store = dist.PrefixStore(f"gradwire-{token:x}/", _torch_private.group_store(group))
+        super().__init__(dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout))
+        self.last_tag = 0
 
 
 # Closing a gloo connection discards what it has not sent yet, and a slower peer may still need that. So a
@@ -191,7 +206,7 @@ def _join_clone(group: dist.ProcessGroup, device: torch.device, timeout: timedel
     return clone, clone.last_tag
 
 
-class _Gloo(_OnGroup, Collectives):
+class Gloo(_OnGroup, Collectives):
     """On the caller's group, collectives from the Sharer's thread would race with the caller's own.
 
     Those of two Sharers would race on the clone too. So a transport only sends and receives, under a tag of
@@ -200,9 +215,16 @@ class _Gloo(_OnGroup, Collectives):
 
     queued = False
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        timeout: timedelta,
+        connections: Connections,
+        tag: int,
+    ) -> None:
         super().__init__(group, device)
-        self._clone, self._tag = _join_clone(group, device, timeout)
+        self._connections, self._tag = connections, tag
         self._timeout = timeout
 
     def all_gather(self, data: Span, stream: int) -> None:
@@ -222,14 +244,14 @@ class _Gloo(_OnGroup, Collectives):
 
     def _swap(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         peers = [(self.rank + distance) % self.ranks for distance in range(1, self.ranks)]
-        backend, tag = self._clone.backend, self._tag
+        backend, tag = self._connections.backend, self._tag
         try:
             works = [backend.recv([outputs[peer]], peer, tag) for peer in peers if outputs[peer].numel()]
             works += [backend.send([inputs[peer]], peer, tag) for peer in peers if inputs[peer].numel()]
             for work in works:
                 work.wait(self._timeout)
         except BaseException:
-            self._clone.fail(peers)
+            self._connections.fail(peers)
             raise
 
     @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,12 +47,19 @@ class GroupSharer(gradwire.Sharer):
         self.first_rank = transport.first_rank
 
 
+# Makes a Sharer that begins alone, and finds its replicas later. It takes the arguments of GroupSharer.
+Roaming = Callable[..., GroupSharer]
+
+
 def make_sharer(
-    transport: GroupTransport, tensors: Sequence[gradwire.TensorSpec], **options: Any
+    transport: GroupTransport,
+    tensors: Sequence[gradwire.TensorSpec],
+    roaming: Roaming | None = None,
+    **options: Any,
 ) -> gradwire.Sharer:
     if str(options.get("exchange")).replace("_", "-") == "reduce-scatter":
         raise ValueError("replicas need the whole mean, which reduce-scatter does not give")
-    return GroupSharer(transport, tensors, **{"threads": torch.get_num_threads(), **options})
+    return (roaming or GroupSharer)(transport, tensors, **{"threads": torch.get_num_threads(), **options})
 
 
 def warn_of_route(sharer: gradwire.Sharer, options: Mapping[str, Any]) -> None:

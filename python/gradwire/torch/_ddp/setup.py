@@ -9,11 +9,16 @@ from gradwire.torch._ddp.hook import Hook
 from gradwire.torch._ddp.parameters import find_ddp, parameters_of
 from gradwire.torch._handle import Handle
 from gradwire.torch._outcome import LossScale, Outcome
-from gradwire.torch._process_group import transport_of
+from gradwire.torch._process_group import lone_transport, transport_of
 from gradwire.torch._team import Team
 
 
-def attach_to_ddp(model: torch.nn.Module, scaler: torch.amp.GradScaler | None, **options: Any) -> Handle:
+def attach_to_ddp(
+    model: torch.nn.Module,
+    scaler: torch.amp.GradScaler | None,
+    roaming: _replicas.Roaming | None = None,
+    **options: Any,
+) -> Handle:
     """Collective. `options` are those of Sharer."""
     ddp = find_ddp(model)
     parameters = parameters_of(ddp)
@@ -21,12 +26,13 @@ def attach_to_ddp(model: torch.nn.Module, scaler: torch.amp.GradScaler | None, *
     device = parameters[0].tensor.device
     loss_scale = LossScale.of(scaler, device)
     sharer = _replicas.make_sharer(
-        transport_of(ddp.process_group, device),
+        lone_transport(device) if roaming else transport_of(ddp.process_group, device),
         [parameter.spec for parameter in compressed],
+        roaming,
         loss_scale=loss_scale.copy if loss_scale else None,
         **options,
     )
-    if sharer.rank == 0:
+    if sharer.rank == 0 and not roaming:
         _replicas.warn_of_route(sharer, options)
     outcome = Outcome(sharer, loss_scale, rollback=options["rollback"])
     outcome.watch([parameter.tensor for parameter in compressed])

@@ -159,6 +159,8 @@ class Hook:
 
     def _average_unfrozen(self, name: str, part: torch.Tensor) -> None:
         if self._sharer.ranks > 1:
+            if self._replicas is None or self._replicas.size() == 1:  # Only the Sharer reaches the others.
+                raise RuntimeError(f"{name} was frozen at attach, so its gradient cannot be averaged")
             warnings.warn(
                 f"gradwire: {name} was frozen at attach, so its gradient travels dense", stacklevel=1
             )

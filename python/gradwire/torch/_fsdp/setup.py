@@ -74,7 +74,10 @@ def units_of(model: torch.nn.Module) -> dict[Unit, str]:
 
 
 def attach_to_fsdp(
-    model: torch.nn.Module, scaler: torch.amp.GradScaler | None, **options: Any
+    model: torch.nn.Module,
+    scaler: torch.amp.GradScaler | None,
+    roaming: _replicas.Roaming | None = None,
+    **options: Any,
 ) -> ShardedHandle:
     """Collective. `options` are those of Sharer."""
     units = list(units_of(model))
@@ -84,10 +87,13 @@ def attach_to_fsdp(
     ranks = max(sizes, key=lambda ranks: (len(ranks) > 1 and sizes[ranks] > 0, sizes[ranks]))
     served = [unit for unit in units if _ranks_of(unit.replicas) == ranks]
     team = team_of(units, served[0].replicas)
-    _check_nodes(model, team, served[0], options.get("node"))
+    if not roaming:
+        _check_nodes(model, team, served[0], options.get("node"))
+    elif any(len(other) > 1 for other in sizes):
+        raise ValueError("the mesh has replicas of its own; give fully_shard the mesh of one replica")
     if team.rank == 0 and any(size and len(other) > 1 for other, size in sizes.items() if other != ranks):
         _warn("some parameters have other replicas than most, and FSDP goes on averaging those itself")
-    return ShardedHandle(*install(model, served, team, scaler, options))
+    return ShardedHandle(*install(model, served, team, scaler, options, roaming))
 
 
 def team_of(units: Iterable[Unit], replicas: dist.ProcessGroup | None) -> Team:
@@ -105,6 +111,7 @@ def install(
     team: Team,
     scaler: torch.amp.GradScaler | None,
     options: Mapping[str, Any],
+    roaming: _replicas.Roaming | None = None,
 ) -> tuple[Any, ...]:
     """Collective. Gives the arguments of a ShardedHandle."""
     names = {tensor: _torch_private.plain_name(name) for name, tensor in model.named_parameters()}
@@ -122,13 +129,14 @@ def install(
     device = units[0].device
     loss_scale = LossScale.of(scaler, device)
     sharer = _replicas.make_sharer(
-        lone_transport(device) if team.replicas is None else transport_of(team.replicas, device),
+        lone_transport(device) if roaming or team.replicas is None else transport_of(team.replicas, device),
         [shard.spec for shard in shards],
+        roaming,
         loss_scale=loss_scale.copy if loss_scale else None,
         **options,
     )
     twins = _find_twins(shards, team)
-    if team.rank == 0:
+    if team.rank == 0 and not roaming:
         _replicas.warn_of_route(sharer, options)
     outcome = Outcome(sharer, loss_scale, rollback=options.get("rollback", True))
     hook = Hook(

@@ -1,0 +1,1 @@
+"""A Sharer whose ranks are the replicas of torchft's present quorum."""

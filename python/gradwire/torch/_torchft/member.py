@@ -1,0 +1,81 @@
+"""Keeps one model's Sharer true to the weights, which torchft heals without it."""
+
+import logging
+from typing import NamedTuple
+
+import torch
+
+from gradwire import Error, ErrorCode, Regrouped
+from gradwire.torch._handle import Handle
+from gradwire.torch._process_group import current_stream
+from gradwire.torch._torchft.link import Link
+from gradwire.torch._torchft.sharer import QuorumSharer
+
+_LOG = logging.getLogger("gradwire")
+
+
+class Mark(NamedTuple):
+    """Names a state of the weights. torchft's step alone does not: a replica that was frozen may commit a
+    step which the others have given up, and have taken again without it.
+    """
+
+    step: int
+    quorum: int  # The one in which that step was committed.
+
+
+class Member:
+    """This replica's Sharer, and which weights its residuals belong to."""
+
+    def __init__(self, sharer: QuorumSharer, handle: Handle) -> None:
+        self.sharer = sharer
+        self.device = torch.device(sharer.device)
+        self.regrouped: Regrouped | None = None
+        self._handle = handle
+        self._mark: Mark | None = None
+        self._refused: Mark | None = None  # What the weights would be had the last step been committed.
+
+    def before_quorum(self, weights: Mark) -> None:
+        if self._mark is None:
+            self._mark = weights
+
+    def join(self, link: Link, weights: Mark) -> bool:
+        """Collective, after healing. Tells whether this replica may keep its weights.
+
+        If the replicas have different ones, or one is lost, the Sharer is left with a failure.
+        """
+        assert self._mark is not None
+        self._handle._update(for_checkpoint=True)
+        try:
+            rows = link.gather([*weights, *self._mark])
+        except Exception as error:  # PyTorch's type for a lost peer varies with the backend.
+            self.sharer.failure = error
+            return True
+        marks = {row[:2] for row in rows}
+        if len(marks) > 1:
+            self.sharer.failure = RuntimeError("the replicas have committed different steps, and must heal")
+            return weights == max(marks)
+
+        # The residuals can catch up by one step, with the help of a replica that has committed it.
+        can_catch_up = weights == self._refused and any(row[2:] == weights for row in rows)
+        afresh = weights != self._mark and not can_catch_up
+        try:
+            found = self.sharer.regroup(link.transport, afresh=afresh, stream=current_stream(self.device))
+        except Error as error:
+            # A newcomer with other options must not end the job of those that have been training.
+            is_newcomers = error.code == ErrorCode.MISMATCH and self.regrouped is not None
+            if not is_newcomers and error.code not in (ErrorCode.TRANSPORT, ErrorCode.TIMEOUT):
+                raise
+            self.sharer.failure = error
+            return True
+        self._handle._outcome.resumed()
+        self.regrouped, self._mark, self._refused = found, weights, None
+        _LOG.info("gradwire: %d replicas at step %d: %s", self.sharer.ranks, weights.step, found)
+        return True
+
+    def conclude(self, step: Mark, *, committed: bool) -> None:
+        """After the vote on the step that would lead to these weights."""
+        self.sharer.conclude(committed=committed, stream=current_stream(self.device))
+        if committed:
+            self._mark, self._refused = step, None
+        elif self._refused is None:  # Until a regroup succeeds, later steps send nothing.
+            self._refused = step
