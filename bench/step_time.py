@@ -5,6 +5,7 @@
     bench/step_time.py --out trial.jsonl --small --device cpu --gbit 1
     bench/step_time.py --out auto.jsonl --methods none float32 gradwire auto --shared-memory
     bench/step_time.py --out alone.jsonl --alone
+    bench/step_time.py --out sharded.jsonl --sharded --gbit 10
 
 The method gradwire has a fixed budget, and auto is timed once it has chosen its own. With --shared-memory
 both ranks also run on one host, whose rows have a rate of 0. NCCL takes shared memory or NVLink there only if
@@ -12,6 +13,9 @@ each rank has a GPU. Otherwise it takes the loopback interface, as gloo does.
 
 With --alone one rank has the GPU to itself and no link, so a step shows what each hook computes. gradwire
 then encodes as usual, and decodes one message.
+
+With --sharded each host has 2 ranks, over which FSDP2 shards a Llama of 1.2 billion parameters. bfloat16 and
+float32 are then FSDP's own all-reduce. It needs Transformers.
 
 Each measurement is added to the file, and those that are there already are skipped. The exit status is 1 if
 one failed or left replicas unequal. bench/training_report.py makes tables and charts from the file.
@@ -32,6 +36,7 @@ BENCH = Path(__file__).resolve().parent
 METHODS = ("none", "gradwire", "auto", "bfloat16", "float32", "powersgd")
 WITH_BITS = ("gradwire", "auto")
 HOSTS = 2
+SHARDS = 2
 SHORTEST_LAUNCH_SECONDS = 10
 
 
@@ -42,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--gbit", type=float, nargs="*", default=[10, 1, 25], help="the links' rates (10 1 25)")
     add("--shared-memory", action="store_true", help="also run both ranks on one host")
     add("--alone", action="store_true", help="run one rank, in place of all links")
+    add("--sharded", action="store_true", help="a Llama under FSDP2, in place of GPT-2 under DDP")
     add("--bits", type=float, default=1.0, help="gradwire's budget, and the least that auto may take (1)")
     add("--methods", choices=METHODS, nargs="+", default=METHODS, help="(all)")
     add("--seconds", type=float, default=600, help="when to stop (600)")
@@ -50,6 +56,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not all(0 < value < math.inf for value in (arguments.seconds, arguments.bits, *arguments.gbit)):
         parser.error("--seconds, --bits and --gbit must be above zero")
+    if arguments.sharded and (arguments.alone or arguments.shared_memory):
+        parser.error("--sharded needs two hosts")
+    if arguments.sharded:
+        arguments.methods = [method for method in arguments.methods if method != "powersgd"]
     arguments.gbit = [0.0] if arguments.alone else arguments.gbit + [0.0] * arguments.shared_memory
     if not arguments.gbit:
         parser.error("there is no link to time: give --gbit a rate, or --shared-memory")
@@ -57,15 +67,16 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def ranks_of(arguments: argparse.Namespace) -> int:
-    return 1 if arguments.alone else HOSTS
+    return 1 if arguments.alone else HOSTS * (SHARDS if arguments.sharded else 1)
 
 
 def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], seconds: float) -> None:
-    places = [f"--hosts={HOSTS}"] if gbit else ["--hosts=1", f"--ranks-per-host={ranks_of(arguments)}"]
+    hosts = HOSTS if gbit else 1
+    places = [f"--hosts={hosts}", f"--ranks-per-host={ranks_of(arguments) // hosts}"]
     command = [str(CLUSTER), *places, f"--rate={gbit or 1:g}gbit", "--"]
     command += [sys.executable, "-m", "step_timing.rank", *methods, f"--out={arguments.out}"]
     command += [f"--gbit={gbit}", f"--bits={arguments.bits}", f"--device={arguments.device}"]
-    command += ["--small"] * arguments.small
+    command += ["--small"] * arguments.small + ["--sharded"] * arguments.sharded
     path = os.pathsep.join(filter(None, [str(BENCH), os.environ.get("PYTHONPATH")]))
     try:
         environment = os.environ | {"PYTHONPATH": path}

@@ -1,0 +1,94 @@
+#!/usr/bin/env python3
+"""Fine-tunes SmolLM2 as recipes.py does, but through the Trainer, with two replicas that FSDP2 shards.
+
+    bench/quality/corpus.py                                                           once
+    launch/cluster --hosts 2 --ranks-per-host 2 --rate 25gbit -- python bench/sharded_recipe.py
+
+It trains with FSDP's own all-reduce and through gradwire, and prints the share of dense's gain in the
+held-out loss. It needs a Transformers whose DistributedConfig has dp_replicate_size.
+"""
+
+import argparse
+import math
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import Trainer, TrainingArguments
+from transformers.distributed import DistributedConfig
+
+import gradwire.torch.transformers
+from gradwire.torch.launch import init_process_group
+from quality import hub
+from quality.catalog import RECIPES
+from quality.inputs import CORPUS, IMAGES, Inputs
+from quality.recipe import Recipe
+
+REPLICAS = 2
+CONTEXTS = {"smollm": 512, "short-smollm": 32}
+
+
+def rows_of(examples: torch.Tensor) -> list[dict[str, torch.Tensor]]:
+    return [{"input_ids": tokens, "labels": tokens} for tokens in examples]
+
+
+def fine_tune(recipe: Recipe, data: dict[str, Any], bits: float | None, folder: str) -> tuple[float, float]:
+    """Returns the held-out loss before and after. Without `bits` it is dense."""
+    ranks = dist.get_world_size()
+    mesh = DistributedConfig(dp_replicate_size=REPLICAS, fsdp_size=ranks // REPLICAS)
+    model = hub.from_hub(
+        "AutoModelForCausalLM", hub.SMOLLM, dtype=torch.float32, use_cache=False, distributed_config=mesh
+    )
+    arguments = TrainingArguments(
+        folder,
+        max_steps=recipe.steps,
+        learning_rate=recipe.rates[0],
+        per_device_train_batch_size=recipe.batch // ranks,
+        eval_on_start=True,
+        eval_strategy="steps",
+        eval_steps=recipe.steps,
+        prediction_loss_only=True,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        use_cpu=not torch.cuda.is_available(),
+    )
+    trainer = Trainer(model, arguments, **data)
+    if bits is not None:
+        gradwire.torch.transformers.attach(trainer, bits=bits)
+    trainer.train()
+    first, *_, last = (row["eval_loss"] for row in trainer.state.log_history if "eval_loss" in row)
+    return first, last
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("recipe", nargs="?", choices=CONTEXTS, default="smollm", help="(smollm)")
+    parser.add_argument("--bits", type=float, default=1.0, help="(1)")
+    parser.add_argument("--seed", type=int, default=0, help="it picks the examples (0)")
+    parser.add_argument("--corpus", type=Path, default=CORPUS, help="(build/corpus.npz)")
+    arguments = parser.parse_args()
+
+    if (device := init_process_group()).type == "cuda":
+        os.environ["LOCAL_RANK"] = str(device.index)  # The ranks may share a GPU.
+    recipe, inputs = RECIPES[arguments.recipe], Inputs(torch.device("cpu"), arguments.corpus, IMAGES)
+    examples = hub.smollm_text(inputs, hub.FILES_TO_FINE_TUNE, CONTEXTS[arguments.recipe])
+    generator = torch.Generator().manual_seed(arguments.seed)
+    picks = torch.randint(len(examples.train), (recipe.steps * recipe.batch,), generator=generator)
+    held_out = examples.held_out[:: math.ceil(len(examples.held_out) / (recipe.held_out or math.inf)) or 1]
+    data = {"train_dataset": rows_of(examples.train[picks]), "eval_dataset": rows_of(held_out)}
+    with tempfile.TemporaryDirectory() as folder:
+        (start, dense), (_, shared) = (
+            fine_tune(recipe, data, bits, folder) for bits in (None, arguments.bits)
+        )
+    if dist.get_rank() == 0:
+        print(f"loss {start:.4f} at the start, {dense:.4f} dense, {shared:.4f} at {arguments.bits:g} bit")
+        print(f"share of dense's gain: {(start - shared) / (start - dense):.1%}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
