@@ -12,6 +12,7 @@ import argparse
 import math
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("recipe", nargs="?", choices=CONTEXTS, default="smollm", help="(smollm)")
     parser.add_argument("--bits", type=float, default=1.0, help="(1)")
+    parser.add_argument("--steps", type=int, help="(the recipe's)")
     parser.add_argument("--seed", type=int, default=0, help="it picks the examples (0)")
     parser.add_argument("--corpus", type=Path, default=CORPUS, help="(build/corpus.npz)")
     arguments = parser.parse_args()
@@ -75,6 +77,7 @@ def main() -> None:
     if (device := init_process_group()).type == "cuda":
         os.environ["LOCAL_RANK"] = str(device.index)  # The ranks may share a GPU.
     recipe, inputs = RECIPES[arguments.recipe], Inputs(torch.device("cpu"), arguments.corpus, IMAGES)
+    recipe = replace(recipe, steps=arguments.steps or recipe.steps)
     examples = hub.smollm_text(inputs, hub.FILES_TO_FINE_TUNE, CONTEXTS[arguments.recipe])
     generator = torch.Generator().manual_seed(arguments.seed)
     picks = torch.randint(len(examples.train), (recipe.steps * recipe.batch,), generator=generator)

@@ -370,6 +370,10 @@ gradwire_status gradwire_sharer_wait(gradwire_sharer* sharer, gradwire_stream st
 /* Waits for `stream` until the deadline, and reports what went wrong in the steps on it. */
 gradwire_status gradwire_sharer_synchronize(gradwire_sharer* sharer, gradwire_stream stream);
 
+/* Collective over `shards`, which leads to one rank of each sharer of a sharded model. An automatic budget
+ * then takes the same bits in all. The sharer keeps the transport alive. */
+gradwire_status gradwire_sharer_choose_with(gradwire_sharer* sharer, gradwire_transport* shards);
+
 /* Collective. Waits for `stream`, and sets the budget of the tensors with these indices, or of all if `count`
  * is 0. Nothing is lost. A bad argument fails on all ranks. Capture CUDA graphs again afterwards. */
 gradwire_status gradwire_sharer_set_bits(gradwire_sharer* sharer, double bits, const int64_t* tensors,

@@ -251,6 +251,11 @@ class Sharer {
   /// The same for some tensors, which keep exactly this number, or dense_bits, until a call for all.
   void set_bits(double bits, std::span<const std::string> names, Stream stream = nullptr);
 
+  /// Collective over `shards`, on all ranks. For a model whose shards have a Sharer each: `shards` leads to
+  /// one rank of each, and carries a few numbers in each review. Until a regroup, auto_bits then takes the
+  /// same bits in all, if all can round. They must take the same steps, and set_bits and resume together.
+  void choose_with(std::shared_ptr<Transport> shards);
+
   /// In stream order, on all ranks alike. Says by which factor the caller multiplied the last step's results
   /// before using them, apart from `loss_scale`, as clipping does. The residuals follow, so that the sum of
   /// factor times result tracks the sum of factor times mean. `factors` lies on the transport's device, and

@@ -207,6 +207,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sharer_destroy": (None, _pointer),
     "sharer_average": (_status, _pointer, _pointer, _count, _pointer),
     "sharer_start": (_status, _pointer, _pointer, _pointer, _count, _pointer),
+    "sharer_choose_with": (_status, _pointer, _pointer),
     "sharer_collect": (_status, _pointer, _pointer),
     "sharer_wait": (_status, _pointer, _pointer),
     "sharer_synchronize": (_status, _pointer, _pointer),

@@ -17,6 +17,7 @@ class SharerHandle:
         self.handle = Handle("sharer")
         self.transport: Transport | None = transport
         self.next_transport: Transport | None = None  # An interrupt in regroup must not free its callbacks.
+        self.shards: Transport | None = None
         self.loss_scale: object = None
         self.started: list[object] = []  # The arrays of the step in progress.
         self._ending = threading.Lock()  # A second end must not release what the first still waits for.
@@ -45,7 +46,7 @@ class SharerHandle:
             return
         with self._ending:
             self.handle.close()
-            self.transport = self.next_transport = self.loss_scale = None
+            self.transport = self.next_transport = self.shards = self.loss_scale = None
             self.started.clear()
         _handles.discard(self)
 

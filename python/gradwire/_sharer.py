@@ -101,7 +101,8 @@ class Sharer:
         call("sharer_get_budget", self._life.handle.pointer, byref(self._budget), None, 0)
         if (reason := self._budget.reason) != self._logged_reason:
             self._logged_reason = reason
-            if reason and self.rank == 0:  # Only warnings show without any setup.
+            is_first = self.rank == 0 and (self._life.shards is None or self._life.shards.rank == 0)
+            if reason and is_first:  # Only warnings show without any setup.
                 _LOG.warning('gradwire: bits="auto" chose %s', reason.decode())
 
     @property
@@ -222,6 +223,15 @@ class Sharer:
             tensors = (ctypes.c_int64 * len(indices))(*indices)
             self._call_locked("sharer_set_bits", float(number), tensors, len(indices), handle)
             self._follow_budget()
+
+    def choose_with(self, shards: Transport) -> None:
+        """Collective over `shards`, which leads to one rank of each Sharer of a sharded model.
+
+        Under "auto" they then take the same bits, which only the first logs. Leave `shards` to this Sharer.
+        """
+        with self._life.use_transport(), self._life.handle.use():
+            shards._call("sharer_choose_with", self._life.handle.pointer, shards._handle.pointer)
+            self._life.shards = shards
 
     def _indices_of(self, names: Iterable[str] | None) -> list[int]:
         if names is None:

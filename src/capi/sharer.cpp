@@ -217,6 +217,10 @@ gradwire_status gradwire_sharer_synchronize(gradwire_sharer* sharer, gradwire_st
   return guarded([&] { sharer_of(sharer).synchronize(stream_of(stream)); });
 }
 
+gradwire_status gradwire_sharer_choose_with(gradwire_sharer* sharer, gradwire_transport* shards) {
+  return guarded([&] { sharer_of(sharer).choose_with(required(shards, "shards").transport); });
+}
+
 gradwire_status gradwire_sharer_set_bits(gradwire_sharer* sharer, double bits, const int64_t* tensors,
                                          int64_t count, gradwire_stream stream) {
   return guarded([&] {

@@ -124,6 +124,12 @@ void Sharer::set_bits(double bits, std::span<const std::string> names, Stream st
   });
 }
 
+void Sharer::choose_with(std::shared_ptr<Transport> shards) {
+  impl_->require_between_steps("choose_with");
+  if (!shards) fail(invalid, "the transport is null");
+  impl_->budgeter->choose_with(std::move(shards));
+}
+
 void Sharer::applied(ConstView factors, Stream stream) {
   impl_->require_between_steps("applied");
   const auto tensors = std::ssize(impl_->tensors);

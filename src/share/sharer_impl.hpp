@@ -89,12 +89,17 @@ struct Sharer::Impl {
   /// Collective. A budget for which some rank has no memory is none that `auto` may take.
   void follow_review() {
     while (true) {
+      std::optional<Error> shortage;
       try {
         follow_budget();
-        return;
       } catch (const Error& error) {
-        if (error.code() != ErrorCode::out_of_memory || !budgeter->give_up_choice()) throw;
+        if (error.code() != ErrorCode::out_of_memory) throw;
+        shortage = error;
       }
+      if (!budgeter->on_any_shard(shortage.has_value())) return;
+      if (budgeter->give_up_choice()) continue;
+      fail(ErrorCode::out_of_memory,
+           shortage ? shortage->what() : "another shard has no memory for its messages");
     }
   }
 

@@ -1,7 +1,9 @@
 """FSDP2 on its usual mesh, against FSDP's own all-reduce."""
 
 import gc
+import time
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -20,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import gradwire.torch.fsdp
 from gradwire import Error
 from gradwire.torch import attach
+from gradwire.torch._process_group import _Gloo
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -362,6 +365,29 @@ def chooses_and_sets_the_budget(rank):
 
 def test_the_budget_is_chosen_by_default_and_may_be_set(ranks):
     ranks.run(chooses_and_sets_the_budget)
+
+
+def chooses_alike(rank):
+    """Only the second shard's link is slow, so by themselves the first would go dense, and the second not."""
+    swap = _Gloo._swap
+
+    def slow_swap(link, inputs, outputs):
+        time.sleep(rank.index % 2 * 1e-6 * sum(each.nbytes for each in outputs))
+        swap(link, inputs, outputs)
+
+    model, budgets = sharded(rank), []
+    with mock.patch.object(_Gloo, "_swap", slow_swap), mock.patch("gradwire._sharer._LOG") as log:
+        handle = attach(model)
+        while handle.budget().measuring:
+            train(rank, model, [len(budgets)])
+            budgets.append(handle.budget().bits)
+    return budgets, handle.budget().reason, log.warning.call_count
+
+
+def test_all_shards_choose_the_same_bits_and_one_rank_says_so(ranks_of):
+    budgets, reasons, lines = zip(*ranks_of(4).run(chooses_alike), strict=True)
+    assert all(each == budgets[0] for each in budgets) and len(set(reasons)) == 1
+    assert lines == (1, 0, 0, 0)
 
 
 def starts_on_the_meta_device(rank):

@@ -1,11 +1,11 @@
 """The ranks that train one model."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
-from gradwire import Error, ErrorCode
+from gradwire import Collectives, Error, ErrorCode, Span, Transport
 
 _Value = TypeVar("_Value")
 
@@ -49,6 +49,22 @@ class Team:
             raise Error(*failure)
         return result
 
+    def transport(self) -> Transport:
+        """One for a few numbers now and then. Its waits have the deadlines of the groups."""
+        return Transport.over(cast(Collectives, _Gathering(self)))
+
     def of_this_shard(self, values: Sequence[_Value]) -> Iterable[_Value]:
         """From what `gather` gave."""
         return values[self.rank % self.shards :: self.shards]
+
+
+class _Gathering:
+    device, queued = "cpu", False
+
+    def __init__(self, team: Team) -> None:
+        self._team, self.rank, self.ranks = team, team.rank, team.size
+
+    def all_to_all(self, sent: Sequence[Span], received: Sequence[Span], stream: int) -> None:
+        parts = self._team.gather([span.numpy().copy() for span in sent])
+        for span, part in zip(received, parts, strict=True):
+            span.numpy()[:] = part[self.rank]

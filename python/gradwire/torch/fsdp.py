@@ -82,6 +82,7 @@ def attach(
     handle = Handle(
         elements, *setup.install(model, list(units), team, scaler, {"bits": bits, **sharer_options})
     )
+    setup.choose_alike(handle)
     with torch.no_grad():
         _replicas.copy_from_first_rank(
             map(_torch_private.local_part, tensors), group, next(iter(units)).device

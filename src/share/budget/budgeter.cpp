@@ -1,7 +1,9 @@
 #include "share/budget/budgeter.hpp"
 
 #include <algorithm>
+#include <array>
 
+#include "comm/agreement.hpp"
 #include "encode/format.hpp"
 #include "share/budget/needs.hpp"
 #include "share/plan/handshake.hpp"
@@ -73,6 +75,32 @@ void Budgeter::set_common(double bits) {
   }
 }
 
+void Budgeter::choose_with(std::shared_ptr<Transport> shards) {
+  using Settings = std::array<double, 4>;
+  struct Member {
+    std::int64_t is_fixed;
+    Settings settings;
+  };
+  const Settings settings{options_.least_bits, options_.slack, budget_.automatic ? 1.0 : 0.0,
+                          static_cast<double>(steps_to_choice_)};
+  shards_.reset();
+  const std::vector<Member> members = comm::gather_records(*shards, Member{is_fixed() ? 1 : 0, settings});
+  // A Sharer that never rounds has no reviews, in which the others would wait for it.
+  if (std::ranges::count(members, 1, &Member::is_fixed) > 0) return;
+  if (std::ranges::count(members, settings, &Member::settings) != std::ssize(members)) {
+    fail(ErrorCode::mismatch, "Sharers that choose alike need the same bits, least_bits, slack and steps");
+  }
+  shards_ = std::move(shards);
+}
+
+double Budgeter::most_of_shards(double own) const {
+  return shards_ ? std::ranges::max(comm::gather_records(*shards_, own)) : own;
+}
+
+bool Budgeter::on_any_shard(bool holds) const {
+  return reviewed_choice_ ? most_of_shards(holds ? 1 : 0) > 0 : holds;
+}
+
 void Budgeter::hold() {
   if (std::exchange(held_, true) || is_fixed()) return;
   if (chooser_ && chooser_->measuring()) {
@@ -89,7 +117,8 @@ void Budgeter::wake() {
 
 void Budgeter::review(Stream stream) {
   if (needs_are_due()) review_needs(stream);
-  if (choice_is_due()) review_choice(stream);
+  reviewed_choice_ = choice_is_due();
+  if (reviewed_choice_) review_choice(stream);
   update();
 }
 
@@ -118,14 +147,16 @@ void Budgeter::review_choice(Stream stream) {
   const auto bytes_at = [&](double bits) {
     Request request = request_;
     request.bits = bits;
-    return static_cast<double>(allot(plan_, tensors_, request).route.bytes_sent);
+    return most_of_shards(static_cast<double>(allot(plan_, tensors_, request).route.bytes_sent));
   };
   const auto seconds_per_byte = [&] {
     std::int64_t bytes = 0;
     for (const TensorSpec& tensor : tensors_) bytes += tensor.elements * std::int64_t(size_of(tensor.dtype));
-    return measure_link(transport, bytes);
+    return most_of_shards(measure_link(transport, bytes));
   };
-  chooser_->observe(clock_.read(transport, stream), {bytes_at, seconds_per_byte});
+  std::vector<StepTiming> steps = clock_.read(transport, stream);
+  if (shards_) steps = one_of_each_step(*shards_, steps, std::greater{});
+  chooser_->observe(std::move(steps), {bytes_at, seconds_per_byte});
   schedule_choice();
 }
 

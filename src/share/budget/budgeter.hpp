@@ -35,6 +35,9 @@ class Budgeter {
   /// Collective.
   void set(double bits, std::span<const std::size_t> tensors);
 
+  /// Collective over `shards`. See Sharer::choose_with.
+  void choose_with(std::shared_ptr<Transport> shards);
+
   /// A CUDA graph holds the exchangers, so nothing may change until `set` or `resume`.
   void hold();
   /// The residuals have been added to, and must drain again.
@@ -43,6 +46,8 @@ class Budgeter {
   [[nodiscard]] bool review_is_due() const { return choice_is_due() || needs_are_due(); }
   /// Collective. The store must be settled, and its work done.
   void review(Stream stream);
+  /// After a review. Whether `holds` is true for any of the Sharers that took part in it.
+  [[nodiscard]] bool on_any_shard(bool holds) const;
   /// Has `auto` do without its present budget, if it has tried another. Tells whether it has.
   [[nodiscard]] bool give_up_choice();
 
@@ -67,6 +72,8 @@ class Budgeter {
   [[nodiscard]] bool is_timed() const { return !held_ && chooser_ && steps_to_choice_ <= StepClock::steps; }
   [[nodiscard]] bool can_adopt(const Snapshot& loaded) const;
 
+  [[nodiscard]] double most_of_shards(double own) const;
+
   void set_for_all(double bits);
   void set_common(double bits);
   void review_needs(Stream stream);
@@ -83,8 +90,10 @@ class Budgeter {
   Request request_;
   Allotment allotment_;
   Budget budget_;
-  std::optional<Chooser> chooser_;  ///< It exists while the budget is automatic.
-  Handover::Common asked_;          ///< Its choice and link serve only while there is no Chooser to ask.
+  std::optional<Chooser> chooser_;     ///< It exists while the budget is automatic.
+  Handover::Common asked_;             ///< Its choice and link serve only while there is no Chooser to ask.
+  std::shared_ptr<Transport> shards_;  ///< It leads to the Sharers that choose alike, if there are any.
+  bool reviewed_choice_ = false;       ///< In the last review.
   bool held_ = false;
   bool moves_bits_ = false;
   std::int64_t dense_steps_ = 0;  ///< In a row with all tensors dense, up to those that drain the residuals.

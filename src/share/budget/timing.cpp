@@ -67,12 +67,17 @@ std::vector<StepTiming> StepClock::read(Transport& transport, Stream stream) con
   const std::vector<Entry> log = fetch_records<Entry>(log_, stream);
   std::vector<StepTiming> timings;
   for (int step = 1; step < steps; ++step) timings.push_back(timing_between(log[step - 1], log[step]));
-  const std::vector<StepTiming> all = comm::gather_records(transport, timings);
+  return one_of_each_step(transport, timings, std::less{});
+}
+
+std::vector<StepTiming> one_of_each_step(Transport& transport, std::vector<StepTiming> steps,
+                                         const std::function<bool(double, double)>& prefers) {
+  const std::vector<StepTiming> all = comm::gather_records(transport, steps);
   for (std::size_t index = 0; index < all.size(); ++index) {
-    StepTiming& kept = timings[index % timings.size()];
-    if (index < timings.size() || all[index].exposed < kept.exposed) kept = all[index];
+    StepTiming& kept = steps[index % steps.size()];
+    if (index < steps.size() || prefers(all[index].exposed, kept.exposed)) kept = all[index];
   }
-  return timings;
+  return steps;
 }
 
 double measure_link(Transport& transport, std::int64_t most_bytes) {

@@ -38,4 +38,8 @@ class StepClock {
 /// Gives the seconds for each byte that a rank sends, alike on all ranks.
 [[nodiscard]] double measure_link(Transport& transport, std::int64_t most_bytes);
 
+/// Collective. For each step, the timing of the rank whose exposed time `prefers` puts first.
+[[nodiscard]] std::vector<StepTiming> one_of_each_step(Transport& transport, std::vector<StepTiming> steps,
+                                                       const std::function<bool(double, double)>& prefers);
+
 }  // namespace gradwire::budget

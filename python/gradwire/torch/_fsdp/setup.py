@@ -93,7 +93,15 @@ def attach_to_fsdp(
         raise ValueError("the mesh has replicas of its own; give fully_shard the mesh of one replica")
     if team.rank == 0 and any(size and len(other) > 1 for other, size in sizes.items() if other != ranks):
         _warn("some parameters have other replicas than most, and FSDP goes on averaging those itself")
-    return ShardedHandle(*install(model, served, team, scaler, options, roaming))
+    handle = ShardedHandle(*install(model, served, team, scaler, options, roaming))
+    if not roaming:  # A shard whose step has failed would leave the others waiting.
+        choose_alike(handle)
+    return handle
+
+
+def choose_alike(handle: ShardedHandle) -> None:
+    """Collective. The shards share a link and a step, so the trials of one would disturb those of another."""
+    handle._sharer.choose_with(Team(None, handle._team.inside).transport())
 
 
 def team_of(units: Iterable[Unit], replicas: dist.ProcessGroup | None) -> Team:
