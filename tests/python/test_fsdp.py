@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import gradwire.torch.fsdp
 from gradwire import Error
 from gradwire.torch import attach
-from gradwire.torch._process_group import _Gloo
+from gradwire.torch._process_group import Gloo
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -369,14 +369,14 @@ def test_the_budget_is_chosen_by_default_and_may_be_set(ranks):
 
 def chooses_alike(rank):
     """Only the second shard's link is slow, so by themselves the first would go dense, and the second not."""
-    swap = _Gloo._swap
+    swap = Gloo._swap
 
     def slow_swap(link, inputs, outputs):
         time.sleep(rank.index % 2 * 1e-6 * sum(each.nbytes for each in outputs))
         swap(link, inputs, outputs)
 
     model, budgets = sharded(rank), []
-    with mock.patch.object(_Gloo, "_swap", slow_swap), mock.patch("gradwire._sharer._LOG") as log:
+    with mock.patch.object(Gloo, "_swap", slow_swap), mock.patch("gradwire._sharer._LOG") as log:
         handle = attach(model)
         while handle.budget().measuring:
             train(rank, model, [len(budgets)])
