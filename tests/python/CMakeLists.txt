@@ -14,6 +14,12 @@ foreach(file IN LISTS files)
   elseif(needs_torch AND NOT test MATCHES "^python\\.(bench_|recipes$|torchft$|torchtitan$)")
     list(APPEND torch_files "${file}")
   endif()
+  if(test MATCHES "^python\\.fsdp(_checkpoints|_outcomes)?$")
+    list(APPEND fsdp_files "${file}")
+    if(GRADWIRE_OLDEST_TORCH_PYTHON AND GRADWIRE_NEWEST_TORCH_PYTHON)
+      continue() # Those two take both of the hook's ways into FSDP.
+    endif()
+  endif()
   gradwire_python_test(${test} "${file}" -k "not cuda")
 endforeach()
 
@@ -22,8 +28,7 @@ endforeach()
 gradwire_python_test(python.newest ${torch_files} -k "not (cuda or torchrun_restarts or either_launcher)")
 
 # The FSDP2 hook reads PyTorch's private names, so it also runs on the oldest version that it supports.
-list(FILTER torch_files INCLUDE REGEX "test_fsdp(_checkpoints|_outcomes)?\\.py$")
-gradwire_python_test(python.oldest ${torch_files} -k "not cuda")
+gradwire_python_test(python.oldest ${fsdp_files} -k "not cuda")
 
 # One entry serves the GPU, since its ranks are slow to start and stay alive from one file to the next.
 set(install_test "${CMAKE_CURRENT_SOURCE_DIR}/test_install.py")
