@@ -60,11 +60,9 @@ class Model(ABC):
         return flat
 
     def backward(self, parameters: Tensor, batch: Tensor, gradients: Tensor) -> None:
-        """Writes the gradient of each worker's mean loss into its row of `gradients`."""
-        weights = {
-            name: weight.expand(len(batch), *weight.shape).detach().requires_grad_()
-            for name, weight in self.split(parameters).items()
-        }
+        """Writes each worker's gradient into its row. `parameters` is one vector, or a row for each."""
+        by_worker = self.split(parameters.expand(len(batch), -1))
+        weights = {name: weight.detach().requires_grad_() for name, weight in by_worker.items()}
         found = torch.autograd.grad(self.loss(weights, batch) * len(batch), list(weights.values()))
         for target, gradient in zip(self.split(gradients).values(), found, strict=True):
             target.copy_(gradient)

@@ -49,8 +49,9 @@ class Network(Classifier):
         return logits.flatten(0, -2).unsqueeze(0), targets.reshape(1, -1)
 
     def backward(self, parameters: Tensor, batch: Tensor, gradients: Tensor) -> None:
-        for examples, row in zip(batch.split(1), gradients.split(1), strict=True):
-            super().backward(parameters, examples, row)
+        by_worker = (each.split(1) for each in (parameters.expand(len(batch), -1), batch, gradients))
+        for own, examples, row in zip(*by_worker, strict=True):
+            super().backward(own, examples, row)
 
 
 class LanguageModel(Network):

@@ -17,7 +17,7 @@ from jsonl import Row
 from .baselines import PowerSgd, TopK
 from .methods import Dense, Method, Shared
 from .model import Model
-from .optimizers import OPTIMIZERS, SharedUpdates, norms
+from .optimizers import OPTIMIZERS, Optimizer, SharedUpdates, norms
 from .recipe import Recipe, Task
 from .runs import Run
 
@@ -49,26 +49,30 @@ class Trainer:
         picks = torch.randint(len(task.examples.train), (run.steps, recipe.batch), generator=generator)
         self._picks = picks.view(run.steps, run.ranks, -1).to(device)
         self._step = torch.zeros(1, dtype=torch.int64, device=device)
-        shares_updates = run.method == "updates"
-        peak = run.rate * (UPDATE_RATE_FACTOR if shares_updates else 1)
+        peak = run.rate * (UPDATE_RATE_FACTOR if run.method == "updates" else 1)
         self._rates = (peak * recipe.settings.schedule(run.steps)).to(device)
         self._rate = torch.zeros((), device=device)
         self._true_norm = torch.ones(1, device=device)
         self._norm_ratios = torch.ones(run.steps, device=device)
         self._rows = torch.zeros(run.ranks, task.model.size(), device=device)
-        kind = SharedUpdates if shares_updates else OPTIMIZERS[recipe.settings.optimizer]
-        self._optimizer = kind(recipe.settings, task.model, self.parameters, self._rows, self._rate)
 
         self._before: Callable[[], None] = self._compute_rows
         self._after: Callable[[], None] = self._apply_mean
         self._computed = torch.cuda.Event() if self._rows.is_cuda and run.bits is not None else None
-        self._method = make_method(run, self._rows, task.model)
+        self._optimizer, self._method, self._weights = self._equip()
+
+    def _equip(self) -> tuple[Optimizer, Method, Tensor]:
+        """The third result holds the weights at which the workers compute."""
+        settings, model = self._recipe.settings, self._task.model
+        kind = SharedUpdates if self._run.method == "updates" else OPTIMIZERS[settings.optimizer]
+        optimizer = kind(settings, model, self.parameters, self._rows, self._rate)
+        return optimizer, make_method(self._run, self._rows, model), self.parameters
 
     def _compute_rows(self) -> None:
         # Indexing with a scalar tensor would read it on the host; index_select does not.
         batch = self._task.examples.train[self._picks.index_select(0, self._step)[0]]
         self._rate.copy_(self._rates.index_select(0, self._step)[0])
-        self._task.model.backward(self.parameters, batch, self._rows)
+        self._task.model.backward(self._weights, batch, self._rows)
         self._optimizer.prepare()
         if self._run.ranks > 1:
             self._true_norm.copy_(norms(self._rows.mean(0)))
@@ -125,10 +129,15 @@ def record(work: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], 
 
 
 def train(
-    run: Run, recipe: Recipe, task: Task, graphs: bool = False, deadline: float = math.inf
+    run: Run,
+    recipe: Recipe,
+    task: Task,
+    graphs: bool = False,
+    deadline: float = math.inf,
+    make: Callable[[Run, Recipe, Task], Trainer] = Trainer,
 ) -> Row | None:
     """Returns the run's figures, or None as soon as it is clear that it cannot end by the deadline."""
-    with closing(Trainer(run, recipe, task)) as trainer:
+    with closing(make(run, recipe, task)) as trainer:
         start_loss = trainer.score()["loss"]
         if graphs and task.model.capturable and run.steps > STEPS_BEFORE_CAPTURE:
             trainer.capture()

@@ -3,6 +3,7 @@
 import gzip
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -20,6 +21,7 @@ from quality.catalog import FINE_TUNING, PRETRAINING, RECIPES  # noqa: E402
 from quality.cnn import Cnn  # noqa: E402
 from quality.gpt import Gpt, MixtureOfExperts  # noqa: E402
 from quality.inputs import Inputs  # noqa: E402
+from quality.local import LocalTrainer, Rounds  # noqa: E402
 from quality.optimizers import Muon, Settings  # noqa: E402
 from quality.runs import Run  # noqa: E402
 
@@ -330,3 +332,45 @@ def test_a_bad_command_line_is_refused(capsys, words, message):
     with pytest.raises(SystemExit, match="2"):
         recipes.main(words.split())
     assert message in capsys.readouterr().err
+
+
+def plain_diloco(run, recipe, task, rounds):
+    """It uses torch.optim, and rounds nothing. Returns the first and last weights."""
+    generator = torch.Generator().manual_seed(run.seed)
+    start = task.model.initial_parameters(generator, {}, CPU)
+    picks = torch.randint(len(task.examples.train), (run.steps, recipe.batch), generator=generator)
+    shared, workers = start.clone(), [start.clone().requires_grad_() for _ in range(run.ranks)]
+    inner = torch.optim.AdamW(workers, betas=(0.9, 0.95), weight_decay=0.1)
+    outer = torch.optim.SGD([shared], lr=rounds.rate, momentum=rounds.momentum, nesterov=True)
+    arrivals = {}
+    for step, share in enumerate(recipe.settings.schedule(run.steps), 1):
+        inner.zero_grad()
+        for weights, own in zip(workers, picks[step - 1].chunk(run.ranks), strict=True):
+            task.model.loss(task.model.split(weights[None]), task.examples.train[own][None].cpu()).backward()
+            torch.nn.utils.clip_grad_norm_(weights, 1)
+        inner.param_groups[0]["lr"] = run.rate * float(share)
+        inner.step()
+        if step % rounds.every == 0:
+            sent = torch.stack(workers).detach()
+            shared.grad = shared - sent.mean(0)
+            outer.step()
+            arrivals[step + rounds.delay] = shared - sent
+        for weights, correction in zip(workers, arrivals.pop(step, ()), strict=False):
+            weights.data += correction
+    return start, shared
+
+
+@on_all_devices
+@pytest.mark.parametrize("delay", [0, 2])
+def test_local_steps_train_as_a_plain_diloco(device, delay):
+    recipe = replace(RECIPES["spikes"], settings=PRETRAINING, batch=24)
+    task, rounds = recipe.load(Inputs(torch.device(device))), Rounds(4, 0.7, 0.5, delay=delay)
+    run = Run("spikes", 1e-3, 12, 0).by("gradwire", 3, 8)
+    with closing(LocalTrainer(run, recipe, task, rounds)) as trainer:
+        if device == "cuda":
+            trainer.capture()
+        while trainer.steps_done < run.steps:
+            trainer.step()
+        assert 8 * trainer._method.bytes_per_step() / task.model.size() == pytest.approx(2 * 8 / 4, rel=0.25)
+    start, wanted = plain_diloco(run, recipe, task, rounds)
+    assert relative_error(trainer.parameters.cpu() - start, wanted - start) < 0.03
