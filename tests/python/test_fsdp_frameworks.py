@@ -16,6 +16,7 @@ from small_model import inputs, loss_of, network
 from torch.distributed.fsdp import fully_shard
 
 import gradwire.torch
+from gradwire.torch._frameworks import find_parallel
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -80,6 +81,8 @@ def fit_transformers(rank, folder, replicas=2, resumes=False, steps=STEPS, **opt
             max_steps=steps,
             use_cpu=False,
         )
+        # Accelerate 1.15 steps the optimizer to load its state, and the scaler must have its scale by then.
+        trainer.accelerator.scaler.scale(torch.ones((), device=rank.device))
         sharing = attach(trainer, bits=0.5, **options)
         if resumes and steps == SAVED_STEP:  # The Trainer would take one step more.
             trainer.get_batch_samples = lambda *_: ([], None)
@@ -153,3 +156,16 @@ def fits_and_resumes(rank, framework, folder):
 def test_the_same_line_serves_a_sharded_model_and_its_checkpoints(ranks, framework, tmp_path):
     require(framework)
     ranks.run(fits_and_resumes, framework, tmp_path)
+
+
+def finds_the_root(rank):
+    """Accelerate compiles a model before it shards it. Nothing is run, since compiling takes seconds."""
+    inner = network().to(rank.device)
+    fully_shard(inner[2], mesh=mesh_of(rank))
+    root = fully_shard(torch.compile(inner, backend="eager"), mesh=mesh_of(rank))
+    handle = gradwire.torch.attach(find_parallel(root, ""), bits=1.0)
+    assert handle.budget().tensors.keys() == dict(inner.named_parameters()).keys()
+
+
+def test_the_wrapper_of_a_compiled_model_may_be_the_sharded_root(ranks):
+    ranks.run(finds_the_root)

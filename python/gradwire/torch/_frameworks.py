@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 import gradwire.torch
@@ -17,7 +18,8 @@ from gradwire.torch._state_file import StateFile
 
 def find_parallel(model: torch.nn.Module, advice: str) -> torch.nn.Module:
     """Looks through torch.compile's wrapper. `advice` says how to make this framework use DDP."""
-    model = _torch_private.uncompiled(model)
+    if not isinstance(model, FSDPModule):  # Accelerate compiles first, so the wrapper is FSDP's root.
+        model = _torch_private.uncompiled(model)
     if isinstance(model, DistributedDataParallel) or is_sharded(model):
         return model
     raise TypeError(

@@ -15,6 +15,8 @@ from torch.distributed.fsdp import FSDPModule
 Reduce = Callable[[torch.Tensor, bool], None]
 Call = Callable[[], None]
 
+_END_OF_PASS = "_root_post_backward_final_callback"
+
 
 class Member:
     """One of FSDP's parameters. It does not keep the model alive."""
@@ -119,16 +121,26 @@ class Unit:
 
 def follow_passes(module: FSDPModule, computed: Call, reduced: Call, failed: Call) -> None:
     """`computed` comes once a backward pass has queued its last gradient, and `reduced` after its last
-    reduction. `failed` follows the reset after an error.
+    reduction. `failed` follows the reset after an error. A forward pass raises if its root is not followed.
     """
     state = module._get_fsdp_state()
     for name, before, after in [
-        ("_root_post_backward_final_callback", computed, reduced),
+        ("_lazy_init", lambda: None, lambda: _require_followed_root(state)),
+        (_END_OF_PASS, computed, reduced),
         ("finalize_backward", computed, reduced),
         ("_reset_iter_state", lambda: None, failed),
     ]:
         if hasattr(state, name):
             setattr(state, name, _between(before, getattr(state, name), after))
+
+
+def _require_followed_root(state: Any) -> None:
+    """Only the root hears of the end of a pass, and FSDP finds it in the first forward pass."""
+    if _END_OF_PASS not in vars(state._state_ctx.all_states[0]):
+        raise RuntimeError(
+            "gradwire is attached to only a part of the sharded model; give attach the outermost module that "
+            "fully_shard was given, and call it after the last fully_shard"
+        )
 
 
 def _between(before: Call, method: Callable[..., None], after: Call) -> Any:
