@@ -74,7 +74,7 @@ class Outcome:
 
     def carried(self) -> None:
         """The same pass takes another step, whose results are added to those of the last."""
-        if self._observer:
+        if self._observes:
             self._sharer.applied(CARRIED, stream=current_stream(self._device))
 
     def update(self, *, for_checkpoint: bool) -> None:

@@ -124,7 +124,6 @@ class Hook:
         self._in_pass = True
         self._outcome.before_pass()
         self._outcome.close()
-        self._watch()
         if self._loss_scale:
             self._loss_scale.refresh()
 
@@ -171,3 +170,4 @@ class Hook:
         self._sharer.wait(stream=0 if self._ending is None else self._ending.cuda_stream)
         for stream in [] if self._ending is None else [*streams, self._ending]:
             torch.cuda.current_stream(self._device).wait_stream(stream)
+        self._watch()  # It may free an observer's tensors, which FSDP's stream has read in this pass.
