@@ -286,10 +286,13 @@ def follows_fsdp(rank, kind):
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_gradients_are_those_of_fsdps_own_all_reduce(meshes, kind):
+@pytest.mark.parametrize(  # Six ranks that take turns on one GPU would need minutes.
+    ("device", "size"), [("cpu", 4), ("cpu", 6), ("cuda", 4)], ids=["cpu-2x2", "cpu-3x2", "cuda-2x2"]
+)
+def test_gradients_are_those_of_fsdps_own_all_reduce(ranks_of, device, size, kind):
     if not kind.is_there:
         pytest.skip("this PyTorch's FSDP lacks the feature")
-    meshes.run(follows_fsdp, kind)
+    ranks_of(size, device).run(follows_fsdp, kind)
 
 
 def conserves(rank, sums):
@@ -334,7 +337,7 @@ def keeps_copies_equal(rank):
     setting, handles = TensorParallel(rank), []
     notices = warnings_of(lambda: handles.append(attach(setting.model, bits=1.0)))
     assert rank.index > 0 or "body.0.weight" in notices[0]
-    handles[0].set_bits(1 + rank.index % 2)  # As when each shard's replicas have chosen for themselves.
+    handles[0].set_bits(1 + rank.index % 2)  # The two Sharers would then round differently.
     for step in range(3):
         gradients = setting.gradients(step)
         assert_same_on_all_ranks(shards_of(gradients[name] for name in ["body.0.weight", "body.4.bias"]))
@@ -463,6 +466,11 @@ def misuse(rank):
         attach(model)
     with pytest.raises(TypeError, match=r"torch\.distributed\.checkpoint"):
         handle.save("unused")
+
+    model = sharded(rank)
+    attach(model[2])
+    with pytest.raises(RuntimeError, match="outermost module"):
+        train(rank, model, [0])
 
     model = fully_shard(network().to(rank.device).bfloat16(), mesh=mesh_of(rank))
     attach(model)
