@@ -5,7 +5,7 @@
     launch/cluster --hosts 2 --ranks-per-host 2 --rate 25gbit -- python bench/sharded_recipe.py
 
 It trains with FSDP's own all-reduce and through gradwire, and prints the share of dense's gain in the
-held-out loss. It needs a Transformers whose DistributedConfig has dp_replicate_size.
+held-out loss. On the CPU it needs a Transformers whose DistributedConfig has dp_replicate_size.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate import ParallelismConfig
 from transformers import Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
@@ -36,13 +37,24 @@ def rows_of(examples: torch.Tensor) -> list[dict[str, torch.Tensor]]:
     return [{"input_ids": tokens, "labels": tokens} for tokens in examples]
 
 
+def sharding(shards: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the options of from_pretrained and of TrainingArguments. Accelerate shards only on GPUs."""
+    if not torch.cuda.is_available():
+        mesh = DistributedConfig(dp_replicate_size=REPLICAS, fsdp_size=shards)
+        return {"distributed_config": mesh}, {"use_cpu": True}
+    return {}, {
+        "fsdp": True,
+        # Where ranks share a GPU, every collective takes many milliseconds, so the layers are one unit.
+        "fsdp_config": {"version": 2, "auto_wrap_policy": "NO_WRAP"},
+        "parallelism_config": ParallelismConfig(dp_replicate_size=REPLICAS, dp_shard_size=shards),
+    }
+
+
 def fine_tune(recipe: Recipe, data: dict[str, Any], bits: float | None, folder: str) -> tuple[float, float]:
     """Returns the held-out loss before and after. Without `bits` it is dense."""
     ranks = dist.get_world_size()
-    mesh = DistributedConfig(dp_replicate_size=REPLICAS, fsdp_size=ranks // REPLICAS)
-    model = hub.from_hub(
-        "AutoModelForCausalLM", hub.SMOLLM, dtype=torch.float32, use_cache=False, distributed_config=mesh
-    )
+    loading, training = sharding(ranks // REPLICAS)
+    model = hub.from_hub("AutoModelForCausalLM", hub.SMOLLM, dtype=torch.float32, use_cache=False, **loading)
     arguments = TrainingArguments(
         folder,
         max_steps=recipe.steps,
@@ -55,7 +67,7 @@ def fine_tune(recipe: Recipe, data: dict[str, Any], bits: float | None, folder: 
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        use_cpu=not torch.cuda.is_available(),
+        **training,
     )
     trainer = Trainer(model, arguments, **data)
     if bits is not None:
