@@ -6,6 +6,7 @@
     bench/step_time.py --out auto.jsonl --methods none float32 gradwire auto --shared-memory
     bench/step_time.py --out alone.jsonl --alone
     bench/step_time.py --out sharded.jsonl --sharded --gbit 10
+    bench/step_time.py --out sharded.jsonl --sharded --gbit 10 --copies --passes 6
 
 The method gradwire has a fixed budget, and auto is timed once it has chosen its own. With --shared-memory
 both ranks also run on one host, whose rows have a rate of 0. NCCL takes shared memory or NVLink there only if
@@ -15,7 +16,10 @@ With --alone one rank has the GPU to itself and no link, so a step shows what ea
 then encodes as usual, and decodes one message.
 
 With --sharded each host has 2 ranks, over which FSDP2 shards a Llama of 1.2 billion parameters. bfloat16 and
-float32 are then FSDP's own all-reduce. It needs Transformers.
+float32 are then FSDP's own all-reduce. It needs Transformers, and about 120 GB on the GPU, as an H200 has.
+Ranks that share a GPU reach each other through sockets even inside a host, and those take most of the step.
+With --copies, copies on the GPU stand in for that traffic, so the times are nearer to those with NVLink. Each
+rank then sees only its own shards. What crosses the hosts is unchanged.
 
 Each measurement is added to the file, and those that are there already are skipped. The exit status is 1 if
 one failed or left replicas unequal. bench/training_report.py makes tables and charts from the file.
@@ -48,14 +52,19 @@ def parse_arguments() -> argparse.Namespace:
     add("--shared-memory", action="store_true", help="also run both ranks on one host")
     add("--alone", action="store_true", help="run one rank, in place of all links")
     add("--sharded", action="store_true", help="a Llama under FSDP2, in place of GPT-2 under DDP")
+    add("--copies", action="store_true", help="with --sharded, send nothing inside a host")
+    add("--passes", type=int, default=1, help="with --sharded, the backward passes of a step (1)")
     add("--bits", type=float, default=1.0, help="gradwire's budget, and the least that auto may take (1)")
     add("--methods", choices=METHODS, nargs="+", default=METHODS, help="(all)")
     add("--seconds", type=float, default=600, help="when to stop (600)")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="(cuda)")
     add("--small", action="store_true", help="a tiny model, for a trial")
     arguments = parser.parse_args()
-    if not all(0 < value < math.inf for value in (arguments.seconds, arguments.bits, *arguments.gbit)):
-        parser.error("--seconds, --bits and --gbit must be above zero")
+    numbers = arguments.seconds, arguments.bits, arguments.passes, *arguments.gbit
+    if not all(0 < value < math.inf for value in numbers):
+        parser.error("--seconds, --bits, --passes and --gbit must be above zero")
+    if not arguments.sharded and (arguments.copies or arguments.passes > 1):
+        parser.error("--copies and --passes need --sharded")
     if arguments.sharded and (arguments.alone or arguments.shared_memory):
         parser.error("--sharded needs two hosts")
     if arguments.sharded:
@@ -77,6 +86,7 @@ def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], secon
     command += [sys.executable, "-m", "step_timing.rank", *methods, f"--out={arguments.out}"]
     command += [f"--gbit={gbit}", f"--bits={arguments.bits}", f"--device={arguments.device}"]
     command += ["--small"] * arguments.small + ["--sharded"] * arguments.sharded
+    command += ["--copies"] * arguments.copies + [f"--passes={arguments.passes}"]
     path = os.pathsep.join(filter(None, [str(BENCH), os.environ.get("PYTHONPATH")]))
     try:
         environment = os.environ | {"PYTHONPATH": path}
@@ -90,6 +100,7 @@ def missing(arguments: argparse.Namespace, gbit: float, methods: list[str]) -> l
         row["method"]
         for row in jsonl.read(arguments.out)
         if (row["gbit"], row["ranks"]) == (gbit, ranks_of(arguments))
+        and (row.get("copies", False), row.get("passes", 1)) == (arguments.copies, arguments.passes)
         and (row["method"] not in WITH_BITS or row.get("bits", 1) == arguments.bits)
     }
     return [method for method in methods if method not in done]

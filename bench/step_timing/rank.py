@@ -25,6 +25,8 @@ def main() -> None:
     parser.add_argument("--device", required=True)
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--sharded", action="store_true")
+    parser.add_argument("--copies", action="store_true")
+    parser.add_argument("--passes", type=int, default=1)
     arguments = parser.parse_args()
 
     on_gpu = arguments.device == "cuda"
@@ -32,17 +34,19 @@ def main() -> None:
     if on_gpu and not arguments.gbit and torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]):
         del os.environ["NCCL_HOSTID"]  # The launcher has each rank pose as a host.
         device = torch.device("cuda", int(os.environ["RANK"]))
+    if on_gpu:  # A device mesh would otherwise take the GPU of LOCAL_RANK.
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=TIMEOUT)
-    kind = Rank
+    setup = device, sizes, arguments.bits, "eth0" if arguments.gbit else "lo"
+    rank, settings = Rank(*setup), {}
     if arguments.sharded:  # Only this needs Transformers.
         from .sharded import ShardedRank
 
-        kind = ShardedRank
-    rank = kind(device, sizes, arguments.bits, "eth0" if arguments.gbit else "lo")
+        settings = {"copies": arguments.copies, "passes": arguments.passes}
+        rank = ShardedRank(*setup, **settings)
     rank.warm_up()
     for method in arguments.methods:
-        row = {"gbit": arguments.gbit, "method": method, **rank.measure(method)}
+        row = {"gbit": arguments.gbit, "method": method, **settings, **rank.measure(method)}
         if method in ("gradwire", "auto"):
             row["bits"] = arguments.bits
         if dist.get_rank() == 0:

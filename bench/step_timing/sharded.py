@@ -1,7 +1,8 @@
 """A rank of step_time.py --sharded: a Llama under FSDP2, with a replica on each host."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +20,37 @@ LLAMA = {"layers": 16, "width": 2048, "vocabulary": 128256, "context": 1024}
 HEAD_WIDTH = 64
 
 
+class _Copies:
+    """Stands in for a collective inside a host. It fills the buffers, but from this rank's own data."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class _GatherByCopies(_Copies):
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: dist.ProcessGroup, **_: object
+    ) -> None:
+        for place in output_tensor.chunk(group.size()):
+            if place.data_ptr() != input_tensor.data_ptr():
+                place.copy_(input_tensor)
+
+
+class _ReduceByCopies(_Copies):
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: dist.ProcessGroup, **_: object
+    ) -> None:
+        torch.mean(input_tensor.view(group.size(), -1), 0, out=output_tensor)
+
+
 class ShardedRank(Rank):
     """The method none has no replicas, and so sends nothing across the hosts."""
+
+    least_timed_steps = 4
+
+    def __init__(self, *arguments: Any, copies: bool, passes: int) -> None:
+        super().__init__(*arguments)
+        self._copies, self._passes = copies, passes
 
     def prepare(self, method: str) -> tuple[torch.nn.Module, Callable[[], None]]:
         sizes = self._sizes or LLAMA
@@ -44,6 +74,9 @@ class ShardedRank(Rank):
         )
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
+            if self._copies:
+                module.set_custom_all_gather(_GatherByCopies())
+                module.set_custom_reduce_scatter(_ReduceByCopies())
         if method in ("gradwire", "auto"):
             bits = self._bits if method == "gradwire" else "auto"
             self._handle = gradwire.torch.attach(model, bits, least_bits=self._bits)
@@ -51,8 +84,10 @@ class ShardedRank(Rank):
         torch.manual_seed(1 + dist.get_rank())
 
         def step() -> None:
-            tokens = torch.randint(config.vocab_size, (SEQUENCES, sizes["context"]), device=self._device)
-            model(tokens, labels=tokens).loss.backward()
+            for left in reversed(range(self._passes)):
+                model.set_requires_gradient_sync(left == 0)
+                tokens = torch.randint(config.vocab_size, (SEQUENCES, sizes["context"]), device=self._device)
+                model(tokens, labels=tokens).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 

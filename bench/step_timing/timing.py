@@ -29,6 +29,7 @@ class Rank:
     """Every method is collective."""
 
     shards = 1  # The ranks of one replica, which follow each other.
+    least_timed_steps = 1
 
     def __init__(self, device: torch.device, sizes: dict[str, int], bits: float, interface: str) -> None:
         self._device, self._sizes, self._bits = device, sizes, bits
@@ -129,6 +130,8 @@ class Rank:
     def measure(self, method: str) -> dict[str, Any]:
         self._handle = None
         gc.collect()
+        if self._on_gpu:  # Neither other ranks nor gradwire can use what PyTorch's cache holds.
+            torch.cuda.empty_cache()
         before, _ = self.memory()
         model, step = self.prepare(method)
         step()
@@ -140,7 +143,7 @@ class Rank:
         if seconds < SLOW_STEP_SECONDS or method in ("gradwire", "powersgd"):
             step()
             seconds, _ = self.time_steps(step, 1)
-        count = min(math.ceil(TIMED_SECONDS / seconds), MOST_TIMED_STEPS)
+        count = min(max(math.ceil(TIMED_SECONDS / seconds), self.least_timed_steps), MOST_TIMED_STEPS)
         seconds, sent = self.time_steps(step, count)
         steady, _ = self.memory()
         return {
