@@ -178,6 +178,29 @@ class ReducedTwice(CheckpointedReentrantly):
         return self.model.head(self.model.body[4](hidden))
 
 
+class TiedAfterSharding(Setting):
+    """As by Transformers' from_pretrained. FSDP then reduces each use of the weight by itself."""
+
+    def units(self):
+        return [self.model]
+
+    def shard(self):
+        self.model.first, self.model.last = (torch.nn.Linear(64, 64).to(self.rank.device) for _ in range(2))
+        for module in self.units():
+            fully_shard(module, mesh=mesh_of(self.rank))
+        self.model.last.weight = self.model.first.weight
+
+    def forward(self, batch, step):
+        return self.model.last(self.model.first(batch))
+
+
+class TiedAcrossUnits(TiedAfterSharding):
+    steps_a_pass = 2
+
+    def units(self):
+        return [self.model.last, self.model]
+
+
 class InAPipeline(Setting):
     """Its one stage reduces after the backward passes of its micro-batches."""
 
@@ -414,6 +437,16 @@ def starts_on_the_meta_device(rank):
 
 def test_attach_may_come_before_the_weights_exist(ranks):
     ranks.run(starts_on_the_meta_device)
+
+
+def has_replaced_parameters(rank):
+    model = sharded(rank)
+    model[2].weight = torch.nn.Parameter(model[2].weight.detach(), requires_grad=False)
+    assert "2.weight" not in attach(model).budget().tensors
+
+
+def test_a_parameter_that_a_loader_has_replaced_may_be_frozen(ranks):
+    ranks.run(has_replaced_parameters)
 
 
 def lets_go(rank):

@@ -1,9 +1,10 @@
 """Turns FSDP's reductions across replicas, one for each unit, into steps of one Sharer."""
 
+import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -35,7 +36,7 @@ class Hook:
         self,
         sharer: Sharer,
         replicas: dist.ProcessGroup | None,
-        shards: Sequence[Shard],
+        shards: Mapping[int, Shard],
         *,
         twins: Collection[str],
         frozen: Mapping[int, str],
@@ -43,11 +44,12 @@ class Hook:
         loss_scale: LossScale | None,
         outcome: Outcome,
     ) -> None:
-        """The keys in `twins` get buckets of their own. `frozen` names the other members by identity."""
+        """`shards` and `frozen` go by a member's identity. The keys in `twins` get buckets of their own."""
         self._sharer = sharer
         self._replicas = replicas
         self._device = torch.device(sharer.device)
-        self._shards = {shard.member.identity: shard for shard in shards}
+        self._shards = shards
+        self._members = list(dict.fromkeys(shard.member for shard in shards.values()))  # One for each tensor.
         self._twins = twins
         self._frozen = frozen
         self._loss_scale = loss_scale
@@ -77,13 +79,16 @@ class Hook:
         # The residuals then have the unit of `.grad`, on any mesh.
         if (weight := (self._sharer.ranks if sums else 1) / packing.divisor) != 1:
             values.mul_(weight)
-        gradients = {}
+        gradients: dict[str, torch.Tensor] = {}
         parts = values.split([elements for _, elements in packing.rooms])
         for (identity, _), part in zip(packing.rooms, parts, strict=True):
-            if shard := self._shards.get(identity):
-                gradients[shard.spec.name] = part[: shard.spec.elements]
-            else:
+            if (shard := self._shards.get(identity)) is None:
                 self._average_unfrozen(self._frozen[identity], part)
+            elif shard.spec.name in gradients:  # FSDP adds both results of a tied weight to its `.grad`.
+                gradients[shard.spec.name] += part[: shard.spec.elements]
+                part.zero_()
+            else:
+                gradients[shard.spec.name] = part[: shard.spec.elements]
         self._average(gradients)
         if packing.divisor != 1:
             values.mul_(packing.divisor)
@@ -112,7 +117,8 @@ class Hook:
             self.abandon_pass()
 
     def _watch(self) -> None:
-        self._outcome.watch([shard.member.sharded for shard in self._shards.values()])
+        with contextlib.suppress(ReferenceError):  # The handle may end a failed pass of a model that is gone.
+            self._outcome.watch([member.sharded for member in self._members])
 
     def _begin_pass(self) -> None:
         """FSDP has not added to any `.grad` yet."""
@@ -139,7 +145,7 @@ class Hook:
 
     def _average(self, gradients: Mapping[str, torch.Tensor]) -> None:
         stream = current_stream(self._device)
-        if not self._started.isdisjoint(gradients):  # The unit has run more than once.
+        if not self._started.isdisjoint(gradients):  # A unit has run twice, or two have a tied weight.
             self._sharer.wait(stream=stream)
             self._started = set()
             self._outcome.carried()

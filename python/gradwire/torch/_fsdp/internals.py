@@ -27,8 +27,9 @@ class Member:
 
     @property
     def sharded(self) -> Any:
-        """The DTensor that has the gradient. FSDP may replace it."""
-        return self._member.sharded_param
+        """The DTensor that has the gradient. A loader may replace it, and FSDP notices that only later."""
+        is_sharded = self._member.sharded_state.name == "SHARDED"
+        return self.in_module if is_sharded else self._member.sharded_param
 
     @property
     def in_module(self) -> torch.Tensor:

@@ -123,16 +123,20 @@ def install(
 ) -> tuple[Any, ...]:
     """Collective. Gives the arguments of a ShardedHandle."""
     names = {tensor: _torch_private.plain_name(name) for name, tensor in model.named_parameters()}
-    shards, frozen, numbers = [], {}, {}
+    members, frozen, numbers = {}, {}, {}
+    by_name: dict[str, Shard] = {}  # Weights that were tied after fully_shard have a member for each use.
     for unit in units:
         for member in unit.members:
+            name = names[member.in_module]
             if member.sharded.requires_grad:
-                shards.append(_shard_of(member, names[member.in_module], unit.reduce_dtype()))
+                shard = by_name.setdefault(name, _shard_of(member, name, unit.reduce_dtype()))
+                members[member.identity] = shard
                 group = unit.shards
                 number = f"shard {group.rank()} of {group.size()}" if group else "shard 0 of 1"
-                numbers[shards[-1].spec.name] = number
+                numbers[shard.spec.name] = number
             else:
-                frozen[member.identity] = names[member.in_module]
+                frozen[member.identity] = name
+    shards = list(by_name.values())
 
     device = units[0].device
     loss_scale = LossScale.of(scaler, device)
@@ -150,7 +154,7 @@ def install(
     hook = Hook(
         sharer,
         team.replicas,
-        shards,
+        members,
         twins=twins,
         frozen=frozen,
         units=len(units),
@@ -162,7 +166,7 @@ def install(
     for module in model.modules():
         if isinstance(module, FSDPModule):
             internals.follow_passes(module, hook.last_gradients, hook.end_pass, hook.abandon_pass)
-    return sharer, hook, outcome, [shard.name for shard in shards], team, twins, numbers
+    return sharer, hook, outcome, list(by_name), team, twins, numbers
 
 
 def _shard_of(member: internals.Member, name: str, dtype: torch.dtype) -> Shard:
