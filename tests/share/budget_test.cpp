@@ -289,6 +289,26 @@ TEST_P(Budgets, AreChosenAlikeOnAllRanksAndKeptByACheckpointUnlessANumberPinsThe
   });
 }
 
+TEST_P(Budgets, OfTheShardsOfAModelAreChosenAlike) {
+  on_ranks([](Peer shards, Stream stream) {
+    SharerOptions options{.bits = auto_bits, .exchange = Exchange::gather};
+    const auto alone = in_process_transports(1, {.device = shards->device()}).front();
+    SharerRig rig(alone, stream, {{"shard", 9000 + (20'000 * shards->rank())}}, options);
+    rig.sharer.choose_with(shards);
+    Gradients source(Pattern::gaussian, *shards);
+    for (int step = 0; step < 40; ++step) static_cast<void>(rig.result_of(source.next(rig.size())));
+    // The reason holds the timings, which would differ if each Sharer went by its own.
+    const std::string reason = rig.sharer.budget().reason;
+    EXPECT_THAT(reason, testing::HasSubstr("the most that costs no time"));
+    EXPECT_TRUE(same_on_all_ranks(*shards, std::vector(reason.begin(), reason.end())));
+
+    if (ranks() == 1) return;
+    options.slack *= shards->rank();
+    EXPECT_THAT([&] { Sharer(alone, small_model(), options).choose_with(shards); },
+                fails_with(ErrorCode::mismatch, "slack"));
+  });
+}
+
 TEST_P(Budgets, ThatAreBadOrUnequalAreRefusedOnEveryRank) {
   on_ranks([](Peer transport, Stream stream) {
     const bool odd = transport->rank() == ranks() - 1;
