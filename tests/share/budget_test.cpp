@@ -303,7 +303,7 @@ TEST_P(Budgets, OfTheShardsOfAModelAreChosenAlike) {
     EXPECT_TRUE(same_on_all_ranks(*shards, std::vector(reason.begin(), reason.end())));
 
     if (ranks() == 1) return;
-    options.slack *= shards->rank();
+    options.slack *= 1 + shards->rank();
     EXPECT_THAT([&] { Sharer(alone, small_model(), options).choose_with(shards); },
                 fails_with(ErrorCode::mismatch, "slack"));
   });
