@@ -61,6 +61,24 @@ def test_a_resume_on_the_same_mesh_is_exact(ranks, tmp_path, is_asynchronous):
     ranks.run(resumes_exactly, tmp_path, is_asynchronous)
 
 
+def resumes_on_a_mesh_without_replicas(rank, folder):
+    models = [sample_model(rank, mesh_of(rank)["shard"]) for _ in range(2)]
+    first, second = (
+        gradwire.torch.fsdp.attach(each, mesh_of(rank).get_group("replicate")) for each in models
+    )
+    models[0](sample_inputs(rank)).backward()
+    dcp.save({"gradwire": first}, checkpoint_id=folder)
+    dcp.load({"gradwire": second}, checkpoint_id=folder)
+    saved, loaded = first.state_dict(), second.state_dict()
+    assert len(saved) > 1 and saved.keys() == first.stats().keys()
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+    assert first.residual("first.weight").any()
+
+
+def test_the_state_of_a_mesh_without_replicas_is_by_module_and_every_rank_s_is_kept(ranks, tmp_path):
+    ranks.run(resumes_on_a_mesh_without_replicas, tmp_path)
+
+
 def by_columns(parameter):
     return Shard(1) if parameter.shape == (255, 64) else None
 

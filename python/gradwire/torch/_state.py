@@ -18,7 +18,7 @@ import gradwire
 from gradwire.torch._process_group import current_stream
 from gradwire.torch._replicas import GroupSharer
 from gradwire.torch._room import Room
-from gradwire.torch._state_file import header_of
+from gradwire.torch._state_file import Bytes, header_of
 
 _RANK_KEY = re.compile(r"rank\d+(_of_group\d+)?")
 
@@ -60,7 +60,7 @@ def restore(sharer: gradwire.Sharer, state_dict: object) -> gradwire.Resumed:
     with failing_together(sharer):
         entries = _entries_of(state_dict)
         wanted = set(keys_for(sharer, (key for key, _ in entries)))
-        states = [_file_in(state) for key, state in entries if key in wanted]
+        states = [file_in(state).tobytes() for key, state in entries if key in wanted]
     return sharer.restore(states, stream=_stream_of(sharer))
 
 
@@ -75,12 +75,12 @@ def failing_together(sharer: gradwire.Sharer) -> Iterator[None]:
         raise
 
 
-def _file_in(state: torch.Tensor) -> bytes:
+def file_in(state: torch.Tensor) -> Bytes:
     """A Room may have been filled with a shorter file."""
-    data = state.cpu().numpy()
+    data: Bytes = state.cpu().numpy()
     if isinstance(state, Room) and (header := header_of(data)):
-        data = data[: header.file_bytes]
-    return bytes(data.tobytes())
+        return data[: header.file_bytes]
+    return data
 
 
 def _stream_of(sharer: gradwire.Sharer) -> int:

@@ -14,6 +14,8 @@ from gradwire import SharerStats
 from gradwire.torch import _replicas, _torch_private
 from gradwire.torch._fsdp import setup
 from gradwire.torch._fsdp.handle import ShardedHandle
+from gradwire.torch._room import Room
+from gradwire.torch._state import rank_key
 
 __all__ = ["Handle", "attach"]
 
@@ -38,6 +40,12 @@ class Handle(ShardedHandle):
             rest = dataclasses.replace(rest, **{name: getattr(rest, name) - part[name] for name in part})
             elements -= own
         return shares
+
+    def state_dict(self) -> dict[str, dict[str, torch.Tensor]]:
+        """Local. It has an entry for each sharded module, and the first holds this rank's whole state."""
+        entries: dict[str, dict[str, torch.Tensor]] = {module: {} for module in self._elements}
+        entries[next(iter(entries))][rank_key(self._sharer)] = self._state().as_subclass(Room)
+        return entries
 
 
 def attach(

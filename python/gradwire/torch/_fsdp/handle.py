@@ -12,6 +12,7 @@ from gradwire.torch._fsdp.hook import Hook
 from gradwire.torch._fsdp.resume import resume
 from gradwire.torch._handle import Handle
 from gradwire.torch._outcome import Outcome
+from gradwire.torch._state import file_in
 from gradwire.torch._state_file import StateFile
 from gradwire.torch._team import Team
 
@@ -55,9 +56,7 @@ class ShardedHandle(Handle):
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> Resumed:
         """Collective. As with DDP. On another mesh, the mean residual is kept."""
         self._hook.finish_last_step()
-        files = self._team.together(
-            lambda: [StateFile(each.cpu().numpy()) for each in _states_in(state_dict)]
-        )
+        files = self._team.together(lambda: [StateFile(file_in(each)) for each in _states_in(state_dict)])
         resumed = resume(self._sharer, self._team, files, self._numbers)
         self._outcome.resumed()
         return resumed
@@ -78,9 +77,9 @@ def _refuse_folder() -> NoReturn:
 
 
 def _states_in(entry: object) -> Iterator[torch.Tensor]:
-    """Version 0.1.0 had a dictionary for each sharded module, where the slots are now."""
+    """They lie in slots, or in a dictionary for each sharded module."""
     if isinstance(entry, torch.Tensor) and entry.dtype == torch.uint8:
-        yield entry.as_subclass(torch.Tensor)
+        yield entry
     elif isinstance(entry, Mapping | list | tuple):
         for each in entry.values() if isinstance(entry, Mapping) else entry:
             yield from _states_in(each)
