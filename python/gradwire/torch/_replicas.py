@@ -55,6 +55,7 @@ def make_sharer(
     transport: GroupTransport,
     tensors: Sequence[gradwire.TensorSpec],
     roaming: Roaming | None = None,
+    /,
     **options: Any,
 ) -> gradwire.Sharer:
     if str(options.get("exchange")).replace("_", "-") == "reduce-scatter":
