@@ -371,7 +371,7 @@ gradwire_status gradwire_sharer_wait(gradwire_sharer* sharer, gradwire_stream st
 gradwire_status gradwire_sharer_synchronize(gradwire_sharer* sharer, gradwire_stream stream);
 
 /* Collective over `shards`, which leads to one rank of each sharer of a sharded model. An automatic budget
- * then takes the same bits in all. The sharer keeps the transport alive. */
+ * then takes the same bits in all, and the sharer keeps the transport alive, until a regroup. */
 gradwire_status gradwire_sharer_choose_with(gradwire_sharer* sharer, gradwire_transport* shards);
 
 /* Collective. Waits for `stream`, and sets the budget of the tensors with these indices, or of all if `count`

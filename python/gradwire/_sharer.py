@@ -227,7 +227,8 @@ class Sharer:
     def choose_with(self, shards: Transport) -> None:
         """Collective over `shards`, which leads to one rank of each Sharer of a sharded model.
 
-        Under "auto" they then take the same bits, which only the first logs. Leave `shards` to this Sharer.
+        Until a regroup, they then take the same bits under "auto", which only the first logs. Leave `shards`
+        to this Sharer.
         """
         with self._life.use_transport(), self._life.handle.use():
             shards._call("sharer_choose_with", self._life.handle.pointer, shards._handle.pointer)
@@ -331,6 +332,7 @@ class Sharer:
             pointers = life.handle.pointer, transport._handle.pointer
             transport._call("sharer_regroup", *pointers, bool(afresh), byref(found), handle)
             life.transport, self.rank, self.ranks = transport, transport.rank, transport.ranks
+            life.shards = None
             self._follow_budget()
         return _records.regrouped(found)
 
