@@ -159,8 +159,10 @@ void CallbackTransport::do_all_gather_host(View data) {
   gradwire::synchronize(device(), nullptr, timeout());
 }
 
-void CallbackTransport::give_up(const Error& /*cause*/) {
-  if (!device().is_cuda()) return;
+void CallbackTransport::give_up(const Error& cause) {
+  // A callback that blocks has found the stream idle, and is done with the buffers when it returns.
+  const bool may_be_in_use = calls_.queued != 0 || cause.code() != ErrorCode::transport;
+  if (!device().is_cuda() || !may_be_in_use) return;
   comm::keep_until_exit(std::move(scratch_));
   comm::keep_until_exit(std::move(staging_));
 }
