@@ -1,4 +1,4 @@
-// Ranks leave and join. The ledger of each test holds the law of docs/api.md against the Sharers.
+// Ranks leave and join. The ledger of each test holds the law of docs/regrouping.md against the Sharers.
 
 #include <filesystem>
 
@@ -515,9 +515,10 @@ TEST_P(Regroups, DescriptorsThreadsAndMemoryStayFlat) {
       barrier(*world);
       return usage;
     };
-    const auto [descriptors, threads, bytes] = usage_after(20);
     // NCCL takes a second or so to start. What malloc's caches hold counts as in use.
-    EXPECT_THAT(usage_after(world->name() == "nccl" ? 20 : 200),
+    const bool is_slow = world->name() == "nccl";
+    const auto [descriptors, threads, bytes] = usage_after(is_slow ? 6 : 20);
+    EXPECT_THAT(usage_after(is_slow ? 20 : 200),
                 testing::ElementsAre(descriptors, threads, testing::Le(bytes + (64 << 10))));
   });
 }
