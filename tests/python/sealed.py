@@ -31,7 +31,8 @@ def _seal():
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     socket.sethostname("localhost")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", no_proxy="*")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", no_proxy="*")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
     return True
 
 

@@ -43,6 +43,11 @@ def assert_equal_weights(reports):
         assert all(np.array_equal(report["weights"][name], weight) for report in reports), name
 
 
+def assert_law(reports):
+    owed, held = (sum(report[key] for report in reports) for key in ("owed", "held"))
+    assert np.linalg.norm(owed - held) < 1e-4 * np.linalg.norm(held)
+
+
 @pytest.mark.parametrize("shards", [1, 2], ids=["ddp", "sharded"])
 def test_a_refused_step_is_undone_only_if_all_have_refused_it(device, shards):
     """Replica 0 alone refuses step 1, all refuse step 4, and connections break in step 5."""
@@ -55,8 +60,16 @@ def test_a_refused_step_is_undone_only_if_all_have_refused_it(device, shards):
             caught_up = (2, number == 0, False)
             assert report["changes"] == [(0, False, False), caught_up, (4, False, False), (5, False, False)]
             assert report["steps"] == 7
-        owed, held = (sum(report[key] for report in reports) for key in ("owed", "held"))
-        assert np.linalg.norm(owed - held) < 1e-4 * np.linalg.norm(held)
+        assert_law(reports)
+
+
+def test_no_replica_commits_a_step_in_which_one_was_aborted():
+    """With a stand-in for NCCL. Replica 1 is aborted, 0 gets garbage without an error, and 2 sees nothing."""
+    reports = job("with_an_abort")
+    assert_equal_weights(reports)
+    assert_law(reports)
+    for report in reports:
+        assert (report["changes"], report["steps"]) == ([(0, False, False), (1, False, False)], 2)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +124,9 @@ def test_the_audit_sees_a_message_that_stays_in_a_residual(monkeypatch, left, vi
 
 def test_replicas_on_four_hosts_are_killed_and_frozen(device):
     command = [ROOT / "launch/cluster", "--hosts", "4", "--rate", "1gbit", "--", sys.executable]
-    command += [ROOT / "bench/churn.py", f"--device={device}", "--events=2", "--steps=30", "--timeout=2"]
+    command += [ROOT / "bench/churn.py", f"--device={device}", "--events=2", "--recovery=30"]  # CI is busy.
+    # A GPU's replica takes longer to come back, and NCCL to connect.
+    command += ["--steps=30", "--timeout=2"] if device == "cpu" else ["--steps=60", "--timeout=4"]
     command += ["--layers=1", "--width=64", "--context=8", "--tolerance=0.03"]  # So short a run is noisy.
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=400)
     if done.returncode == 125:

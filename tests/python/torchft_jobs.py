@@ -1,5 +1,6 @@
 """The jobs of test_torchft.py. Each runs in a network namespace, and forks its replicas there."""
 
+import contextlib
 import ctypes
 import gc
 import multiprocessing
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,10 +24,13 @@ from torchft.manager import WorldSizeMode
 
 import gradwire
 from gradwire.torch import torchft as adapter
+from gradwire.torch._process_group import Connections
+from gradwire.torch._torchft import link, nccl
 
 REPLICAS = 3
 LIGHTHOUSE = "127.0.0.1:29510"
 TIMEOUT = timedelta(seconds=30)
+NCCL_TIMEOUT = timedelta(seconds=15)  # The peers of an aborted replica wait for all of it.
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 _context = multiprocessing.get_context("fork")
@@ -78,19 +83,21 @@ def manager_of(number, group, load=None, save=None, shard=0, shards=1, **options
     """Also starts the default group, of the replica's own ranks."""
     if not dist.is_initialized():
         store = dist.TCPStore("127.0.0.1", 29600 + number, is_master=shard == 0, wait_for_workers=False)
-        backend = "nccl" if isinstance(group, torchft.ProcessGroupNCCL) else "gloo"
+        backend = "nccl" if type(group) is torchft.ProcessGroupNCCL else "gloo"
         dist.init_process_group(backend, store=store, rank=shard, world_size=shards)
     place = {"store_addr": "127.0.0.1", "store_port": 29600 + number, "rank": shard, "world_size": shards}
     place |= {"hostname": "localhost", "lighthouse_addr": f"http://{LIGHTHOUSE}", "replica_id": str(number)}
-    return adapter.Manager(group, load, save, 2, timeout=TIMEOUT, **place, **options)
+    return adapter.Manager(group, load, save, 2, timeout=2 * TIMEOUT, **place, **options)
 
 
 class Replica:
     """It keeps the books for one matrix, with gradients from a plain copy of the model."""
 
-    def __init__(self, number, shard, device, shards=1, bits=1.0):
+    def __init__(self, number, shard, device, shards=1, bits=1.0, group=None):
         self.number, self.shard, self.shards, self.device = number, shard, shards, device
-        self.group = (torchft.ProcessGroupGloo if device == "cpu" else torchft.ProcessGroupNCCL)(TIMEOUT)
+        self.group = group or (
+            torchft.ProcessGroupGloo(TIMEOUT) if device == "cpu" else torchft.ProcessGroupNCCL(NCCL_TIMEOUT)
+        )
         self.manager = manager_of(number, self.group, self.load, self.weights, shard, shards)
         self.network, self.plain = Network().to(device), Network().to(device)
         if shards == 1:
@@ -128,7 +135,7 @@ class Replica:
                 return
             time.sleep(0.05)
 
-    def step(self, *, refuses=False):
+    def step(self, *, refuses=False, before_vote=lambda: None):
         step = self.manager.current_step()
         inputs = torch.randn(16, 96, generator=torch.Generator().manual_seed(REPLICAS * step + self.number))
         inputs, uses_rare = inputs.to(self.device), self.shards > 1 or (self.number == 0 and step % 2 == 1)
@@ -144,16 +151,26 @@ class Replica:
             parameter.grad.mul_(factor)
         if refuses:
             self.manager.report_error(RuntimeError("this replica refuses the step"))
+        before_vote()
         self.optimizer.step()
 
+    def fail_in_backward(self):
+        """The first of DDP's buckets has been started by then."""
+
+        def fail(_):
+            raise torch.OutOfMemoryError("in mid-pass")
+
+        with self.network.first.weight.register_hook(fail), pytest.raises(torch.OutOfMemoryError):
+            self.model(torch.ones(16, 96), False).backward()
+        self.optimizer.step()
+        self.model._update_process_group(self.model.process_group)  # It resets DDP.
+
     def cut_connections(self):
-        if self.device != "cpu":
+        if self.device == "cpu":
+            peers = [peer for peer in range(REPLICAS) if peer != self.group.parent.rank()]
+            Connections(self.group.parent).fail(peers)
+        if isinstance(self.group, torchft.ProcessGroupNCCL):
             self.group.abort()
-            return
-        with pytest.raises(RuntimeError):  # gloo closes them after a timeout.
-            self.group.recv([torch.empty(1)], (self.number + 1) % REPLICAS, 99).wait(
-                timedelta(milliseconds=1)
-            )
 
     def report(self):
         residual = self.handle.residual("first.weight").numpy()
@@ -172,12 +189,12 @@ class Heap(ctypes.Structure):
 
 
 def usage():
-    """Open descriptors, threads, and the bytes that malloc has handed out."""
+    """Open descriptors, threads, and the bytes that malloc has handed out after a collection."""
+    counts = [len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")]
     gc.collect()
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = Heap
     heap = mallinfo()
-    counts = [len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")]
     return [*counts, heap.mapped + heap.rest[2]]
 
 
@@ -195,6 +212,65 @@ def _with_refused_steps(number, shard, device, shards):
 
 def with_refused_steps(device, shards):
     return on_replicas(_with_refused_steps, device, shards, shards=shards)
+
+
+class LikeNccl(torchft.ProcessGroupNCCL):
+    """gloo's connections, on which gradwire takes the way that it would on NCCL's."""
+
+    def __init__(self):
+        torchft.process_group.ProcessGroupWrapper.__init__(self, TIMEOUT)
+        self.deadlines, self.leaves_garbage = [], False
+        gather = nccl.WatchedNccl.all_gather
+
+        def all_gather(collectives, data, stream):
+            gather(collectives, data, stream)
+            if self.leaves_garbage:
+                data.numpy()[:] = 0
+
+        def all_to_all(outputs, inputs, group):
+            sizes, whole = [len(each) for each in outputs], torch.cat(outputs)
+            dist.all_to_all_single(whole, torch.cat(inputs), sizes, [len(each) for each in inputs], group)
+            for output, part in zip(outputs, whole.split(sizes), strict=True):
+                output.copy_(part)
+
+        link._nccl_on, dist.all_to_all, nccl.WatchedNccl.all_gather = nccl.WatchedNccl, all_to_all, all_gather
+        nccl.WatchedNccl._on = lambda *_: contextlib.nullcontext()
+        nccl.stream_timeout = lambda abort, _: self.deadlines.append(abort)
+
+    def _create_pg(self, *place):
+        self._errored = None
+        return torchft.ProcessGroupGloo._create_pg(self, *place)
+
+
+def _with_an_abort(number, shard):
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # As torchrun does.
+    group = LikeNccl()
+    replica = Replica(number, shard, "cpu", group=group)
+    assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+    replica.meet()
+    replica.step()
+
+    replica.meet()
+    group.leaves_garbage = number == 0
+    replica.step(before_vote=replica.cut_connections if number == 1 else lambda: None)
+    group.leaves_garbage, old_deadline = False, group.deadlines[-1]
+    old = weakref.ref(replica.handle._sharer._link._collectives)
+    replica.meet()
+    old_deadline()
+    replica.step()
+    gc.collect()
+    assert old() is None
+
+    replica.meet()
+    report = replica.report() | {"steps": replica.manager.current_step()}
+    group.leaves_garbage = True
+    with pytest.raises(gradwire.Error):  # Without an abort, a wrong message is a mistake.
+        replica.step()
+    return report
+
+
+def with_an_abort():
+    return on_replicas(_with_an_abort)
 
 
 def _with_a_fork(number, shard, device, shards, others_go_on, frozen):
@@ -224,12 +300,17 @@ def with_a_fork(device, shards, others_go_on):
     return on_replicas(_with_a_fork, device, shards, others_go_on, frozen, shards=shards, min_replicas=2)
 
 
-def _with_many_quorums(number, shard, device, count):
+def _with_many_quorums(number, shard, device, count, all_have_met):
+    """In turn, one replica refuses a step and all lose their connections."""
     gc.freeze()
+    gc.disable()
     replica, usages = Replica(number, shard, device), []
     for quorums in (5, count):
-        for _ in range(quorums):
+        for left in reversed(range(quorums)):  # The last decides whose store holds the connections.
             replica.meet()
+            if left % 2 == 1:
+                all_have_met.wait()
+                replica.cut_connections()
             replica.step(refuses=number == 0)
         replica.meet()
         replica.step()
@@ -240,7 +321,7 @@ def _with_many_quorums(number, shard, device, count):
 
 
 def with_many_quorums(device, count):
-    return on_replicas(_with_many_quorums, device, count)
+    return on_replicas(_with_many_quorums, device, count, _context.Barrier(REPLICAS))
 
 
 def _with_mistakes(number, shard):
@@ -288,7 +369,10 @@ def _with_a_wrong_newcomer(number, shard, has_begun, has_left):
         return None
     _with_mistakes(number, shard)
     replica = Replica(number, shard, "cpu")
-    while len(replica.changes) < 2:
+    replica.meet(2)
+    replica.fail_in_backward() if number == 0 else replica.step()
+    assert replica.manager.current_step() == 0
+    while len(replica.changes) < 3:
         replica.meet(2)
         replica.step()
         has_begun.set()

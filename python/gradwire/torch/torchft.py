@@ -3,7 +3,6 @@
 Use this module's Manager and DistributedDataParallel in place of torchft's, and call `attach`.
 """
 
-import functools
 import logging
 from collections.abc import Callable
 from datetime import timedelta
@@ -21,14 +20,13 @@ except ImportError as error:
 from torchft.manager import WorldSizeMode
 from torchft.process_group import ProcessGroupDummy
 
-from gradwire import Error, ErrorCode, Regrouped
+from gradwire import Regrouped
 from gradwire.torch import _torch_private
 from gradwire.torch._ddp.parameters import parameters_of
 from gradwire.torch._ddp.setup import attach_to_ddp
 from gradwire.torch._fsdp.setup import attach_to_fsdp, is_sharded
 from gradwire.torch._handle import Handle
-from gradwire.torch._process_group import current_stream
-from gradwire.torch._torchft.link import Link, check_group, quorum_of
+from gradwire.torch._torchft.link import Link, is_connected, prepare_group, quorum_of
 from gradwire.torch._torchft.member import Mark, Member
 from gradwire.torch._torchft.sharer import QuorumSharer
 
@@ -53,13 +51,13 @@ class Manager(torchft.Manager):  # type: ignore[misc]
         use_async_quorum: bool = False,
         **options: Any,
     ) -> None:
-        check_group(pg)
         if use_async_quorum:
             raise ValueError(
                 "gradwire needs use_async_quorum=False: a replica must heal before it takes part"
             )
         if options.get("world_size_mode", WorldSizeMode.DYNAMIC) != WorldSizeMode.DYNAMIC:
             raise ValueError("gradwire averages over all replicas of a quorum, so it can have no spares")
+        prepare_group(pg)
         self.__group = pg
         self.__heals_weights = False
         self.__member: Member | None = None
@@ -102,6 +100,8 @@ class Manager(torchft.Manager):  # type: ignore[misc]
 
         if error := self.errored():
             member.sharer.failure = error
+        elif not is_connected(self.__group):
+            member.sharer.failure = RuntimeError("the process group has failed, and needs a new quorum")
         elif self.__link is None or self.__link.quorum != quorum_of(self.__group):
             self.__link = Link(self.__group, member.device)
             self.__is_astray = not member.join(self.__link, self.__weights())
@@ -110,7 +110,7 @@ class Manager(torchft.Manager):  # type: ignore[misc]
     def should_commit(self, timeout: timedelta | None = None) -> bool:
         if (member := self.__member) is None or self.__link is None:
             return bool(super().should_commit(timeout))
-        member.sharer.confirm(current_stream(member.device))
+        member.confirm()
         self.__report(member)
         step, committed = Mark(self.current_step() + 1, self.__link.quorum), False
         try:
@@ -121,10 +121,10 @@ class Manager(torchft.Manager):  # type: ignore[misc]
             self.__last_quorum = step.quorum
         return committed
 
-    def _attach(self, attach_to: Callable[..., Handle]) -> Handle:
+    def _attach(self, attach_to: Callable[[], Handle]) -> Handle:
         if self.__member is not None:
             raise RuntimeError("the Manager has a model already, and serves only one")
-        handle = attach_to(functools.partial(QuorumSharer, is_loss=self.__is_loss))
+        handle = attach_to()
         assert isinstance(handle._sharer, QuorumSharer)
         self.__member = Member(handle._sharer, handle)
         return handle
@@ -134,10 +134,6 @@ class Manager(torchft.Manager):  # type: ignore[misc]
 
     def __heal(self, state: tuple[int, dict[str, int] | None]) -> None:
         self.__last_quorum, self.__progress = state
-
-    def __is_loss(self, error: Error) -> bool:
-        """An aborted NCCL collective shows first as a wrong message."""
-        return error.code in (ErrorCode.TRANSPORT, ErrorCode.TIMEOUT) or self.__group.errored() is not None
 
     def __report(self, member: Member) -> None:
         if (failure := member.sharer.failure) is None:
@@ -203,7 +199,7 @@ def attach(
     if not options.setdefault("rollback", True):
         raise ValueError("a step that loses a replica must be undone, which needs rollback")
     if is_sharded(model):
-        return manager._attach(lambda kind: attach_to_fsdp(model, scaler, kind, bits=bits, **options))
+        return manager._attach(lambda: attach_to_fsdp(model, scaler, QuorumSharer, bits=bits, **options))
     ddp = _torch_private.uncompiled(model)
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(
@@ -212,6 +208,6 @@ def attach(
     for parameter in parameters_of(ddp):
         if parameter.sparse:
             raise ValueError(f"{parameter.name} has a sparse gradient, which cannot travel between replicas")
-    handle = manager._attach(lambda kind: attach_to_ddp(ddp, scaler, kind, bits=bits, **options))
+    handle = manager._attach(lambda: attach_to_ddp(ddp, scaler, QuorumSharer, bits=bits, **options))
     ddp.is_attached = True
     return handle

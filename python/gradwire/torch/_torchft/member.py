@@ -8,7 +8,7 @@ import torch
 from gradwire import Error, ErrorCode, Regrouped
 from gradwire.torch._handle import Handle
 from gradwire.torch._process_group import current_stream
-from gradwire.torch._torchft.link import Link
+from gradwire.torch._torchft.link import Link, is_lost_peer
 from gradwire.torch._torchft.sharer import QuorumSharer
 
 _LOG = logging.getLogger("gradwire")
@@ -47,7 +47,7 @@ class Member:
         self._handle._update(for_checkpoint=True)
         try:
             rows = link.gather([*weights, *self._mark])
-        except Exception as error:  # PyTorch's type for a lost peer varies with the backend.
+        except Error as error:
             self.sharer.failure = error
             return True
         marks = {row[:2] for row in rows}
@@ -59,11 +59,11 @@ class Member:
         can_catch_up = weights == self._refused and any(row[2:] == weights for row in rows)
         afresh = weights != self._mark and not can_catch_up
         try:
-            found = self.sharer.regroup(link.transport, afresh=afresh, stream=current_stream(self.device))
+            found = self.sharer.join(link, afresh=afresh, stream=current_stream(self.device))
         except Error as error:
             # A newcomer with other options must not end the job of those that have been training.
             is_newcomers = error.code == ErrorCode.MISMATCH and self.regrouped is not None
-            if not is_newcomers and error.code not in (ErrorCode.TRANSPORT, ErrorCode.TIMEOUT):
+            if not is_newcomers and not is_lost_peer(error):
                 raise
             self.sharer.failure = error
             return True
@@ -71,6 +71,14 @@ class Member:
         self.regrouped, self._mark, self._refused = found, weights, None
         _LOG.info("gradwire: %d replicas at step %d: %s", self.sharer.ranks, weights.step, found)
         return True
+
+    def confirm(self) -> None:
+        """Collective, before the vote. If this replica's result is of no use, the Sharer has a failure."""
+        is_cut_short = self.sharer.is_in_step
+        stream = self._handle._settled_stream()
+        if is_cut_short and self.sharer.failure is None:
+            self.sharer.failure = RuntimeError("the backward pass did not finish")
+        self.sharer.confirm(stream)
 
     def conclude(self, step: Mark, *, committed: bool) -> None:
         """After the vote on the step that would lead to these weights."""
