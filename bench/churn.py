@@ -4,7 +4,8 @@
     launch/cluster --hosts 4 --rate 1gbit -- bench/churn.py
 
 It prints one JSON object, and fails unless the replicas end with the same bits, every message was applied
-once, and the held-out loss is within --tolerance of an undisturbed run on the same tokens.
+once, no replica crashed, training went on within --recovery seconds of each fault being noticed, and the
+held-out loss is within --tolerance of an undisturbed run on the same tokens.
 """
 
 import os
@@ -14,6 +15,7 @@ import sys
 if os.environ.get("RANK", "0") != "0":
     sys.exit()
 os.environ.setdefault("RUST_LOG", "warn")  # torchft would write several lines for each step.
+os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # Its thread would go on calling the replicas that were killed.
 
 import argparse
 import ctypes
@@ -114,16 +116,16 @@ class Run:
         if self._steps >= self._flags.steps:
             raise RuntimeError("the steps ran out before the events; give more --steps")
         self._is_short_handed.value = True
-        victim = self._replicas.pop(event.host)
+        victim = self._replicas[event.host]
         assert victim.pid is not None
         os.kill(victim.pid, signal.SIGKILL if event.kills else signal.SIGSTOP)
         end = time.monotonic() + event.seconds
-        self._read_until(lambda: time.monotonic() >= end)
-        if event.kills:
+        if event.kills:  # The next one gets ready meanwhile, which takes seconds on a GPU.
             victim.join()
-        else:
+            self._replicas[event.host] = self._start(event.host, joins_at=end)
+        self._read_until(lambda: time.monotonic() >= end)
+        if not event.kills:
             os.kill(victim.pid, signal.SIGCONT)
-        self._replicas[event.host] = self._start(event.host) if event.kills else victim
         self._await_all()
 
     def _await_all(self) -> None:
@@ -144,6 +146,8 @@ class Run:
             for host, process in self._replicas.items():
                 if not process.is_alive():
                     self.crashes += 1
+                    if self.crashes > REPLICAS:
+                        raise RuntimeError(f"replicas keep crashing, the last with status {process.exitcode}")
                     self._replicas[host] = self._start(host)
             if select.select([self._reader], [], [], 0.05)[0]:
                 *lines, self._unread = (self._unread + os.read(self._reader, 1 << 16)).split(b"\n")
@@ -160,7 +164,7 @@ class Run:
         _server = LighthouseServer(f"[::]:{self._port}", 2, join_timeout_ms=1000, heartbeat_timeout_ms=1000)
         signal.pause()
 
-    def _start(self, host: int) -> BaseProcess:
+    def _start(self, host: int, joins_at: float = 0) -> BaseProcess:
         def report(kind: str, **fields: Any) -> None:
             """A short write to a pipe is whole, also if the process is killed."""
             line = json.dumps({"kind": kind, "process": os.getpid(), "time": time.monotonic(), **fields})
@@ -170,7 +174,9 @@ class Run:
             time.sleep(0.5 if self._is_short_handed.value else 0)
 
         address = f"http://host0:{self._port}"
-        return start_on(host, lambda: replica.train(self._flags, self._tokens, address, report, pause))
+        return start_on(
+            host, lambda: replica.train(self._flags, self._tokens, address, joins_at, report, pause)
+        )
 
 
 def parse_flags() -> argparse.Namespace:
@@ -186,6 +192,7 @@ def parse_flags() -> argparse.Namespace:
         "--timeout", type=float, default=3.0, help="seconds after which a peer counts as lost"
     )
     parser.add_argument("--tolerance", type=float, default=0.01, help="of the loss, as a share")
+    parser.add_argument("--recovery", type=float, default=5.0, help="seconds from a fault to the next step")
     parser.add_argument("--seed", type=int, default=1)
     flags = parser.parse_args()
     if not (HOSTS / f"host{REPLICAS - 1}").is_dir():
@@ -206,15 +213,18 @@ def main() -> None:
     rough.play(schedule(flags))
 
     loss, calm_loss = rough.results()[0]["loss"], calm.results()[0]["loss"]
-    messages = audit.audit_messages(rough.reports)
+    messages, stalls = audit.audit_messages(rough.reports), audit.stalls(rough.reports)
+    crashes = calm.crashes + rough.crashes
     checks = {
         "the replicas ended with different bits": len({each["weights"] for each in rough.results()}) == 1,
         "a message was not applied exactly once": messages["violations"] == 0,
         "too many steps could not be checked": messages["steps_unchecked"] <= flags.events,
+        "a replica crashed": crashes == 0,
+        "training went on too late": stalls["longest_recovery_seconds"] <= flags.recovery,
         "the loss is too far from the undisturbed one": abs(loss / calm_loss - 1) <= flags.tolerance,
     }
-    figures = {"events": flags.events, "crashes": rough.crashes, "loss": loss, "undisturbed_loss": calm_loss}
-    print(json.dumps(figures | messages | audit.stalls(rough.reports)))
+    figures = {"events": flags.events, "crashes": crashes, "loss": loss, "undisturbed_loss": calm_loss}
+    print(json.dumps(figures | messages | stalls))
     sys.exit("; ".join(fault for fault, holds in checks.items() if not holds) or None)
 
 

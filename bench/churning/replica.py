@@ -57,16 +57,23 @@ def train(
     flags: argparse.Namespace,
     tokens: torch.Tensor,
     lighthouse: str,
+    joins_at: float,
     report: Callable[..., None],
     pause: Callable[[], None],
 ) -> None:
-    """Never returns: after the last step it goes on healing others. `pause` comes before each quorum."""
+    """Never returns: after the last step it goes on healing others.
+
+    `joins_at` is a reading of time.monotonic. `pause` comes before each quorum.
+    """
     device, timeout = torch.device(flags.device), timedelta(seconds=flags.timeout)
     if device.type == "cuda":
         os.environ["NCCL_HOSTID"] = socket.gethostname()  # So replicas can share a GPU.
     gpt = Gpt(vocabulary=256, layers=flags.layers, width=flags.width, heads=2, context=flags.context)
     network = Network(gpt, flags.seed).to(device)
     adam = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.95))
+    # A GPU's first pass loads libraries and kernels, for longer than the peers would wait.
+    network(sequences(tokens, SEQUENCES // 4, gpt.context, 0).to(device)).backward()
+    time.sleep(max(joins_at - time.monotonic(), 0))
 
     def load(state: dict[str, Any]) -> None:
         network.load_state_dict(state["network"])
