@@ -93,7 +93,7 @@ def manager_of(number, group, load=None, save=None, shard=0, shards=1, **options
 class Replica:
     """It keeps the books for one matrix, with gradients from a plain copy of the model."""
 
-    def __init__(self, number, shard, device, shards=1, bits=1.0, group=None):
+    def __init__(self, number, shard, device, shards=1, bits=1.0, group=None, scaler=None):
         self.number, self.shard, self.shards, self.device = number, shard, shards, device
         self.group = group or (
             torchft.ProcessGroupGloo(TIMEOUT) if device == "cpu" else torchft.ProcessGroupNCCL(NCCL_TIMEOUT)
@@ -109,7 +109,7 @@ class Replica:
             mesh = init_device_mesh(device, (shards,))
             fully_shard(self.network.first, mesh=mesh)
             self.model = fully_shard(self.network, mesh=mesh)
-        self.handle = adapter.attach(self.manager, self.model, bits, exchange="gather")
+        self.handle = adapter.attach(self.manager, self.model, bits, scaler, exchange="gather")
         self.optimizer = torchft.Optimizer(self.manager, torch.optim.SGD(self.network.parameters(), lr=0.1))
         self.owed = {}  # For each step, this replica's last gradient less the result, both after clipping.
         self.changes = []
@@ -244,8 +244,9 @@ class LikeNccl(torchft.ProcessGroupNCCL):
 
 def _with_an_abort(number, shard):
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # As torchrun does.
-    group = LikeNccl()
-    replica = Replica(number, shard, "cpu", group=group)
+    group, scaler = LikeNccl(), torch.amp.GradScaler("cpu", init_scale=1.0)
+    scaler.scale(torch.ones(1))  # It makes its scale at first use.
+    replica = Replica(number, shard, "cpu", group=group, scaler=scaler)
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
     replica.meet()
     replica.step()
@@ -255,7 +256,9 @@ def _with_an_abort(number, shard):
     replica.step(before_vote=replica.cut_connections if number == 1 else lambda: None)
     group.leaves_garbage, old_deadline = False, group.deadlines[-1]
     old = weakref.ref(replica.handle._sharer._link._collectives)
+    scaler.update(1.0 if number == 0 else 2.0)  # As if only the garbage had overflowed.
     replica.meet()
+    assert scaler.get_scale() == 1
     old_deadline()
     replica.step()
     gc.collect()

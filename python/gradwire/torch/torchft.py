@@ -121,12 +121,12 @@ class Manager(torchft.Manager):  # type: ignore[misc]
             self.__last_quorum = step.quorum
         return committed
 
-    def _attach(self, attach_to: Callable[[], Handle]) -> Handle:
+    def _attach(self, attach_to: Callable[[], Handle], scaler: torch.amp.GradScaler | None) -> Handle:
         if self.__member is not None:
             raise RuntimeError("the Manager has a model already, and serves only one")
         handle = attach_to()
         assert isinstance(handle._sharer, QuorumSharer)
-        self.__member = Member(handle._sharer, handle)
+        self.__member = Member(handle._sharer, handle, scaler)
         return handle
 
     def __weights(self) -> Mark:
@@ -199,7 +199,9 @@ def attach(
     if not options.setdefault("rollback", True):
         raise ValueError("a step that loses a replica must be undone, which needs rollback")
     if is_sharded(model):
-        return manager._attach(lambda: attach_to_fsdp(model, scaler, QuorumSharer, bits=bits, **options))
+        return manager._attach(
+            lambda: attach_to_fsdp(model, scaler, QuorumSharer, bits=bits, **options), scaler
+        )
     ddp = _torch_private.uncompiled(model)
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(
@@ -208,6 +210,6 @@ def attach(
     for parameter in parameters_of(ddp):
         if parameter.sparse:
             raise ValueError(f"{parameter.name} has a sparse gradient, which cannot travel between replicas")
-    handle = manager._attach(lambda: attach_to_ddp(ddp, scaler, QuorumSharer, bits=bits, **options))
+    handle = manager._attach(lambda: attach_to_ddp(ddp, scaler, QuorumSharer, bits=bits, **options), scaler)
     ddp.is_attached = True
     return handle

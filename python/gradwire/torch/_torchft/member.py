@@ -1,6 +1,7 @@
 """Keeps one model's Sharer true to the weights, which torchft heals without it."""
 
 import logging
+import struct
 from typing import NamedTuple
 
 import torch
@@ -26,11 +27,12 @@ class Mark(NamedTuple):
 class Member:
     """This replica's Sharer, and which weights its residuals belong to."""
 
-    def __init__(self, sharer: QuorumSharer, handle: Handle) -> None:
+    def __init__(self, sharer: QuorumSharer, handle: Handle, scaler: torch.amp.GradScaler | None) -> None:
         self.sharer = sharer
         self.device = torch.device(sharer.device)
         self.regrouped: Regrouped | None = None
         self._handle = handle
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._mark: Mark | None = None
         self._refused: Mark | None = None  # What the weights would be had the last step been committed.
 
@@ -46,17 +48,18 @@ class Member:
         assert self._mark is not None
         self._handle._update(for_checkpoint=True)
         try:
-            rows = link.gather([*weights, *self._mark])
+            rows = link.gather([*weights, *self._mark, *self._scaling()])
         except Error as error:
             self.sharer.failure = error
             return True
+        self._scale_as(min(row[4:] for row in rows))
         marks = {row[:2] for row in rows}
         if len(marks) > 1:
             self.sharer.failure = RuntimeError("the replicas have committed different steps, and must heal")
             return weights == max(marks)
 
         # The residuals can catch up by one step, with the help of a replica that has committed it.
-        can_catch_up = weights == self._refused and any(row[2:] == weights for row in rows)
+        can_catch_up = weights == self._refused and any(row[2:4] == weights for row in rows)
         afresh = weights != self._mark and not can_catch_up
         try:
             found = self.sharer.join(link, afresh=afresh, stream=current_stream(self.device))
@@ -87,3 +90,19 @@ class Member:
             self._mark, self._refused = step, None
         elif self._refused is None:  # Until a regroup succeeds, later steps send nothing.
             self._refused = step
+
+    def _scaling(self) -> tuple[int, int]:
+        """The bits of the loss scale, and the steps since it last changed. Both are 0 without a scaler."""
+        if self._scaler is None:
+            return 0, 0
+        state = self._scaler.state_dict()
+        return struct.unpack("q", struct.pack("d", state["scale"]))[0], state["_growth_tracker"]
+
+    def _scale_as(self, scaling: tuple[int, ...]) -> None:
+        """A failed step may overflow on some replicas only, and torchft heals none that are level."""
+        bits, steps = scaling
+        if self._scaler is not None and bits != 0:
+            (scale,) = struct.unpack("d", struct.pack("q", bits))
+            self._scaler.load_state_dict(
+                self._scaler.state_dict() | {"scale": scale, "_growth_tracker": steps}
+            )

@@ -69,8 +69,7 @@ class WatchedNccl(Nccl):
         with context_timeout(abort, self._timeout):
             try:
                 yield
-            except (
-                ValueError
-            ) as error:  # PyTorch fails to log the real error, since it does not know the group.
+            except ValueError as error:
+                # PyTorch does not know this group, and so fails while it logs the real error.
                 raise error.__context__ or error from None
         stream_timeout(abort, self._timeout)
