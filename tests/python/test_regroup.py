@@ -51,10 +51,13 @@ def test_ranks_leave_and_join_and_the_law_holds():
     owed -= sharers.pop(0).residual("weight")
     old_link = weakref.ref(links.pop())
     del link
+    sharers[0].choose_with(shards := in_process_transports(1)[0])
+    old_shards = weakref.ref(shards)
+    del shards
     assert regroup() == [Regrouped(1, source=0, behind=False, any_behind=False, fresh=False, lost=1)] * 2
     assert [(sharer.rank, sharer.ranks) for sharer in sharers] == [(0, 2), (1, 2)]
     gc.collect()
-    assert old_link() is None
+    assert old_link() is None and old_shards() is None
     owed += step()
 
     sharers.insert(0, newcomer := sharer_on(in_process_transports(1)[0]))
