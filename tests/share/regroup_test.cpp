@@ -515,11 +515,11 @@ TEST_P(Regroups, DescriptorsThreadsAndMemoryStayFlat) {
       barrier(*world);
       return usage;
     };
-    // NCCL takes a second or so to start. What malloc's caches hold counts as in use.
-    const bool is_slow = world->name() == "nccl";
+    const bool is_slow = world->name() == "nccl";  // It takes a second or so to start.
     const auto [descriptors, threads, bytes] = usage_after(is_slow ? 6 : 20);
+    // What malloc's caches hold counts as in use, and those of five ranks slowly take about 100 KiB more.
     EXPECT_THAT(usage_after(is_slow ? 20 : 200),
-                testing::ElementsAre(descriptors, threads, testing::Le(bytes + (64 << 10))));
+                testing::ElementsAre(descriptors, threads, testing::Le(bytes + (192 << 10))));
   });
 }
 
