@@ -126,7 +126,10 @@ class Replica:
         while True:
             before = self.manager.regrouped
             self.optimizer.zero_grad()
-            if self.manager.errored():
+            has_failed = torch.tensor(int(self.manager.errored() is not None), device=self.device)
+            if self.shards > 1:  # The shards must take the same way, and only one may have failed.
+                dist.all_reduce(has_failed)
+            if has_failed:
                 assert not self.manager.should_commit()
                 continue
             if (now := self.manager.regrouped) is not before:
