@@ -97,8 +97,8 @@ class UpdateSharingAdam(torch.optim.Optimizer):  # type: ignore[misc]
             for name, p in trained.items()
         ]
         tensors += [gradwire.TensorSpec(f"rates {index}", 2) for index in range(len(self._rates))]
-        defaults = {"rounding": "toward-zero", "exchange": "gather"}
-        options: dict[str, Any] = {"bits": bits, "decay": decay} | defaults | sharer_options
+        options = {"bits": bits, "decay": decay, "rounding": "toward-zero", "exchange": "gather"}
+        options |= sharer_options
         self._sharer = _replicas.make_sharer(
             transport_of(self._group, self._device), tensors, rollback=True, **options
         )
