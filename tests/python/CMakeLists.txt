@@ -30,10 +30,19 @@ gradwire_python_test(python.newest ${torch_files} -k "not (cuda or torchrun_rest
 # The FSDP2 hook reads PyTorch's private names, so it also runs on the oldest version that it supports.
 gradwire_python_test(python.oldest ${fsdp_files} -k "not cuda")
 
-# One entry serves the GPU, since its ranks are slow to start and stay alive from one file to the next.
+# Ranks are slow to start on a GPU, so many files share theirs. These groups can run side by side.
 set(install_test "${CMAKE_CURRENT_SOURCE_DIR}/test_install.py")
-gradwire_python_test(python.cuda "${CMAKE_CURRENT_SOURCE_DIR}" "--ignore=${install_test}" -k cuda)
-set_tests_properties(python.cuda PROPERTIES LABELS gpu COST 100)
+set(others ${files})
+list(REMOVE_ITEM others "${install_test}")
+foreach(group ddp fsdp torchft others)
+  set(members ${others})
+  if(NOT group STREQUAL "others")
+    list(FILTER members INCLUDE REGEX "/test_${group}[^/]*$")
+    list(REMOVE_ITEM others ${members})
+  endif()
+  gradwire_python_test(python.cuda.${group} ${members} -k cuda)
+  set_tests_properties(python.cuda.${group} PROPERTIES LABELS gpu COST 100)
+endforeach()
 
 # With this build's compiler and flags, so that a compiler cache has the wheel's objects already.
 gradwire_python_test(python.install "${install_test}")
