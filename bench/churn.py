@@ -47,14 +47,14 @@ class Event(NamedTuple):
     step: int
     host: int
     kills: bool  # Otherwise it freezes.
-    share: float  # How far into that step it comes.
+    share: float | None  # How far into that step it comes. None is inside the victim's next backward pass.
     seconds: float  # Until the replica is started again, or thawed.
 
 
 def schedule(flags: argparse.Namespace) -> list[Event]:
     """Some freezes end before the timeout, and others after it. The last tenth of the steps is left alone."""
     draw = random.Random(flags.seed)
-    return [
+    events = [
         Event(
             step=2 + int(0.9 * flags.steps * number / flags.events),
             host=draw.randrange(REPLICAS),
@@ -64,6 +64,8 @@ def schedule(flags: argparse.Namespace) -> list[Event]:
         )
         for number in range(flags.events)
     ]
+    # Chance might put every fault between two steps, and then none would have to be undone.
+    return [first._replace(share=None) for first in events[:1]] + events[1:]
 
 
 def start_on(host: int, work: Callable[[], None]) -> BaseProcess:
@@ -92,6 +94,7 @@ class Run:
         self._steps, self._step_seconds, self._last_news = 0, 0.0, time.monotonic()
         # While a replica is away the others slow down, so that they do not finish without it.
         self._is_short_handed = _context.RawValue(ctypes.c_bool, True)
+        self._doomed = _context.RawValue(ctypes.c_int, 0)  # This process dies at its next gradient.
         self._lighthouse = start_on(0, self._serve)
         self._replicas = {host: self._start(host) for host in range(REPLICAS)}
 
@@ -100,7 +103,6 @@ class Run:
             self._await_all()
             for event in events:
                 self._read_until(lambda step=event.step: self._steps >= step)  # type: ignore[misc]
-                time.sleep(event.share * self._step_seconds)
                 self._disturb(event)
             self._read_until(lambda: len(self.results()) == REPLICAS)
         finally:
@@ -115,10 +117,15 @@ class Run:
     def _disturb(self, event: Event) -> None:
         if self._steps >= self._flags.steps:
             raise RuntimeError("the steps ran out before the events; give more --steps")
+        time.sleep((event.share or 0) * self._step_seconds)
         self._is_short_handed.value = True
         victim = self._replicas[event.host]
         assert victim.pid is not None
-        os.kill(victim.pid, signal.SIGKILL if event.kills else signal.SIGSTOP)
+        if event.share is None:
+            self._doomed.value = victim.pid
+            victim.join(PATIENCE)
+        if victim.is_alive():
+            os.kill(victim.pid, signal.SIGKILL if event.kills else signal.SIGSTOP)
         end = time.monotonic() + event.seconds
         if event.kills:  # The next one gets ready meanwhile, which takes seconds on a GPU.
             victim.join()
@@ -169,6 +176,8 @@ class Run:
             """A short write to a pipe is whole, also if the process is killed."""
             line = json.dumps({"kind": kind, "process": os.getpid(), "time": time.monotonic(), **fields})
             os.write(self._writer, f"{line}\n".encode())
+            if kind == "gradient" and self._doomed.value == os.getpid():
+                signal.raise_signal(signal.SIGKILL)
 
         def pause() -> None:
             time.sleep(0.5 if self._is_short_handed.value else 0)
