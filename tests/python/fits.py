@@ -16,6 +16,17 @@ def scaler_for(rank):
     return torch.amp.GradScaler(torch.device(rank.device).type, init_scale=4.0, growth_interval=1)
 
 
+def train_accelerated(rank, accelerator, model, optimizer, folder, resumes, steps=STEPS):
+    if resumes:
+        accelerator.load_state(folder)
+    for step in range(SAVED_STEP if resumes else 0, steps):
+        optimizer.zero_grad()
+        accelerator.backward(loss_of(model, inputs(rank, step)))
+        optimizer.step()
+        if step + 1 == SAVED_STEP:
+            accelerator.save_state(folder)
+
+
 def fit_accelerate(rank, folder, resumes, attaches=True):
     from accelerate import Accelerator
 
@@ -26,14 +37,7 @@ def fit_accelerate(rank, folder, resumes, attaches=True):
     model = network()
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.125))
     handle = attach(accelerator, model, bits=0.5) if attaches else None
-    if resumes:
-        accelerator.load_state(folder)
-    for step in range(SAVED_STEP if resumes else 0, STEPS):
-        optimizer.zero_grad()
-        accelerator.backward(loss_of(model, inputs(rank, step)))
-        optimizer.step()
-        if step + 1 == SAVED_STEP:
-            accelerator.save_state(folder)
+    train_accelerated(rank, accelerator, model, optimizer, folder, resumes)
     return model, handle
 
 

@@ -9,7 +9,7 @@ pytest.importorskip("torch")
 
 import torch
 import torch.distributed as dist
-from fits import SAVED_STEP, STEPS, lightning_of, trainer_of
+from fits import SAVED_STEP, STEPS, lightning_of, train_accelerated, trainer_of
 from frameworks import launched, require
 from fsdp_rig import mean_residuals, mesh_of, shards_of
 from small_model import inputs, loss_of, network
@@ -57,14 +57,7 @@ def fit_accelerate(rank, folder, replicas=2, resumes=False, steps=STEPS, **optio
         model = network()
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.125))
         handle = attach(accelerator, model, bits=0.5, **options)
-        if resumes:
-            accelerator.load_state(folder)
-        for step in range(SAVED_STEP if resumes else 0, steps):
-            optimizer.zero_grad()
-            accelerator.backward(loss_of(model, inputs(rank, step)))
-            optimizer.step()
-            if step + 1 == SAVED_STEP:
-                accelerator.save_state(folder)
+        train_accelerated(rank, accelerator, model, optimizer, folder, resumes, steps)
     return model, handle
 
 
