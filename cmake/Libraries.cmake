@@ -37,7 +37,7 @@ else()
   set(toolkit arrays)
 endif()
 
-gradwire_library(gradwire MODULES capi commands units share shaping comm nd4j encode ${toolkit} memory core)
+gradwire_library(gradwire MODULES capi commands units share shaping packing comm nd4j encode ${toolkit} memory core)
 gradwire_library(nccl MODULES nccl USES libgradwire)
 if(GRADWIRE_HAS_MPI)
   gradwire_library(mpi MODULES mpi USES libgradwire MPI::MPI_CXX)

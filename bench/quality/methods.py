@@ -58,7 +58,10 @@ class Dense(Method):
 
 
 class Shared(Method):
-    """Each worker is an in-process rank, with its own Sharer, thread and stream."""
+    """Each worker is an in-process rank, with its own Sharer, thread and stream.
+
+    The residuals are packed, as `attach` packs those of a large model.
+    """
 
     def __init__(self, rows: Tensor, model: Model, bits: float, **options: Any) -> None:
         super().__init__(rows)
@@ -66,6 +69,7 @@ class Shared(Method):
         specs = [
             gradwire.TensorSpec(name, math.prod(shape), shape=shape) for name, shape in model.shapes().items()
         ]
+        options = {"threads": 1, "pack_residuals": True, **options}
         self._factor: gradwire.Span | None = None
         self._spans = [
             [gradwire.Span(tensor.data_ptr(), tensor.numel(), "float32") for tensor in tensors.values()]
@@ -75,7 +79,7 @@ class Shared(Method):
         self._threads = ThreadPoolExecutor(len(rows))
         transports = gradwire.in_process_transports(len(rows), str(rows.device), timeout=TIMEOUT_SECONDS)
         self._sharers = self._on_all_ranks(
-            lambda rank: gradwire.Sharer(transports[rank], specs, bits=bits, threads=1, **options)
+            lambda rank: gradwire.Sharer(transports[rank], specs, bits=bits, **options)
         )
 
     def _on_all_ranks(self, call: Callable[[int], Result]) -> list[Result]:

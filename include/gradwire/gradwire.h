@@ -236,7 +236,7 @@ typedef struct gradwire_shape {
 #define GRADWIRE_BITS_DENSE __builtin_huge_val()
 #define GRADWIRE_BITS_AUTO (-1.0)
 
-/* All but node, threads and track_dropped must be the same on all ranks. */
+/* All but node, threads, track_dropped and pack_residuals must be the same on all ranks. */
 typedef struct gradwire_sharer_options {
   uint64_t size;
   const gradwire_codec_options* codec; /* Null means the defaults. */
@@ -254,6 +254,7 @@ typedef struct gradwire_sharer_options {
   double least_bits;            /* The least that GRADWIRE_BITS_AUTO may take; 0 is 1. */
   double slack;                 /* The share of a step's time that it may spend on more bits; 0 is 0.03. */
   int64_t no_rebalance;         /* Non-zero gives every tensor the same bits. */
+  int64_t pack_residuals;       /* Non-zero keeps them in 16 bits, which saves memory with several buckets. */
 } gradwire_sharer_options;
 
 /* How a step's gradients travel. */

@@ -67,8 +67,9 @@ inline constexpr double dense_bits = std::numeric_limits<double>::infinity();
 /// As a budget: the Sharer times its first steps, and takes the most bits that cost no time.
 inline constexpr double auto_bits = -1;
 
-/// All but node, track_dropped and threads must be the same on all ranks. See CodecOptions for the fields
-/// that it shares; the dense exchange has no use for bits, guard, rounding, decay and step_size.
+/// All but node, track_dropped, threads and pack_residuals must be the same on all ranks. See CodecOptions
+/// for the fields that it shares; the dense exchange has no use for bits, guard, rounding, decay and
+/// step_size.
 struct SharerOptions {
   double bits = 1.0;  ///< A number, dense_bits or auto_bits.
   Exchange exchange = Exchange::automatic;
@@ -98,6 +99,10 @@ struct SharerOptions {
   /// Moves bits between tensors: large ones pay for small ones, and sparse ones give up room that they leave
   /// empty. It needs the defaults of rounding, decay and step_size.
   bool rebalance = true;
+  /// Keeps the residuals and rollback's copy in 16 bits each. Only the bucket at work has float32 ones, so it
+  /// saves memory with several buckets, and none with `average`. Each step rounds a residual by about 5e-5 of
+  /// its size. The dense exchange has no use for it.
+  bool pack_residuals = false;
 };
 
 /// How a step's gradients travel.
@@ -328,8 +333,9 @@ class Sharer {
   [[nodiscard]] Shard shard(std::string_view name, int rank) const;
 
   /// This rank's residual for a tensor, in float32. The dense exchange has only what it loaded.
-  /// After applied, call synchronize first.
-  [[nodiscard]] ConstView residual(std::string_view name);
+  /// After applied, call synchronize first. With pack_residuals it is a copy, which is made in stream order
+  /// and lasts until the Sharer's next call.
+  [[nodiscard]] ConstView residual(std::string_view name, Stream stream = nullptr);
 
   /// The sum of what this rank dropped from a tensor, in float32. Needs track_dropped.
   [[nodiscard]] ConstView dropped(std::string_view name);

@@ -131,6 +131,7 @@ class SharerOptions(Sized):
         least_bits=c_double,
         slack=c_double,
         no_rebalance=c_int64,
+        pack_residuals=c_int64,
     )
 
 

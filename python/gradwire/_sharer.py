@@ -63,6 +63,7 @@ class Sharer:
         least_bits: float = 1.0,
         slack: float = 0.03,
         rebalance: bool = True,
+        pack_residuals: bool = False,
     ) -> None:
         self.rank, self.ranks, self.device = transport.rank, transport.ranks, transport.device
         self._reader = Reader(transport.device)
@@ -85,6 +86,7 @@ class Sharer:
                     least_bits=nonzero("least_bits", least_bits),
                     slack=nonzero("slack", slack),
                     no_rebalance=not rebalance,
+                    pack_residuals=bool(pack_residuals),
                 )
             made = byref(self._life.handle.pointer)
             transport._call(

@@ -112,7 +112,8 @@ SharerOptions sharer_options_from(const gradwire_sharer_options* pointer, Device
                         .shaping = given.no_shaping == 0,
                         .least_bits = or_default(given.least_bits, SharerOptions{}.least_bits),
                         .slack = or_default(given.slack, SharerOptions{}.slack),
-                        .rebalance = given.no_rebalance == 0};
+                        .rebalance = given.no_rebalance == 0,
+                        .pack_residuals = given.pack_residuals != 0};
   if (given.loss_scale != nullptr) options.loss_scale = view_of(given.loss_scale, 1, device);
   if (given.nd4j != nullptr) options.nd4j = nd4j_from(given.nd4j);
   if (given.node != nullptr) options.node = *given.node;
@@ -318,9 +319,10 @@ gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account a
   return guarded([&] {
     gradwire_sharer& self = required(sharer, "sharer");
     const std::string& name = self.name(tensor);
-    const gw::ConstView kept =
-        gw::capi::means_dropped(account) ? self.sharer.dropped(name) : self.sharer.residual(name);
     gw::detail::SharerInternals::wait_to_read(self.sharer, stream_of(stream));
+    const gw::ConstView kept = gw::capi::means_dropped(account)
+                                   ? self.sharer.dropped(name)
+                                   : self.sharer.residual(name, stream_of(stream));
     gw::capi::copy_to_host(kept, values, elements, stream_of(stream));
   });
 }

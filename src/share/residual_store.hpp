@@ -82,7 +82,7 @@ class ResidualStore : public checkpoint::Target {
 
   /// Throws, once and without a wait, what a finished step found wrong with its messages.
   virtual void check() = 0;
-  [[nodiscard]] virtual ConstView residual(std::size_t tensor) = 0;
+  [[nodiscard]] virtual ConstView residual(std::size_t tensor, Stream stream) = 0;
   [[nodiscard]] virtual ConstView dropped(std::size_t tensor) = 0;
 
   // The rest wait for the stream.

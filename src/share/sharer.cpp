@@ -172,9 +172,9 @@ Shard Sharer::shard(std::string_view name, int rank) const {
   return {owned.first, owned.elements};
 }
 
-ConstView Sharer::residual(std::string_view name) {
+ConstView Sharer::residual(std::string_view name, Stream stream) {
   impl_->require_between_steps("residual");
-  return impl_->store->residual(impl_->index_of(name));
+  return impl_->store->residual(impl_->index_of(name), stream);
 }
 
 ConstView Sharer::dropped(std::string_view name) {

@@ -194,10 +194,15 @@ struct Sharer::Impl {
     }
   }
 
-  void synchronize(Stream stream) {
-    store->settle(stream);
+  /// Waits for the steps on `stream`, which then can no longer turn out to have failed.
+  void confirm_steps(Stream stream) {
     watching_the_group([&] { transport().synchronize(stream); });
     unconfirmed_steps = 0;
+  }
+
+  void synchronize(Stream stream) {
+    store->settle(stream);
+    confirm_steps(stream);
     store->check();
   }
 
@@ -224,9 +229,8 @@ struct Sharer::Impl {
   auto with_snapshot(const char* call, Stream stream, Work work) {
     require_between_steps(call);
     store->settle(stream);
+    confirm_steps(stream);
     return watching_the_group([&] {
-      transport().synchronize(stream);
-      unconfirmed_steps = 0;
       Snapshot taken;
       comm::succeed_or_fail_together(transport(), [&] {
         store->check();

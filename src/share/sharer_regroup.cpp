@@ -89,11 +89,8 @@ struct Sharer::Impl::Regrouping {
   /// Local. The old transport may have failed without anyone having asked it yet.
   void wait_for_old_steps() const {
     try {
-      self.watching_the_group([&] {
-        self.transport().synchronize(self.scheduler.stream());
-        self.transport().synchronize(stream);
-      });
-      self.unconfirmed_steps = 0;
+      self.watching_the_group([&] { self.transport().synchronize(self.scheduler.stream()); });
+      self.confirm_steps(stream);
     } catch (const Error&) {
       if (!self.group_lost) throw;
       gradwire::synchronize(self.device, self.scheduler.stream());

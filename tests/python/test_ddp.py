@@ -170,6 +170,33 @@ def test_a_rank_that_has_joined_keeps_paying_its_residual(ranks, unused):
     ranks.run(joins, {**SMALL_BUCKETS, "find_unused_parameters": unused})
 
 
+def packs(rank):
+    ddp = {**SMALL_BUCKETS, "find_unused_parameters": True}
+    rig, resumed = (Rig(rank, ddp=ddp, pack_residuals=True) for _ in range(2))
+    for step, without in enumerate([(), (), ("b",), ()]):
+        rig.step(rig.inputs(step, without))
+    rig.check_books(1e-4)
+    assert resumed.handle.load_state_dict(rig.handle.state_dict()).exact
+    torch.testing.assert_close(resumed.steps([4, 5]), rig.steps([4, 5]), rtol=0, atol=0)
+
+
+def test_packed_residuals_lose_next_to_nothing_and_resume_exactly(ranks):
+    ranks.run(packs)
+
+
+def lost_share(rank, rows, **options):
+    rig = Rig(rank, Probe({"weight": (rows, 4096)}), exchange="gather", shaping=False, **options)
+    rig.steps([0])
+    given = rig.given["weight"]
+    return float((given - rig.received["weight"] - rig.residuals()["weight"]).norm() / given.norm())
+
+
+def test_only_a_large_model_is_packed_by_default(ranks_of):
+    alone = ranks_of(1, "cpu")
+    assert alone.run(lost_share, 4095)[0] < 1e-6 < alone.run(lost_share, 4096)[0] < 1e-4
+    assert alone.run(lost_share, 4096, pack_residuals=False)[0] < 1e-6
+
+
 def leaves_unused(rank, ddp, set_to_none):
     rig = Rig(rank, ddp={**SMALL_BUCKETS, "find_unused_parameters": True, **ddp})
     rig.steps(range(2))

@@ -29,9 +29,9 @@ def ranks(request, ranks_of):
     return ranks_of(4, request.param)
 
 
-def attached(rank, seed=0, **options):
+def attached(rank, seed=0, packs=None, **options):
     model = sharded(rank, seed, **options)
-    return model, attach(model, bits=1.0)
+    return model, attach(model, bits=1.0, pack_residuals=packs)
 
 
 def assert_same_means(found, expected):
@@ -41,7 +41,7 @@ def assert_same_means(found, expected):
 
 
 def resumes_exactly(rank, folder, is_asynchronous):
-    (model, handle), (resumed, second) = attached(rank), attached(rank, seed=1)
+    (model, handle), (resumed, second) = (attached(rank, seed, packs=is_asynchronous) for seed in (0, 1))
     train(rank, model, range(2))
     state = {"model": model, "gradwire": handle}
     if is_asynchronous:
@@ -56,7 +56,7 @@ def resumes_exactly(rank, folder, is_asynchronous):
     assert torch.equal(shards_of(model.parameters()), shards_of(resumed.parameters()))
 
 
-@pytest.mark.parametrize("is_asynchronous", [False, True], ids=["save", "async_save"])
+@pytest.mark.parametrize("is_asynchronous", [False, True], ids=["save", "async_save_packed"])
 def test_a_resume_on_the_same_mesh_is_exact(ranks, tmp_path, is_asynchronous):
     ranks.run(resumes_exactly, tmp_path, is_asynchronous)
 

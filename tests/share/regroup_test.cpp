@@ -171,7 +171,7 @@ struct Job {
   /// Collective over the world. Gradients are about 1, and a message that came twice would leave over 0.1.
   void expect_law() {
     const Floats mean = imbalance();
-    EXPECT_LT(norm(std::span(mean)) / std::sqrt(mean.size()), 1e-5);
+    EXPECT_LT(norm(std::span(mean)) / std::sqrt(mean.size()), options.pack_residuals ? 2e-4 : 1e-5);
   }
 
   void expect_equal_results() {
@@ -211,6 +211,8 @@ std::vector<SharerOptions> each_way(const Transport& world) {
     ways.push_back(ways.back());
     ways.back().shaping = false;
   }
+  ways.push_back(ways.front());
+  ways.back().pack_residuals = true;
   return ways;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <functional>
 #include <numeric>
 
 #include "comm/agreement.hpp"
@@ -201,8 +202,12 @@ class SharerRig {
     return values;
   }
 
-  [[nodiscard]] Floats residuals() { return collect(&Sharer::residual); }
-  [[nodiscard]] Floats dropped() { return collect(&Sharer::dropped); }
+  [[nodiscard]] Floats residuals() {
+    return collect([&](std::string_view name) { return sharer.residual(name, stream_); });
+  }
+  [[nodiscard]] Floats dropped() {
+    return collect([&](std::string_view name) { return sharer.dropped(name); });
+  }
 
   struct BucketAndViews {
     Bucket bucket;
@@ -225,10 +230,10 @@ class SharerRig {
     }
   }
 
-  Floats collect(ConstView (Sharer::*read)(std::string_view)) {
+  Floats collect(const std::function<ConstView(std::string_view)>& read) {
     Floats all(size());
     for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-      std::ranges::copy(download((sharer.*read)(tensors[tensor].name), stream_), part(all, tensor).begin());
+      std::ranges::copy(download(read(tensors[tensor].name), stream_), part(all, tensor).begin());
     }
     return all;
   }

@@ -108,6 +108,7 @@ TEST_P(SharerStreams, AGraphReplaysWholeSteps) {
       for (const bool in_buckets : {false, true}) {
         SCOPED_TRACE(testing::Message() << way_of(options) << (in_buckets ? " in buckets" : ""));
         if (in_buckets) options.loss_scale = scale.view();
+        options.pack_residuals = in_buckets;
         options.rebalance = false;  // Only the eager steps would have reviews.
         SharerRig eager(transport, stream, model(ranks()), options);
         SharerRig replayed(transport, stream, model(ranks()), options);

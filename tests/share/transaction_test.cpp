@@ -68,7 +68,8 @@ TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
           if (transport->rank() == accident.rank) place = accident.value;
           rig.average(values);
           expect_nan_in_bucket(rig, values, grouping, accident.tensor);
-          std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, 0.0F);
+          std::ranges::replace_if(
+              values, [](float value) { return std::isnan(value); }, 0.0F);
           balance.receive(values);
           ++skipped;
         }
@@ -314,6 +315,7 @@ std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
              *transport,
              {.guard = !scaled, .decay = scaled ? 1 : 0.9, .rollback = scaled, .track_dropped = true})) {
       if (scaled) options.loss_scale = scale.view();
+      options.pack_residuals = ranks % 3 == 0;
       SharerRig rig(transport, stream, tensors, options);
       Gradients source(Pattern::uneven_rows, *transport);
       for (int step = 0; step < 6; ++step) {

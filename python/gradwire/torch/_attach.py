@@ -21,12 +21,14 @@ def attach(
     least_bits: float = 1.0,
     slack: float = 0.03,
     rebalance: bool = True,
+    pack_residuals: bool | None = None,
 ) -> Handle:
     """Collective over the model's ranks. From now on its gradients travel at `bits` an element.
 
     The model is a DistributedDataParallel, or has been given to `fully_shard` with a mesh that has replicas.
     "auto" times the first steps, and takes the most bits that cost no time. Give the GradScaler, if the loss
-    is scaled, as `scaler`. The other options are those of Sharer.
+    is scaled, as `scaler`. The residuals are packed by default if this rank has 2^24 parameters or more. The
+    other options are those of Sharer.
     """
     return (attach_to_fsdp if is_sharded(ddp_model) else attach_to_ddp)(
         ddp_model,
@@ -41,4 +43,5 @@ def attach(
         least_bits=least_bits,
         slack=slack,
         rebalance=rebalance,
+        pack_residuals=pack_residuals,
     )

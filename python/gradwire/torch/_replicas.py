@@ -12,6 +12,8 @@ import gradwire
 from gradwire.torch._process_group import GroupTransport
 
 DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+# A smaller model has so few buckets that the one at work takes most of what packing saves.
+LEAST_PACKED_ELEMENTS = 1 << 24
 
 
 def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -61,6 +63,13 @@ def make_sharer(
     if str(options.get("exchange")).replace("_", "-") == "reduce-scatter":
         raise ValueError("replicas need the whole mean, which reduce-scatter does not give")
     return (roaming or GroupSharer)(transport, tensors, **{"threads": torch.get_num_threads(), **options})
+
+
+def with_packing(tensors: Sequence[gradwire.TensorSpec], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's options, in which its size decides `pack_residuals` unless the caller has."""
+    packs = options.get("pack_residuals")
+    is_large = sum(tensor.elements for tensor in tensors) >= LEAST_PACKED_ELEMENTS
+    return {**options, "pack_residuals": is_large if packs is None else packs}
 
 
 def warn_of_route(sharer: gradwire.Sharer, options: Mapping[str, Any]) -> None:

@@ -30,14 +30,18 @@ struct StepRow {
   bool verified = false;
 };
 
-/// A Sharer with default options whose gradients lie end to end, and are started bucket by bucket.
+/// A Sharer whose gradients lie end to end, and are started bucket by bucket. One bucket has the Sharer's
+/// defaults. Several have those of the PyTorch layer, which packs the residuals.
 class BucketedSharer {
  public:
   BucketedSharer(Machine& machine, const Layout& layout, double bits, View gradient)
       : stream_(machine.stream()),
         tensors_(layout.tensors()),
         sharer_(std::make_shared<EchoTransport>(machine.device()), tensors_,
-                {.bits = bits, .exchange = Exchange::gather, .threads = machine.threads()}),
+                {.bits = bits,
+                 .exchange = Exchange::gather,
+                 .threads = machine.threads(),
+                 .pack_residuals = layout.buckets.size() > 1}),
         views_(layout.cut(gradient)) {
     std::size_t first_tensor = 0;
     for (const std::vector<TensorSpec>& tensors : layout.buckets) {
@@ -58,7 +62,7 @@ class BucketedSharer {
     sharer_.synchronize(stream_);
     auto* next = sums.as<float>();
     for (const TensorSpec& tensor : tensors_) {
-      machine.apply(AddScaled{next, sharer_.residual(tensor.name).as<float>(), -1}, tensor.elements);
+      machine.apply(AddScaled{next, sharer_.residual(tensor.name, stream_).as<float>(), -1}, tensor.elements);
       next += tensor.elements;
     }
   }

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "core/cuda/overlap.cuh"
 #include "core/cuda/runtime.hpp"
 #include "core/divide.hpp"
+#include "core/streams.hpp"
 
 namespace gradwire::gpu {
 
@@ -45,6 +47,19 @@ void launch(void (*kernel)(Parameters...), Grid grid, Stream stream, const Argum
   config.attrs = &overlap;
   config.numAttrs = grid.overlaps ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+/// The same for a kernel that begins with wait_for_previous_kernel, which shortens the gap before it.
+template <auto Kernel, class... Arguments>
+void launch_early(Device device, Grid grid, Stream stream, const Arguments&... arguments) {
+  thread_local int known_device = -1;
+  thread_local bool waits = false;
+  if (known_device != device.index) {
+    waits = preload(Kernel).ptxVersion >= 90;  // Code compiled for older GPUs has no such instruction.
+    known_device = device.index;
+  }
+  grid.overlaps = waits && !is_capturing(device, stream);
+  launch(Kernel, grid, stream, arguments...);
 }
 
 }  // namespace gradwire::gpu

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "gradwire/buffer.hpp"
 #include "gradwire/sharer.hpp"
 
 namespace gradwire {
@@ -21,7 +23,8 @@ struct SavedBudget {
   std::int64_t next_review = 0;  ///< The count of a segment's steps at which the needs are looked at.
 };
 
-/// All that a rank keeps of one tensor between steps. The views are float32, on the transport's device.
+/// All that a rank keeps of one tensor between steps. The views are float32. Those of one kind are on one
+/// device.
 struct TensorSnapshot {
   std::string name;
   std::int64_t elements = 0;
@@ -44,8 +47,9 @@ struct Snapshot {
   std::string arrangement;
   int stripes = 1;  ///< One in so many ranks has a given element in its stripe.
   std::vector<TensorSnapshot> tensors;
-  std::vector<std::uint32_t> history;  ///< What chooses a threshold for all tensors together.
-  std::optional<SavedBudget> budget;   ///< The dense exchange and ND4J's codec have none.
+  std::vector<std::uint32_t> history;    ///< What chooses a threshold for all tensors together.
+  std::optional<SavedBudget> budget;     ///< The dense exchange and ND4J's codec have none.
+  std::shared_ptr<const Buffer> memory;  ///< It holds the residuals if they are a copy.
 };
 
 }  // namespace gradwire

@@ -15,7 +15,7 @@ class Dense final : public Exchanger {
     std::int64_t start = 0;
     for (const std::size_t tensor : context.tensors) {
       const std::int64_t length = context.store.tensor(tensor).elements;
-      ranges_.push_back({ranges_.size(), 0, length, start, context.store.residual_start(tensor)});
+      ranges_.push_back({ranges_.size(), 0, length, start, context.residuals.start(tensor)});
       start += length;
     }
     context.transport().reserve(flat_.view().bytes());
@@ -29,8 +29,7 @@ class Dense final : public Exchanger {
     auto* flat = flat_.view().as<float>();
     context_.timer.time(Phase::encode, stream, [&] {
       // Dividing first keeps the sum from overflowing.
-      launch_op(device, store.flatten_with_residuals(context_.mean_weight(), flat), ranges_, gradients,
-                stream);
+      launch_op(device, context_.residuals.flatten(context_.mean_weight(), flat), ranges_, gradients, stream);
       launch_op(device,
                 WriteStamps{transport.ranks(), stamps_.places(), transport.rank(), stamp, store.status()},
                 stream);
@@ -39,7 +38,7 @@ class Dense final : public Exchanger {
                         {.bytes_sent = ring_bytes(flat_.size(), transport.ranks())});
     context_.timer.time(Phase::decode, stream, [&] {
       launch_op(device, CheckStamps{transport.ranks(), stamps_.places(), stamp, stamps_.sink()}, stream);
-      launch_op(device, store.unflatten_or_drop(flat), ranges_, gradients, stream);
+      launch_op(device, context_.residuals.unflatten_or_drop(flat), ranges_, gradients, stream);
     });
   }
 

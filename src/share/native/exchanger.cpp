@@ -48,14 +48,16 @@ class NativeExchanger final : public Exchanger {
  public:
   NativeExchanger(const NativeStore& store, const RankPlan& plan, const Terms& terms, PhaseTimer& timer,
                   std::span<const std::size_t> tensors)
-      : routed_(store, plan, terms, timer, tensors, false), dense_(store, plan, terms, timer, tensors, true) {
+      : residuals_(store, tensors),
+        routed_(store, residuals_, plan, terms, timer, tensors, false),
+        dense_(store, residuals_, plan, terms, timer, tensors, true) {
     const ExchangeContext& context = routed_.context;
     const std::vector<std::int32_t> indices(tensors.begin(), tensors.end());
     tensors_ = Buffer::copy_of(view_of(indices), context.device());
     if (!dense_.places.empty()) plain_sum_.emplace(dense_.context);
     if (plain_sum_ && routed_.places.empty()) return;
     inner_ = make_for_route(context);
-    if (plan.route.shaped) stage_ = store.make_stage(context.tensors);
+    if (plan.route.shaped) stage_ = residuals_.make_stage(context.tensors);
   }
 
   void run(std::span<const View> gradients, Stream stream) override {
@@ -63,29 +65,34 @@ class NativeExchanger final : public Exchanger {
     const TraceRange range = context.timer.begin_bucket(context.elements + dense_.context.elements, stream);
     const std::span<const View> dense = dense_.pick(gradients);
     const std::span<const View> routed = routed_.pick(gradients);
-    if (plain_sum_) plain_sum_->run(dense, stream);
-    if (inner_) exchange(stage_ ? stage_->split(routed, stream) : routed, stream);
-    if (stage_) context.timer.time(Phase::decode, stream, [&] { stage_->join(stream); });
-    if (plain_sum_) plain_sum_->finish(dense, stream);
+    residuals_.open(stream);
+    bool is_split = false;
+    try {
+      if (plain_sum_) plain_sum_->run(dense, stream);
+      const std::span<const View> coded = stage_ ? stage_->split(routed, stream) : routed;
+      is_split = stage_.has_value();
+      if (inner_) inner_->run(coded, stream);
+    } catch (const Error&) {
+      // A peer may have had all of this rank's messages, and then a regroup needs what they have left behind.
+      if (stage_ && is_split) stage_->restore(stream);
+      residuals_.close(stream);
+      throw;
+    }
+    context.timer.time(Phase::decode, stream, [&] {
+      if (stage_) stage_->join(stream);
+      if (plain_sum_) plain_sum_->finish(dense, stream);
+      residuals_.close(stream);
+    });
     context.store.end_bucket(tensors_.view(), stream);
   }
 
  private:
-  void exchange(std::span<const View> views, Stream stream) {
-    try {
-      inner_->run(views, stream);
-    } catch (const Error&) {
-      // A peer may have had all of this rank's messages, and then a regroup needs what they have left behind.
-      if (stage_) stage_->restore(stream);
-      throw;
-    }
-  }
-
   /// The bucket's tensors that travel one way.
   struct Part {
-    Part(const NativeStore& store, const RankPlan& plan, const Terms& terms, PhaseTimer& timer,
-         std::span<const std::size_t> tensors, bool dense)
-        : context(store, plan, terms, timer, select(terms, tensors, dense)), views(places.size()) {}
+    Part(const NativeStore& store, const BucketResiduals& residuals, const RankPlan& plan, const Terms& terms,
+         PhaseTimer& timer, std::span<const std::size_t> tensors, bool dense)
+        : context(store, residuals, plan, terms, timer, select(terms, tensors, dense)),
+          views(places.size()) {}
 
     std::vector<std::size_t> select(const Terms& terms, std::span<const std::size_t> tensors, bool dense) {
       std::vector<std::size_t> selected;
@@ -108,6 +115,7 @@ class NativeExchanger final : public Exchanger {
     std::vector<View> views;
   };
 
+  BucketResiduals residuals_;
   Part routed_;
   Part dense_;
   std::optional<PlainSum> plain_sum_;
@@ -129,9 +137,11 @@ std::unique_ptr<Exchanger> make_native_exchanger(const NativeStore& store, const
   return std::make_unique<NativeExchanger>(store, plan, terms, timer, tensors);
 }
 
-ExchangeContext::ExchangeContext(const NativeStore& of_store, const RankPlan& of_plan, const Terms& of_terms,
-                                 PhaseTimer& of_timer, std::vector<std::size_t> indices)
+ExchangeContext::ExchangeContext(const NativeStore& of_store, const BucketResiduals& of_residuals,
+                                 const RankPlan& of_plan, const Terms& of_terms, PhaseTimer& of_timer,
+                                 std::vector<std::size_t> indices)
     : store(of_store),
+      residuals(of_residuals),
       plan(of_plan),
       terms(of_terms),
       timer(of_timer),
@@ -153,7 +163,7 @@ std::vector<OwnerShards> shards_by_owner(const ExchangeContext& context, int own
   for (std::size_t view = 0; view < context.coded.size(); ++view) {
     const std::size_t tensor = context.coded[view];
     const CodedTensor& coded = context.terms.coded[tensor];
-    const std::int64_t stripe_start = context.store.residual_start(tensor) + plan.stripe(tensor).first;
+    const std::int64_t stripe_start = context.residuals.start(tensor) + plan.stripe(tensor).first;
     const float ceiling = native::ceiling_of(coded.dtype) * static_cast<float>(summed_ranks);
     int history = plan.first_histories[tensor];
     for (const OwnedRange& shard : plan.shards[tensor]) {
@@ -193,7 +203,7 @@ CodedLeg::CodedLeg(const ExchangeContext& context, Pattern pattern, const std::v
   std::vector<std::vector<native::CodedRange>> messages(by_owner.size());
   std::ranges::transform(by_owner, messages.begin(), &OwnerShards::coded);
   const auto coder_for = [&](std::span<const std::vector<native::CodedRange>> some) {
-    return context.store.make_coder(native::Layout(some, bits, context.hash));
+    return context.residuals.make_coder(native::Layout(some, bits, context.hash));
   };
   const auto zeros = [&](std::int64_t words) { return Buffer::zeros(context.device(), DType::int32, words); };
   const std::shared_ptr own = coder_for({&messages[pattern == Pattern::all_gather ? 0 : group_.me], 1});

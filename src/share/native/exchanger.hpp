@@ -4,20 +4,21 @@
 
 #include <optional>
 
-#include "share/native/store.hpp"
+#include "share/native/bucket_residuals.hpp"
 
 namespace gradwire {
 
 /// What an exchanger works with, for the tensors of one bucket that are rounded or for those that are not.
 struct ExchangeContext {
-  ExchangeContext(const NativeStore& of_store, const RankPlan& of_plan, const Terms& of_terms,
-                  PhaseTimer& of_timer, std::vector<std::size_t> indices);
+  ExchangeContext(const NativeStore& of_store, const BucketResiduals& of_residuals, const RankPlan& of_plan,
+                  const Terms& of_terms, PhaseTimer& of_timer, std::vector<std::size_t> indices);
 
   [[nodiscard]] Transport& transport() const { return *plan.transport; }
   [[nodiscard]] Device device() const { return transport().device(); }
   [[nodiscard]] float mean_weight() const { return 1.0F / static_cast<float>(transport().ranks()); }
 
   const NativeStore& store;
+  const BucketResiduals& residuals;
   const RankPlan& plan;
   const Terms& terms;
   PhaseTimer& timer;

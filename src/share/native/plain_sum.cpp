@@ -15,7 +15,7 @@ PlainSum::PlainSum(const ExchangeContext& context)
     for (std::size_t view = 0; view < context.tensors.size(); ++view) {
       const TensorSpec& tensor = context.store.tensor(context.tensors[view]);
       if (tensor.dtype != dtype || tensor.elements == 0) continue;
-      ranges_.push_back({view, 0, tensor.elements, 0, context.store.residual_start(context.tensors[view])});
+      ranges_.push_back({view, 0, tensor.elements, 0, context.residuals.start(context.tensors[view])});
       if (dtype == DType::float16) float16_ranges_.push_back(ranges_.back());
       for (std::int64_t first = 0; first < tensor.elements;) {
         if (pieces_.empty() || pieces_.back().dtype != dtype ||
@@ -45,7 +45,7 @@ void PlainSum::run(std::span<const View> gradients, Stream stream) {
   const int ranks = transport.ranks();
   context_.timer.time(Phase::encode, stream, [&] {
     // Dividing first keeps the sum from overflowing.
-    launch_op(device, store.weigh_with_residuals(context_.mean_weight()), ranges_, gradients, stream);
+    launch_op(device, context_.residuals.weigh(context_.mean_weight()), ranges_, gradients, stream);
     launch_op(device, WriteStamps{ranks, stamp_places_.places(), transport.rank(), stamp, store.status()},
               stream);
   });
@@ -86,11 +86,9 @@ void PlainSum::sum(const Piece& piece, std::span<const View> gradients, Stream s
 
 void PlainSum::finish(std::span<const View> gradients, Stream stream) const {
   const Device device = context_.device();
-  context_.timer.time(Phase::decode, stream, [&] {
-    // On the CPU the host can see that the pass would change nothing.
-    if (!device.is_cuda() && context_.store.status()->not_finite == 0) return;
-    launch_op(device, context_.store.withhold_or_drop(), ranges_, gradients, stream);
-  });
+  // On the CPU the host can see that the pass would change nothing.
+  if (!device.is_cuda() && context_.store.status()->not_finite == 0) return;
+  launch_op(device, context_.residuals.withhold_or_drop(), ranges_, gradients, stream);
 }
 
 }  // namespace gradwire

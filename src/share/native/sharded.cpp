@@ -60,7 +60,7 @@ class ReduceScatter final : public Exchanger {
     launch_op(context_.device(), Scan{store.status()}, first_leg_.own(), gradients, stream);
     first_leg_.run(gradients, stream);
     context_.timer.time(Phase::decode, stream, [&] {
-      launch_op(context_.device(), store.finish_shard(context_.mean_weight(), first_leg_.sums()),
+      launch_op(context_.device(), context_.residuals.finish_shard(context_.mean_weight(), first_leg_.sums()),
                 first_leg_.own(), gradients, stream);
     });
   }

@@ -1,5 +1,6 @@
 #include "share/native/store.hpp"
 
+#include <cmath>
 #include <ios>
 
 #include "core/fail.hpp"
@@ -19,8 +20,8 @@ std::vector<BlendChunk> chunks_of(const native::EncoderStorage& storage,
   return chunks;
 }
 
-std::vector<std::int64_t> side_starts(std::span<const TensorSpec> tensors, bool shaped) {
-  std::vector<std::int64_t> starts{0};
+std::vector<std::int64_t> coded_starts(std::span<const TensorSpec> tensors, bool shaped) {
+  std::vector<std::int64_t> starts = native::residual_starts(tensors);
   for (const TensorSpec& tensor : tensors) {
     starts.push_back(starts.back() + (shaped ? shaping::scratch_elements(shaping::Geometry(tensor)) : 0));
   }
@@ -34,11 +35,17 @@ NativeStore::NativeStore(Device device, std::span<const TensorSpec> tensors, con
       tensors_(tensors),
       options_(native_options(options)),
       loss_scale_(options.loss_scale ? options.loss_scale->as<float>() : nullptr),
-      side_starts_(side_starts(tensors, may_shape(options))),
-      storage_(device, tensors, 0, options_, side_starts_.back()),
+      starts_(coded_starts(tensors, may_shape(options))),
+      storage_(device, tensors, 0, options_, starts_.back() - starts_[tensors.size()]),
       scratch_(device),
+      unpacked_(device),
       statuses_(place_records(std::vector<StepStatus>(2), device)),
       has_rollback_(options.rollback || options.loss_scale) {
+  if (options.pack_residuals && options.exchange != Exchange::dense) {
+    std::vector<std::int64_t> lengths(tensors.size());
+    for (std::size_t tensor = 0; tensor < lengths.size(); ++tensor) lengths[tensor] = padded_length(tensor);
+    packed_.emplace(device, lengths, has_rollback_, options.threads);
+  }
   if (!has_rollback_) return;
   uses_ = place_records(std::vector<ResultUse>(tensors.size()), device);
   uses_before_ = place_records(std::vector<ResultUse>(tensors.size()), device);
@@ -66,13 +73,18 @@ void NativeStore::follow(const RankPlan& plan) {
 }
 
 void NativeStore::make_residuals() {
-  if (storage_.has_residuals()) return;
+  if (has_residuals()) return;
+  if (packed_) {
+    packed_->make();
+    return;
+  }
   residuals_before_ = Buffer::zeros(device_, DType::float32, has_rollback_ ? storage_.padded_elements() : 0);
   storage_.make_residuals();
 }
 
 std::unique_ptr<Exchanger> NativeStore::make_exchanger(std::span<const std::size_t> tensors,
                                                        const Terms& terms, PhaseTimer& timer) {
+  lent_.reset();  // It would keep the scratch of buckets that are gone.
   return make_native_exchanger(*this, *plan_, terms, timer, tensors);
 }
 
@@ -81,16 +93,12 @@ void NativeStore::begin_step(Stream stream) {
   // The first step of a rest still saves the residuals, and so does the first one after it.
   resting_ = resting_ && will_rest_;
   if (has_rollback_) blend(Moment::before_step, stream);
-  if (will_rest_ && !resting_ && residuals_before_.size() > 0) {
-    // A carried factor has kept an older copy, which must not be blended in after the rest.
-    copy(view_of(storage_.memory().residuals, residuals_before_.size(), device_), residuals_before_.view(),
-         stream);
-  }
+  // A carried factor has kept an older copy, which must not be blended in after the rest.
+  if (will_rest_ && !resting_ && has_rollback_) blend_residuals(nullptr, stream);
   resting_ = will_rest_;
   abandoned_ = false;
   if (!has_rollback_) return;
-  copy(uses_.view(), uses_before_.view(), stream);
-  if (shaping_ && !resting_) zero(storage_.scratch(), stream);
+  if (shaping_ && !resting_ && !packed_) zero(storage_.scratch(), stream);
   // Undoing a segment's first step erases its history, and the host cannot tell. So the coders must look.
   storage_.note_reset();
   has_step_ = true;
@@ -146,23 +154,28 @@ void NativeStore::blend(Moment moment, Stream stream) {
   auto* uses = records_in<ResultUse>(uses_);
   launch_op(device_,
             ChooseBlends{static_cast<int>(tensors_.size()), moment, loss_scale_ != nullptr, uses,
-                         records_in<int>(history_starts_), memory.histories,
-                         records_in<native::SegmentHistory>(histories_before_), status(), memory.totals,
-                         records_in<SavedTotals>(saved_totals_)},
+                         records_in<ResultUse>(uses_before_), records_in<int>(history_starts_),
+                         memory.histories, records_in<native::SegmentHistory>(histories_before_), status(),
+                         memory.totals, records_in<SavedTotals>(saved_totals_)},
             stream);
-  blend_array(memory.dropped, dropped_before_, stream);
+  blend_array(memory.dropped, dropped_before_, uses, stream);
   if (resting_) return;
-  blend_array(memory.residuals, residuals_before_, stream);
+  blend_residuals(uses, stream);
   if (shaping_) launch_op(device_, shaping_->follow(uses), stream);
 }
 
+void NativeStore::blend_residuals(const ResultUse* uses, Stream stream) const {
+  if (packed_ && has_residuals()) packed_->blend(uses, stream);
+  blend_array(storage_.memory().residuals, residuals_before_, uses, stream);
+}
+
 // NOLINTNEXTLINE(readability-non-const-parameter): the operation writes through it.
-void NativeStore::blend_array(float* values, const Buffer& before, Stream stream) const {
+void NativeStore::blend_array(float* values, const Buffer& before, const ResultUse* uses,
+                              Stream stream) const {
   if (values == nullptr) return;
   const std::int64_t chunks = chunks_.size() / std::int64_t{sizeof(BlendChunk)};
   launch_op(device_,
-            BlendOp{records_in<BlendChunk>(chunks_), chunks, records_in<ResultUse>(uses_), values,
-                    records_in<float>(before)},
+            BlendOp{records_in<BlendChunk>(chunks_), chunks, uses, values, records_in<float>(before)},
             stream);
 }
 
@@ -174,50 +187,15 @@ void NativeStore::give_back(std::size_t tensor, ConstView result, Stream stream)
   if (just_applied_) settle(stream);  // Otherwise the factor would scale what is given back.
   resting_ = false;
   const OwnedRange stripe = plan_->stripe(tensor);
-  const ViewRange range{0, stripe.first, stripe.elements, 0, residual_start(tensor) + stripe.first};
+  const ViewRange range{0, stripe.first, stripe.elements, 0, stripe.first};
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): this operation only reads.
   const View values{const_cast<void*>(result.data), result.size, result.dtype, result.device};
-  launch_op(device_,
-            GiveBack{status() + 1, status(), has_rollback_ ? records_in<ResultUse>(uses_) + tensor : nullptr,
-                     static_cast<float>(plan_->node.size()), storage_.memory().residuals},
-            {&range, 1}, {&values, 1}, stream);
-}
-
-std::unique_ptr<native::MessageCoder> NativeStore::make_coder(native::Layout layout) const {
-  native::CodecMemory memory = storage_.memory();
-  memory.loss_scale = loss_scale_ != nullptr ? &status()->loss_scale : nullptr;
-  memory.dropped_weight = static_cast<float>(plan_->node.size());
-  memory.one_message_a_step = false;
-  return native::make_coder(device_, std::move(layout), memory, options_);
-}
-
-shaping::Stage NativeStore::make_stage(std::span<const std::size_t> tensors) const {
-  float* residuals = storage_.memory().residuals;
-  std::vector<shaping::Member> members;
-  for (const std::size_t tensor : tensors) {
-    members.push_back({shaping::Geometry(tensors_[tensor]), shaping_.value().matrix(tensor),
-                       residuals + residual_start(tensors_.size() + tensor)});
-    members.back().matrix.residual = residuals + residual_start(tensor);
-  }
-  return {scratch_, runner_, members, status()};
-}
-
-Flatten NativeStore::flatten_with_residuals(float weight, float* flat, native::Word limit_bits) const {
-  return {status(), limit_bits, weight, flat, storage_.memory().residuals};
-}
-
-Unflatten NativeStore::unflatten_or_drop(const float* flat) const {
-  return {status(), flat, storage_.memory().dropped};
-}
-
-Weigh NativeStore::weigh_with_residuals(float weight) const {
-  return {status(), weight, resting_ ? nullptr : storage_.memory().residuals};
-}
-
-Withhold NativeStore::withhold_or_drop() const { return {status(), storage_.memory().dropped}; }
-
-FinishShard NativeStore::finish_shard(float weight, const float* sums) const {
-  return {status(), weight, sums, storage_.memory().residuals, storage_.memory().dropped};
+  const ResultUse* use = has_rollback_ ? records_in<ResultUse>(uses_) + tensor : nullptr;
+  edit_residual(tensor, stream, [&](View owed) {
+    launch_op(device_,
+              GiveBack{status() + 1, status(), use, static_cast<float>(plan_->node.size()), owed.as<float>()},
+              {&range, 1}, {&values, 1}, stream);
+  });
 }
 
 void NativeStore::check() {
@@ -238,15 +216,39 @@ void NativeStore::check() {
        plan_->transport->rank(), ": its mark is ", std::hex, header.found, ", not ", header.expected);
 }
 
-ConstView NativeStore::residual(std::size_t tensor) {
+View NativeStore::lend(std::size_t tensor) {
+  // All tensors get the same buffer, so reading one after the other allocates once at most.
+  const auto longest = std::ranges::max_element(tensors_, {}, &TensorSpec::elements);
+  lent_ = unpacked_.floats(padded_length(longest - tensors_.begin()));
+  return lent_->view().slice(0, padded_length(tensor));
+}
+
+ConstView NativeStore::residual(std::size_t tensor, Stream stream) {
   if (storage_.has_residuals()) return storage_.residual(tensor);
-  const std::int64_t longest = std::ranges::max(tensors_, {}, &TensorSpec::elements).elements;
-  if (zeros_.size() < longest) zeros_ = Buffer::zeros(device_, DType::float32, longest);
-  return zeros_.view().slice(0, tensors_[tensor].elements);
+  const View values = lend(tensor);
+  if (packed_ && has_residuals()) {
+    packed_->unpack(packed_->only(tensor), values.as<float>(), stream);
+  } else {
+    zero(values, stream);
+    synchronize(device_, stream);  // Without packing, the caller may read on any stream.
+  }
+  return values.slice(0, tensors_[tensor].elements);
+}
+
+std::vector<double> NativeStore::residual_norms(Stream stream) {
+  std::vector<double> norms(tensors_.size());
+  for (std::size_t tensor = 0; tensor < norms.size() && has_residuals(); ++tensor) {
+    norms[tensor] = storage_.norm_of(residual(tensor, stream), stream);
+  }
+  return norms;
 }
 
 void NativeStore::report(SharerStats& stats, Stream stream) {
   stats.codec = storage_.stats(stream);
+  if (packed_) {
+    for (const double norm : residual_norms(stream))
+      stats.codec.residual_norm = std::hypot(stats.codec.residual_norm, norm);
+  }
   stats.codec.skipped_steps =
       static_cast<std::int64_t>(fetch_records<StepStatus>(statuses_, stream).front().skipped_steps);
   stats.codec.steps -= foreign_steps_;
@@ -261,11 +263,7 @@ std::vector<native::SegmentHistory> NativeStore::histories(Stream stream) {
 
 Health NativeStore::health(Stream stream) {
   if (!shaping_) return ResidualStore::health(stream);
-  std::vector<double> norms(tensors_.size());
-  for (std::size_t tensor = 0; tensor < norms.size(); ++tensor) {
-    norms[tensor] = storage_.norm_of(storage_.residual(tensor), stream);
-  }
-  return shaping_->health(norms, stream);
+  return shaping_->health(residual_norms(stream), stream);
 }
 
 std::unique_ptr<ResidualStore> make_native_store(Device device, std::span<const TensorSpec> tensors,

@@ -3,14 +3,15 @@
 #include "encode/encoder_storage.hpp"
 #include "encode/message_coder.hpp"
 #include "memory/records.hpp"
+#include "share/packing/residuals.hpp"
 #include "share/residual_store.hpp"
 #include "share/shaping/stage.hpp"
 
 namespace gradwire {
 
 /// The native codec's residuals, segment histories and shaping, and with rollback a copy from before the last
-/// step. Exchangers change them only through the coders and the operations that it makes. All that it decides
-/// about a step is decided on the device.
+/// step. Exchangers change them only through BucketResiduals. All that it decides about a step is decided on
+/// the device.
 class NativeStore final : public ResidualStore {
  public:
   NativeStore(Device device, std::span<const TensorSpec> tensors, const SharerOptions& options);
@@ -27,7 +28,7 @@ class NativeStore final : public ResidualStore {
   void give_back(std::size_t tensor, ConstView result, Stream stream) override;
   void settle(Stream stream) override;
   void check() override;
-  ConstView residual(std::size_t tensor) override;
+  ConstView residual(std::size_t tensor, Stream stream) override;
   ConstView dropped(std::size_t tensor) override { return storage_.dropped(tensor); }
   void report(SharerStats& stats, Stream stream) override;
   std::int64_t steps(Stream stream) override { return storage_.steps(stream); }
@@ -47,38 +48,46 @@ class NativeStore final : public ResidualStore {
 
   // The rest is for exchangers.
   [[nodiscard]] const TensorSpec& tensor(std::size_t index) const { return tensors_[index]; }
-  /// `coded` is an index into Allotment::coded.
-  [[nodiscard]] std::int64_t residual_start(std::size_t coded) const {
-    if (coded < tensors_.size()) return storage_.residual_start(coded);
-    return storage_.padded_elements() + side_starts_[coded - tensors_.size()];
-  }
   [[nodiscard]] StepStatus* status() const { return records_in<StepStatus>(statuses_); }
   [[nodiscard]] native::Faults* faults() const { return storage_.memory().faults; }
   [[nodiscard]] Stamp stamp(std::uint64_t hash) const { return {hash, storage_.memory().totals, status()}; }
 
-  /// The coder's encode adds to these residuals, and takes from them what it sends.
-  [[nodiscard]] std::unique_ptr<native::MessageCoder> make_coder(native::Layout layout) const;
-  [[nodiscard]] shaping::Stage make_stage(std::span<const std::size_t> tensors) const;
-  // These operations move whole residuals into a float32 sum, or count a sum as dropped.
-  [[nodiscard]] Flatten flatten_with_residuals(float weight, float* flat,
-                                               native::Word limit_bits = infinity_bits) const;
-  [[nodiscard]] Unflatten unflatten_or_drop(const float* flat) const;
-  [[nodiscard]] Weigh weigh_with_residuals(float weight) const;
-  [[nodiscard]] Withhold withhold_or_drop() const;
-  [[nodiscard]] FinishShard finish_shard(float weight, const float* sums) const;
   /// `tensors` holds the bucket's indices as int32.
   void end_bucket(ConstView tensors, Stream stream) const;
 
  private:
+  friend class BucketResiduals;
+
   struct Parsed {
     std::vector<native::SegmentHistory> histories;
     std::vector<ResultUse> uses;
   };
 
+  /// `coded` is an index into Allotment::coded.
+  [[nodiscard]] std::int64_t padded_length(std::size_t coded) const {
+    return starts_[coded + 1] - starts_[coded];
+  }
+  [[nodiscard]] bool has_residuals() const {
+    return packed_ ? packed_->are_made() : storage_.has_residuals();
+  }
   void make_residuals();
+  /// Room for a tensor's values and padding, until the next call or step.
+  [[nodiscard]] View lend(std::size_t tensor);
+  /// In stream order. Calls change(values) with a tensor's residual, and keeps what that leaves there.
+  template <class Change>
+  void edit_residual(std::size_t tensor, Stream stream, Change change) {
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the store's own memory.
+    auto* values = const_cast<float*>(residual(tensor, stream).as<float>());
+    change(view_of(values, tensors_[tensor].elements, device_));
+    if (packed_) packed_->pack(packed_->only(tensor), values, stream);
+  }
+  /// Gives the snapshot the residuals. Packed ones get a copy in host memory, which it leaves unwritten.
+  void place_residuals(Snapshot& snapshot) const;
+  [[nodiscard]] std::vector<double> residual_norms(Stream stream);
   void blend(ChooseBlends::Moment moment, Stream stream);
-  /// Does the pass that `uses_` ask for. `values` may be null.
-  void blend_array(float* values, const Buffer& before, Stream stream) const;
+  // These two do the pass that `uses` ask for; see BlendOp. `values` may be null.
+  void blend_residuals(const ResultUse* uses, Stream stream) const;
+  void blend_array(float* values, const Buffer& before, const ResultUse* uses, Stream stream) const;
   void settle_as(const std::vector<ResultUse>& uses, Stream stream);
   [[nodiscard]] Parsed parse_histories(const Snapshot& loaded) const;
 
@@ -87,14 +96,17 @@ class NativeStore final : public ResidualStore {
   CodecOptions options_;
   const float* loss_scale_;
   const RankPlan* plan_ = nullptr;
-  std::vector<std::int64_t> side_starts_;  ///< Among the storage's scratch elements, and last their number.
+  /// Of the storage's residuals, then of the sides' in its scratch elements, and last their end.
+  std::vector<std::int64_t> starts_;
   native::EncoderStorage storage_;
+  std::optional<packing::Residuals> packed_;  ///< If it is there, the storage never gets residuals.
   std::optional<shaping::State> shaping_;
   std::shared_ptr<const shaping::Runner> runner_;
   mutable ScratchPool scratch_;
+  mutable ScratchPool unpacked_;
   Buffer statuses_;  ///< Two records: the step's, and a dummy that give_back may write.
   Buffer history_starts_;
-  Buffer zeros_;  ///< It stands for the residuals while there are none.
+  std::shared_ptr<const Buffer> lent_;
 
   bool has_rollback_;
   bool has_step_ = false;

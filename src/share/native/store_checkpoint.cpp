@@ -32,20 +32,32 @@ Snapshot NativeStore::snapshot(Stream stream) {
     if (!history.empty()) history[EncoderStorage::spare_history_word] = bits_of(usual[index]);
     snapshot.tensors.push_back({.name = tensors_[index].name,
                                 .elements = tensors_[index].elements,
-                                .residual = storage_.has_residuals() ? storage_.residual(index) : View{},
                                 .dropped = storage_.tracks_dropped() ? storage_.dropped(index) : View{},
                                 .stripe = {stripe.first, stripe.elements},
                                 .history = std::move(history),
                                 .shaping = std::move(shaping[index])});
   }
+  if (!has_residuals()) return snapshot;
+  place_residuals(snapshot);
+  for (std::size_t index = 0; packed_ && index < tensors_.size(); ++index) {
+    copy_to_host(residual(index, stream), snapshot.tensors[index].residual, stream);
+  }
   return snapshot;
+}
+
+void NativeStore::place_residuals(Snapshot& snapshot) const {
+  if (packed_)
+    snapshot.memory = std::make_shared<Buffer>(Device::cpu(), DType::float32, storage_.padded_elements());
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    snapshot.tensors[index].residual =
+        packed_ ? snapshot.memory->view().slice(starts_[index], tensors_[index].elements)
+                : storage_.residual(index);
+  }
 }
 
 void NativeStore::add_residuals(Snapshot& snapshot) {
   make_residuals();
-  for (std::size_t index = 0; index < tensors_.size(); ++index) {
-    snapshot.tensors[index].residual = storage_.residual(index);
-  }
+  place_residuals(snapshot);
 }
 
 void NativeStore::check_histories(const Snapshot& loaded) const {
@@ -57,6 +69,9 @@ void NativeStore::check_histories(const Snapshot& loaded) const {
 
 void NativeStore::resume(const Snapshot& loaded, Stream stream) {
   const Parsed parsed = parse_histories(loaded);
+  for (std::size_t index = 0; packed_ && has_residuals() && index < tensors_.size(); ++index) {
+    edit_residual(index, stream, [&](View owed) { copy(loaded.tensors[index].residual, owed, stream); });
+  }
   storage_.restore_histories(parsed.histories, stream);
   if (shaping_) {
     std::vector<std::span<const native::Word>> words(tensors_.size());

@@ -56,6 +56,7 @@ void NativeStore::settle_as(const std::vector<ResultUse>& uses, Stream stream) {
 }
 
 void NativeStore::forget(Stream stream) {
+  if (packed_) packed_->clear(stream);
   if (storage_.has_residuals()) {
     zero(view_of(storage_.memory().residuals, storage_.padded_elements(), device_), stream);
   }
@@ -77,8 +78,8 @@ void NativeStore::adopt(const CommonState& common, std::int64_t group_steps, Str
                       .next = {.now = usual > 0 && own[tensor] > 0 ? own[tensor] / usual : 1}};
     }
     store_records(uses, uses_, stream);
-    blend_array(storage_.memory().dropped, dropped_before_, stream);
-    blend_array(storage_.memory().residuals, residuals_before_, stream);
+    blend_array(storage_.memory().dropped, dropped_before_, records_in<ResultUse>(uses_), stream);
+    blend_residuals(records_in<ResultUse>(uses_), stream);
     store_records(std::vector<SavedTotals>(1), saved_totals_, stream);
   }
   foreign_steps_ += group_steps - steps(stream);

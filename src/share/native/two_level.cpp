@@ -21,7 +21,7 @@ class TwoLevel final : public Exchanger {
         const std::size_t tensor = context.coded[view];
         const OwnedRange share = range_of(context.plan.stripes[tensor], member);
         const ViewRange range{view, share.first, share.elements, end,
-                              context.store.residual_start(tensor) + share.first};
+                              context.residuals.start(tensor) + share.first};
         // Shaping and earlier plans leave residuals outside this rank's stripe. They go to its holder.
         const bool hands_over = member != node_.me;
         if (share.elements > 0) {
@@ -58,8 +58,8 @@ class TwoLevel final : public Exchanger {
       const float limit = float_of(native::overflow_bits) / static_cast<float>(node_.size());
       launch_op(device, Flatten{status, bits_of(limit), 1, flat, nullptr}, without_residuals_, gradients,
                 stream);
-      launch_op(device, context_.store.flatten_with_residuals(1, flat, bits_of(limit)), with_residuals_,
-                gradients, stream);
+      launch_op(device, context_.residuals.flatten(1, flat, bits_of(limit)), with_residuals_, gradients,
+                stream);
       launch_op(device, WriteStamps{node_.size(), flat_stamps_.places(), -1, stamp_, status}, stream);
     });
     inward_.run(stream);

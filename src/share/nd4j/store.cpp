@@ -59,7 +59,7 @@ class Nd4jStore final : public ResidualStore {
 
   void check() override { codec_.check(); }
 
-  ConstView residual(std::size_t index) override { return part_of(residual_, index); }
+  ConstView residual(std::size_t index, Stream /*stream*/) override { return part_of(residual_, index); }
 
   ConstView dropped(std::size_t index) override {
     if (!tracks_dropped_) fail(ErrorCode::invalid_argument, "dropped() needs the option track_dropped");

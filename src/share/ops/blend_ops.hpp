@@ -114,6 +114,11 @@ struct ResultUse {
   }
 };
 
+/// A tensor's entry of `uses`. If that is null, the pass only saves.
+GRADWIRE_HD ResultUse use_of(const ResultUse* uses, int tensor) {
+  return uses != nullptr ? uses[tensor] : ResultUse{.saves = true};
+}
+
 /// Makes the magnitudes that a segment's history remembers fit its blended residual.
 GRADWIRE_HD void blend_history(native::SegmentHistory& history, const native::SegmentHistory& before,
                                Blend blend) {
@@ -156,6 +161,7 @@ struct ChooseBlends {
   Moment moment;
   bool knows_loss_scale;
   ResultUse* uses;
+  ResultUse* uses_before;  ///< They get what became of the last step when the next begins.
   const int* history_starts;
   native::SegmentHistory* histories;
   native::SegmentHistory* histories_before;
@@ -171,7 +177,10 @@ struct ChooseBlends {
  private:
   GRADWIRE_HD void choose(int tensor) const {
     ResultUse& use = uses[tensor];
-    if (moment == Moment::before_step) use.begin_step();
+    if (moment == Moment::before_step) {
+      use.begin_step();
+      uses_before[tensor] = use;
+    }
     if (moment == Moment::after_step) use.end_step(status->step_not_finite == 0, knows_loss_scale);
     if (moment == Moment::after_failure) use.end_step(false, true);
     if (moment == Moment::between_steps) use.settle();
@@ -215,13 +224,13 @@ inline void add_chunks(std::vector<BlendChunk>& chunks, std::int64_t first, std:
 struct BlendOp {
   const BlendChunk* chunks;
   std::int64_t count;
-  const ResultUse* uses;
+  const ResultUse* uses;  ///< If it is null, the values are only saved.
   float* values;
   float* before;
   bool only_copies = false;  ///< The values are not in a gradient's units, so no factor changes them.
 
   [[nodiscard]] GRADWIRE_HD ResultUse use_of(const BlendChunk& chunk) const {
-    ResultUse use = uses[chunk.tensor];
+    ResultUse use = gradwire::use_of(uses, chunk.tensor);
     if (only_copies) use.next = {};
     return use;
   }

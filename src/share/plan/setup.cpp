@@ -22,6 +22,7 @@ void refuse_native_settings(const SharerOptions& options) {
   require(options.decay == usual.decay, "decay");
   require(options.step_size == usual.step_size, "step_size");
   require(!options.loss_scale, "loss_scale");
+  require(!options.pack_residuals, "pack_residuals");
 }
 
 void check_setup(std::span<const TensorSpec> tensors, const SharerOptions& options, Device device) {

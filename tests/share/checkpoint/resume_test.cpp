@@ -35,6 +35,8 @@ Floats gradient(int step, int rank) {
   return values;
 }
 
+enum class Owed : std::uint8_t { residual, dropped };
+
 /// Its vectors are in the order of `model`, whatever the order of `tensors`.
 class Job {
  public:
@@ -74,13 +76,13 @@ class Job {
     Floats trace;
     const auto append = [&](const Floats& more) { trace.insert(trace.end(), more.begin(), more.end()); };
     for (int step = first; step < end; ++step) append(average(gradient(step, transport_->rank()), groups));
-    append(state(&Sharer::residual));
-    append(state(&Sharer::dropped));
+    append(state(Owed::residual));
+    append(state(Owed::dropped));
     return trace;
   }
 
   /// Collective.
-  Doubles mean(ConstView (Sharer::*vector)(std::string_view)) {
+  Doubles mean(Owed vector) {
     const Floats all = comm::gather_records(*transport_, state(vector));
     Doubles result(model_elements);
     for (std::size_t index = 0; index < all.size(); ++index)
@@ -91,10 +93,12 @@ class Job {
   Sharer sharer;
 
  private:
-  Floats state(ConstView (Sharer::*vector)(std::string_view)) {
+  Floats state(Owed vector) {
     Floats all;
     for (const TensorSpec& tensor : model) {
-      Floats part = download((sharer.*vector)(tensor.name), stream_);
+      Floats part = download(
+          vector == Owed::residual ? sharer.residual(tensor.name, stream_) : sharer.dropped(tensor.name),
+          stream_);
       part.resize(tensor.elements);
       all.insert(all.end(), part.begin(), part.end());
     }
@@ -139,8 +143,11 @@ TEST_P(Resume, IsBitExactForEveryWayToShare) {
     nd4j.nd4j = Nd4jOptions{.threshold = 1, .clip_multiple = 2, .clip_period = 2};
     SharerOptions decaying = options_for(Exchange::gather);
     decaying.decay = 0.9;
-    for (SharerOptions options : {decaying, options_for(Exchange::sharded), options_for(Exchange::dense),
-                                  options_for(Exchange::reduce_scatter), nd4j}) {
+    SharerOptions packing = options_for(Exchange::gather);
+    packing.pack_residuals = true;
+    for (SharerOptions options :
+         {decaying, packing, options_for(Exchange::sharded), options_for(Exchange::dense),
+          options_for(Exchange::reduce_scatter), nd4j}) {
       SCOPED_TRACE(options.nd4j ? "nd4j" : name_of(options.exchange));
       const fs::path folder = root / (options.nd4j ? "nd4j" : "native");
       expect_exact_resume(transport, stream, folder, options, false);
@@ -261,7 +268,7 @@ void carry_on(Peer transport, Stream stream, const fs::path& folder, const Share
   Job job(transport, stream, options);
   const std::optional<Resumed> found = job.sharer.load(folder, stream);
   EXPECT_EQ(found && !found->exact, first > 0);
-  EXPECT_LE(distance(job.mean(&Sharer::residual), account.residual), 1e-6 * norm(account.residual));
+  EXPECT_LE(distance(job.mean(Owed::residual), account.residual), 1e-6 * norm(account.residual));
 
   for (int step = first; step < first + 3; ++step) {
     const Floats result = job.average(gradient(step, transport->rank()));
@@ -273,8 +280,8 @@ void carry_on(Peer transport, Stream stream, const fs::path& folder, const Share
       account.gradient_norm = std::max(account.gradient_norm, norm(given));
     }
   }
-  account.residual = job.mean(&Sharer::residual);
-  Doubles explained = job.mean(&Sharer::dropped);
+  account.residual = job.mean(Owed::residual);
+  Doubles explained = job.mean(Owed::dropped);
   std::ranges::transform(explained, account.residual, explained.begin(), std::plus());
   EXPECT_LT(distance(account.undelivered, explained), 1e-5 * account.gradient_norm);
   if (job.sharer.route().exchange == Exchange::dense && !options.nd4j) {
@@ -325,7 +332,7 @@ TEST_P(Resume, TheDenseExchangeSavesWhatItStillOwes) {
     Job rounding(transport, stream, options_for(Exchange::gather));
     rounding.run(0, 2);
     rounding.sharer.save(folder, {}, stream);
-    const Doubles owed = rounding.mean(&Sharer::residual);
+    const Doubles owed = rounding.mean(Owed::residual);
     ASSERT_GT(norm(owed), 0);
 
     Job between(transport, stream, options_for(Exchange::dense));

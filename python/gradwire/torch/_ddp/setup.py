@@ -25,12 +25,13 @@ def attach_to_ddp(
     compressed = [parameter for parameter in parameters if not parameter.sparse]
     device = parameters[0].tensor.device
     loss_scale = LossScale.of(scaler, device)
+    specs = [parameter.spec for parameter in compressed]
     sharer = _replicas.make_sharer(
         lone_transport(device) if roaming else transport_of(ddp.process_group, device),
-        [parameter.spec for parameter in compressed],
+        specs,
         roaming,
         loss_scale=loss_scale.copy if loss_scale else None,
-        **options,
+        **_replicas.with_packing(specs, options),
     )
     if sharer.rank == 0 and not roaming:
         _replicas.warn_of_route(sharer, options)

@@ -137,15 +137,16 @@ def install(
             else:
                 frozen[member.identity] = name
     shards = list(by_name.values())
+    specs = [shard.spec for shard in shards]
 
     device = units[0].device
     loss_scale = LossScale.of(scaler, device)
     sharer = _replicas.make_sharer(
         lone_transport(device) if roaming or team.replicas is None else transport_of(team.replicas, device),
-        [shard.spec for shard in shards],
+        specs,
         roaming,
         loss_scale=loss_scale.copy if loss_scale else None,
-        **options,
+        **_replicas.with_packing(specs, options),
     )
     twins = _find_twins(shards, team)
     if team.rank == 0 and not roaming:

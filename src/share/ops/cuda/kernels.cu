@@ -75,6 +75,7 @@ __global__ void __launch_bounds__(block_threads)
 /// It runs as one block.
 template <class Op>
 __global__ void control_kernel(const Op op) {
+  wait_for_previous_kernel();
   for (int sweep = 0; sweep < Op::sweeps; ++sweep) {
     for (auto index = static_cast<int>(threadIdx.x); index < op.count;
          index += static_cast<int>(blockDim.x)) {
@@ -158,7 +159,7 @@ void launch_op(Device device, const ControlOp& op, Stream stream) {
   std::visit(
       [&](const auto& chosen) {
         const int threads = std::clamp(int{chosen.count}, 1, int{block_threads});
-        launch(control_kernel<std::decay_t<decltype(chosen)>>, {1, threads}, stream, chosen);
+        launch_early<control_kernel<std::decay_t<decltype(chosen)>>>(device, {1, threads}, stream, chosen);
       },
       op);
 }

@@ -27,7 +27,9 @@ template <class Kind>
 __global__ void __launch_bounds__(team_lanes, 4)
     pass_kernel(const __grid_constant__ Kind pass, const Job* jobs) {
   __shared__ typename Kind::Scratch scratch;
-  pass(LaneTeam<ThreadBlock>{}, scratch, jobs[blockIdx.x]);
+  const Job job = jobs[blockIdx.x];
+  gpu::wait_for_previous_kernel();
+  pass(LaneTeam<ThreadBlock>{}, scratch, job);
 }
 
 template <class... Kinds>
@@ -46,8 +48,8 @@ class CudaRunner final : public Runner {
     const gpu::DeviceScope scope(device_);
     std::visit(
         [&](const auto& chosen) {
-          gpu::launch(pass_kernel<std::decay_t<decltype(chosen)>>, {std::ssize(jobs), team_lanes}, stream,
-                      chosen, jobs.data());
+          gpu::launch_early<pass_kernel<std::decay_t<decltype(chosen)>>>(
+              device_, {std::ssize(jobs), team_lanes}, stream, chosen, jobs.data());
         },
         pass);
   }
