@@ -17,7 +17,6 @@ constexpr double max_side_share = 0.375;  ///< Of a tensor's bits.
 /// adaptive optimizer remembers the noise of the first steps for long, while a long run suffers more from
 /// lag.
 constexpr native::DeadZone remainder_dead_zone{.first = 0.8F, .settled = 0.7F};
-constexpr native::DeadZone side_dead_zone{.first = 0.65F, .settled = 0.5F};
 
 /// The bits for each element of a side that is `ratio` times as long as its tensor. They give it about the
 /// remainder's step size. Only square roots occur, because they round
@@ -27,14 +26,21 @@ double side_bits(double bits, double ratio) {
   return std::min({std::max(wanted, bits), max_side_bits, max_side_share * bits / ratio});
 }
 
+float between(float from, float to, double share) {
+  return from + ((to - from) * static_cast<float>(std::clamp(share, 0.0, 1.0)));
+}
+
 /// A dead zone fades from 1 bit to 4, where little noise is left for it to take out. It settles only where
 /// the side is short enough to get several times the budget, since a narrow one is noisy at few bits.
 native::DeadZone fitted(native::DeadZone zone, double bits, double ratio) {
-  const auto between = [](float from, float to, double share) {
-    return from + ((to - from) * static_cast<float>(std::clamp(share, 0.0, 1.0)));
-  };
   const auto faded = [&](float width) { return between(native::nearest_dead_zone, width, (4 - bits) / 3); };
   return {faded(zone.first), faded(between(zone.first, zone.settled, (0.3 - ratio) / 0.1))};
+}
+
+/// A run from scratch never makes up for a side's lag in its first steps. So only a side with few `bits` of
+/// its own begins with a dead zone.
+native::DeadZone side_dead_zone(double bits) {
+  return {.first = between(0.65F, native::nearest_dead_zone, (bits - 1.2) / 0.5)};
 }
 
 }  // namespace
@@ -85,7 +91,7 @@ std::vector<CodedTensor> coded_tensors(std::span<const TensorSpec> tensors, doub
     remainder.share *= std::max(1 - (taken / (own * elements)), 0.0);
     if (geometry.is_matrix()) {
       remainder.dead_zone = fitted(remainder_dead_zone, own, ratio);
-      side.dead_zone = fitted(side_dead_zone, own, ratio);
+      side.dead_zone = fitted(side_dead_zone(side_bits(own, ratio)), own, ratio);
     }
   }
   return coded;

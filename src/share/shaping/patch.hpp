@@ -116,10 +116,8 @@ struct Window {
       }
     } else if constexpr (Columns == 4) {
       GRADWIRE_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        *reinterpret_cast<Four*>(corner +
-                                 (row * stride)) = {{grid(row, 0), grid(row, 1), grid(row, 2), grid(row, 3)}};
-      }
+      for (int row = 0; row < Rows; ++row)
+        store_four({{grid(row, 0), grid(row, 1), grid(row, 2), grid(row, 3)}}, corner + (row * stride));
     } else {
       grid.each([&](int row, int column) { corner[(row * stride) + column] = grid(row, column); });
     }
@@ -131,17 +129,21 @@ struct Window {
     T values[4];
   };
 
-  /// On a GPU this passes the L1 cache by, which then keeps the Matrix and the scales.
-  GRADWIRE_TEAM static Four load_four(const T* from) {
 #ifdef __CUDA_ARCH__
-    using Bits =
-        std::conditional_t<sizeof(T) == 4, uint4, std::conditional_t<sizeof(T) == 2, uint2, unsigned>>;
-    const Bits bits = __ldcg(reinterpret_cast<const Bits*>(from));
-    return __builtin_bit_cast(Four, bits);
-#else
-    return {{from[0], from[1], from[2], from[3]}};
-#endif
+  using Bits = std::conditional_t<sizeof(T) == 4, uint4, std::conditional_t<sizeof(T) == 2, uint2, unsigned>>;
+
+  // These two pass the L1 cache by, which then keeps the Matrix and the scales. A plain assignment would be
+  // split into four stores.
+  GRADWIRE_TEAM static Four load_four(const T* from) {
+    return __builtin_bit_cast(Four, __ldcg(reinterpret_cast<const Bits*>(from)));
   }
+  GRADWIRE_TEAM static void store_four(Four four, T* to) {
+    __stcg(reinterpret_cast<Bits*>(to), __builtin_bit_cast(Bits, four));
+  }
+#else
+  GRADWIRE_TEAM static Four load_four(const T* from) { return {{from[0], from[1], from[2], from[3]}}; }
+  GRADWIRE_TEAM static void store_four(Four four, T* to) { std::copy_n(four.values, 4, to); }
+#endif
 
   template <int Rows, int Columns>
   [[nodiscard]] GRADWIRE_TEAM bool holds() const {

@@ -18,7 +18,7 @@ class WarpLanes {
   }
 
   __device__ void write(float* to) const {
-    each_group([&](int group, int at) { *reinterpret_cast<Four<float>*>(to + at) = values_[group]; });
+    each_group([&](int group, int at) { store<uint4>(values_[group], to + at); });
   }
 
   __device__ void unpack(const Code* codes, float unit) {
@@ -42,7 +42,7 @@ class WarpLanes {
       Four<Code> four;
       for (int item = 0; item < 4; ++item)
         four.items[item] = code_of(values_[group].items[item], inverse_unit);
-      *reinterpret_cast<Four<Code>*>(codes + at) = four;
+      store<uint2>(four, codes + at);
     });
   }
 
@@ -58,6 +58,12 @@ class WarpLanes {
   struct alignas(4 * sizeof(T)) Four {
     T items[4];
   };
+
+  /// A plain assignment may be split into four stores.
+  template <class Bits, class T>
+  __device__ static void store(Four<T> four, T* to) {
+    __stcg(reinterpret_cast<Bits*>(to), __builtin_bit_cast(Bits, four));
+  }
 
   template <class Body>
   __device__ void each_group(Body body) const {
