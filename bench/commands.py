@@ -7,6 +7,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / "build/bin/gradwire"
 CLUSTER = ROOT / "launch/cluster"
+# Ranks that share a GPU take turns, and NCCL moves at most its buffers in each. Larger ones, and a thread for
+# each socket, bring the traffic inside an emulated host a little nearer to that of a real one.
+QUICKER_SOCKETS = {"NCCL_BUFFSIZE": str(32 << 20), "NCCL_SOCKET_NTHREADS": "1", "NCCL_NSOCKS_PERTHREAD": "1"}
 
 
 def output_of(*words: object, timeout: float, environment: dict[str, str] | None = None) -> tuple[str, str]:

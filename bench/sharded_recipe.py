@@ -5,7 +5,9 @@
     launch/cluster --hosts 2 --ranks-per-host 2 --rate 25gbit -- python bench/sharded_recipe.py
 
 It trains with FSDP's own all-reduce and through gradwire, and prints the share of dense's gain in the
-held-out loss. On the CPU it needs a Transformers whose DistributedConfig has dp_replicate_size.
+held-out loss. With `--only`, it makes one of the two runs. A single rank trains dense on the same batches,
+far sooner than ranks that share a GPU. On the CPU, several need a Transformers whose DistributedConfig has
+dp_replicate_size.
 """
 
 import argparse
@@ -23,6 +25,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
 import gradwire.torch.transformers
+from commands import QUICKER_SOCKETS
 from gradwire.torch.launch import init_process_group
 from quality import hub
 from quality.catalog import RECIPES
@@ -39,6 +42,8 @@ def rows_of(examples: torch.Tensor) -> list[dict[str, torch.Tensor]]:
 
 def sharding(shards: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the options of from_pretrained and of TrainingArguments. Accelerate shards only on GPUs."""
+    if shards == 0:
+        return {}, {}
     if not torch.cuda.is_available():
         mesh = DistributedConfig(dp_replicate_size=REPLICAS, fsdp_size=shards)
         return {"distributed_config": mesh}, {"use_cpu": True}
@@ -81,11 +86,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("recipe", nargs="?", choices=CONTEXTS, default="smollm", help="(smollm)")
     parser.add_argument("--bits", type=float, default=1.0, help="(1)")
+    parser.add_argument("--only", choices=["dense", "gradwire"], help="(both)")
     parser.add_argument("--steps", type=int, help="(the recipe's)")
     parser.add_argument("--seed", type=int, default=0, help="it picks the examples (0)")
     parser.add_argument("--corpus", type=Path, default=CORPUS, help="(build/corpus.npz)")
     arguments = parser.parse_args()
 
+    os.environ.update({**QUICKER_SOCKETS, **os.environ})
+    torch.set_float32_matmul_precision("high")
     if (device := init_process_group()).type == "cuda":
         os.environ["LOCAL_RANK"] = str(device.index)  # The ranks may share a GPU.
     recipe, inputs = RECIPES[arguments.recipe], Inputs(torch.device("cpu"), arguments.corpus, IMAGES)
@@ -95,13 +103,16 @@ def main() -> None:
     picks = torch.randint(len(examples.train), (recipe.steps * recipe.batch,), generator=generator)
     held_out = examples.held_out[:: math.ceil(len(examples.held_out) / (recipe.held_out or math.inf)) or 1]
     data = {"train_dataset": rows_of(examples.train[picks]), "eval_dataset": rows_of(held_out)}
-    with tempfile.TemporaryDirectory() as folder:
-        (start, dense), (_, shared) = (
-            fine_tune(recipe, data, bits, folder) for bits in (None, arguments.bits)
-        )
-    if dist.get_rank() == 0:
-        print(f"loss {start:.4f} at the start, {dense:.4f} dense, {shared:.4f} at {arguments.bits:g} bit")
-        print(f"share of dense's gain: {(start - shared) / (start - dense):.1%}")
+    runs = {"dense": None, "gradwire": arguments.bits}
+    gains = []
+    for name in [arguments.only] if arguments.only else runs:
+        with tempfile.TemporaryDirectory() as folder:
+            start, end = fine_tune(recipe, data, runs[name], folder)
+        gains.append(start - end)
+        if dist.get_rank() == 0:
+            print(f"{name}: the loss fell from {start:.5f} to {end:.5f}")
+    if dist.get_rank() == 0 and not arguments.only:
+        print(f"share of dense's gain at {arguments.bits:g} bit: {gains[1] / gains[0]:.1%}")
     dist.destroy_process_group()
 
 

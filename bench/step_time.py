@@ -34,7 +34,7 @@ import time
 from pathlib import Path
 
 import jsonl
-from commands import CLUSTER
+from commands import CLUSTER, QUICKER_SOCKETS
 
 BENCH = Path(__file__).resolve().parent
 METHODS = ("none", "gradwire", "auto", "bfloat16", "float32", "powersgd")
@@ -89,7 +89,7 @@ def launch(arguments: argparse.Namespace, gbit: float, methods: list[str], secon
     command += ["--copies"] * arguments.copies + [f"--passes={arguments.passes}"]
     path = os.pathsep.join(filter(None, [str(BENCH), os.environ.get("PYTHONPATH")]))
     try:
-        environment = os.environ | {"PYTHONPATH": path}
+        environment = {**(QUICKER_SOCKETS if arguments.sharded else {}), **os.environ, "PYTHONPATH": path}
         subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, timeout=seconds, check=False)
     except subprocess.TimeoutExpired:
         print(f"{gbit:g} Gbit/s: out of time", file=sys.stderr)

@@ -47,6 +47,7 @@ class ShardedRank(Rank):
     """The method none has no replicas, and so sends nothing across the hosts."""
 
     least_timed_steps = 4
+    steps_of_first_reviews = 0
 
     def __init__(self, *arguments: Any, copies: bool, passes: int) -> None:
         super().__init__(*arguments)

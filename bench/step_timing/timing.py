@@ -22,7 +22,6 @@ TIMED_SECONDS = 1.5
 MOST_TIMED_STEPS = 12
 SLOW_STEP_SECONDS = 1
 STEPS_TO_SETTLE = 4  # So many dense steps drain the residuals.
-STEPS_OF_FIRST_REVIEWS = 15
 
 
 class Rank:
@@ -30,6 +29,8 @@ class Rank:
 
     shards = 1  # The ranks of one replica, which follow each other.
     least_timed_steps = 1
+    # The first reviews of the budget come close together, and their wait for the GPU shows in a quick step.
+    steps_of_first_reviews = 15
 
     def __init__(self, device: torch.device, sizes: dict[str, int], bits: float, interface: str) -> None:
         self._device, self._sizes, self._bits = device, sizes, bits
@@ -138,8 +139,8 @@ class Rank:
         _, first_peak = self.memory()
         choice = self.wait_for_choice(step) if method == "auto" else {}
         seconds, _ = self.time_steps(step, 1)  # DDP makes its buckets anew in this step.
-        if method == "gradwire":  # The first reviews of the budget come close together, and wait for the GPU.
-            self.time_steps(step, STEPS_OF_FIRST_REVIEWS)
+        if method == "gradwire" and self.steps_of_first_reviews:
+            self.time_steps(step, self.steps_of_first_reviews)
         if seconds < SLOW_STEP_SECONDS or method in ("gradwire", "powersgd"):
             step()
             seconds, _ = self.time_steps(step, 1)

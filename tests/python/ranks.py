@@ -55,6 +55,17 @@ def from_all_ranks(value, group=None):
     return values
 
 
+def is_freed(is_gone, seconds=20):
+    """For a body. Autograd's thread for a GPU lets go of a pass a little after `backward` has returned."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        gc.collect()
+        if is_gone():
+            return True
+        time.sleep(0.05)
+    return False
+
+
 def run_job(command, deadline, **variables):
     """Runs a launcher on the CPU. Its ranks meet on a free port of loopback, which "{port}" stands for."""
     with socket.socket() as probe:

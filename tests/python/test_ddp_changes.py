@@ -10,6 +10,7 @@ pytest.importorskip("torch")
 
 import torch
 from ddp_rig import SMALL_BUCKETS, Probe, Rig, assert_equal, clip_in_any_format
+from ranks import is_freed
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.optim.optimizer import _global_optimizer_pre_hooks
@@ -209,7 +210,7 @@ def ends(rank, fails):
         fails_in_backward(rig, "a")
     assert (sharers(), len(_global_optimizer_pre_hooks)) == (1, 1)
     del rig
-    assert (sharers(), len(_global_optimizer_pre_hooks)) == (0, 0)
+    assert is_freed(lambda: (sharers(), len(_global_optimizer_pre_hooks)) == (0, 0))
     for thread in threading.enumerate():
         if thread.name.startswith("gradwire"):
             thread.join(60)

@@ -1,6 +1,5 @@
 """FSDP2 on its usual mesh, against FSDP's own all-reduce."""
 
-import gc
 import time
 import weakref
 from unittest import mock
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from ddp_rig import Probe, assert_same_on_all_ranks, mean_over_ranks, noise, rms, warnings_of
 from fsdp_rig import mesh_of, sharded, shards_of, train
 from fsdp_settings import Setting, Sums, TensorParallel, subclasses
+from ranks import is_freed
 from small_model import inputs, loss_of, network
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
@@ -206,11 +206,10 @@ def lets_go(rank):
     train(rank, model, [0])
     module, sharer = weakref.ref(model), weakref.ref(handle._sharer)
     del model
-    gc.collect()
-    assert module() is None and handle.stats().steps == 1
+    assert is_freed(lambda: module() is None)
+    assert handle.stats().steps == 1
     del handle
-    gc.collect()
-    assert sharer() is None
+    assert is_freed(lambda: sharer() is None)
 
 
 def test_the_handle_keeps_no_model_alive_and_both_free_the_residuals(ranks):

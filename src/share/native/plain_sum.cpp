@@ -85,10 +85,7 @@ void PlainSum::sum(const Piece& piece, std::span<const View> gradients, Stream s
 }
 
 void PlainSum::finish(std::span<const View> gradients, Stream stream) const {
-  const Device device = context_.device();
-  // On the CPU the host can see that the pass would change nothing.
-  if (!device.is_cuda() && context_.store.status()->not_finite == 0) return;
-  launch_op(device, context_.residuals.withhold_or_drop(), ranges_, gradients, stream);
+  launch_op(context_.device(), context_.residuals.withhold_or_drop(), ranges_, gradients, stream);
 }
 
 }  // namespace gradwire

@@ -4,7 +4,7 @@
 //
 // An operation maps a gradient's element, and its places among the flat values and the residuals, to its
 // result. If it `reads`, it gets 0 in place of a magnitude of `limit_bits` or more, and the bucket is then
-// not finite.
+// not finite. It does not run while it `is_idle`.
 
 #include <variant>
 
@@ -72,8 +72,9 @@ struct Withhold {
   StepStatus* status;
   float* dropped;  ///< May be null.
 
+  [[nodiscard]] GRADWIRE_HD bool is_idle() const { return status->not_finite == 0; }
+
   GRADWIRE_HD float operator()(float value, std::int64_t /*at*/, std::int64_t residual_at) const {
-    if (status->not_finite == 0) return value;
     if (dropped != nullptr) dropped[residual_at] += value * status->loss_scale.inverse;
     return float_of(nan_bits);
   }
@@ -158,6 +159,12 @@ struct GiveBack {
     return value;
   }
 };
+
+template <class Op>
+GRADWIRE_HD bool is_idle(const Op& op) {
+  if constexpr (requires { op.is_idle(); }) return op.is_idle();
+  return false;
+}
 
 using ElementOp =
     std::variant<GiveBack, Flatten, Unflatten, Weigh, Withhold, Scan, AddOwn, FinishShard, SumStripes>;

@@ -8,6 +8,7 @@ namespace {
 /// Its arguments are copies that no store can alias, so that the loop is vectorised.
 template <class Op, class T>
 void run_on_cpu(const Op op, const ViewRange range, T* data) {
+  if (is_idle(op)) return;
   native::Word not_finite = 0;
   for (std::int64_t index = 0; index < range.elements; ++index) {
     float value = 0;

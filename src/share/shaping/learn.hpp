@@ -43,8 +43,7 @@ struct JoinLessons {
   GRADWIRE_TEAM static void note_health(const Matrix& matrix, std::int64_t row) {
     const Lines& rows = matrix.axes[row_axis];
     const float gradient = rows.energies[row].gradient;
-    float result = 0;
-    for (int part = 0; part < rows.parts; ++part) result += rows.energies[(part * rows.count) + row].result;
+    const float result = rows.of_line(row, &Energies::result);
     if (!(gradient > 0) || magnitude_bits(gradient + result) >= infinity_bits) return;
     follow_health(matrix.row_health[row].gradient, gradient);
     follow_health(matrix.row_health[row].result, result);

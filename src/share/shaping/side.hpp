@@ -45,10 +45,7 @@ struct JoinSide {
     const Chunk chunk{lines, job.block};
     ChunkSums sums{};
     sums.gradient = chunk.sum(team, [&](std::int64_t line) {
-      float energy = 0;
-      for (int part = 0; part < lines.parts; ++part)
-        energy += lines.energies[(part * lines.count) + line].gradient;
-      return lines.energies[line].gradient = energy;
+      return lines.energies[line].gradient = lines.of_line(line, &Energies::gradient);
     });
     if (lines.scales != nullptr) {
       const Wishes wishes{matrix, lines};
@@ -62,10 +59,8 @@ struct JoinSide {
     }
     if (job.axis == column_axis) {
       sums.gaps = chunk.sum(team, [&](std::int64_t line) {
-        std::int64_t nonzeros = 0;
-        for (int part = 0; part < lines.parts; ++part)
-          nonzeros += static_cast<int>(lines.energies[(part * lines.count) + line].nonzeros);
-        return nonzeros < matrix.axes[row_axis].count ? 1.0F : 0.0F;
+        return lines.of_line<std::int64_t>(line, &Energies::nonzeros) < matrix.axes[row_axis].count ? 1.0F
+                                                                                                    : 0.0F;
       });
     }
     if (const int vectors = matrix.axes[1 - job.axis].directions; vectors > 0) {

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -45,26 +46,30 @@ class WatchedNccl(Nccl):
     def __init__(self, group: torchft.ProcessGroupNCCL, device: torch.device, timeout: timedelta) -> None:
         super().__init__(group.parent, device)
         self._owner = group
-        self._quorum = group._quorum_id
         self._timeout = timeout
+        self._is_overdue = False
 
     def is_aborted(self) -> bool:
         """It waits for the current stream."""
-        return self._owner.errored() is not None
+        return self._owner.errored() is not None or self._is_overdue
 
     def all_gather_host(self, data: Span) -> None:
         super().all_gather_host(data)
         if self.is_aborted():
             raise RuntimeError("the group was aborted")
 
+    def _give_up(self) -> None:
+        """On the timer's thread. The owner's abort could end after the next quorum, and drop its group."""
+        self._is_overdue = True
+        self._group.abort()
+
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        owner, quorum = self._owner, self._quorum
+        give_up = weakref.WeakMethod(self._give_up)  # A deadline may outlast its quorum's connections.
 
-        # A deadline may outlast its quorum. It must neither keep that one's connections, nor abort the next.
         def abort() -> None:
-            if owner._quorum_id == quorum:
-                owner.abort()
+            if method := give_up():
+                method()
 
         with context_timeout(abort, self._timeout):
             try:

@@ -38,9 +38,7 @@ struct Batch {
 template <class Op>
 __global__ void __launch_bounds__(block_threads)
     element_kernel(const __grid_constant__ Batch batch, const Op op) {
-  if constexpr (std::is_same_v<Op, Withhold>) {
-    if (op.status->not_finite == 0) return;
-  }
+  if (is_idle(op)) return;
   const Batch::Entry entry = batch.entry_of(static_cast<int>(blockIdx.x));
   const std::int64_t first = ((std::int64_t{blockIdx.x} - entry.first_block) * block_elements) + threadIdx.x;
   with_gradient_type(entry.dtype, [&](auto type) {
