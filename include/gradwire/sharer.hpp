@@ -99,9 +99,9 @@ struct SharerOptions {
   /// Moves bits between tensors: large ones pay for small ones, and sparse ones give up room that they leave
   /// empty. It needs the defaults of rounding, decay and step_size.
   bool rebalance = true;
-  /// Keeps the residuals and rollback's copy in 16 bits each. Only the bucket at work has float32 ones, so it
-  /// saves memory with several buckets, and none with `average`. Each step rounds a residual by about 5e-5 of
-  /// its size. The dense exchange has no use for it.
+  /// Keeps the residuals and rollback's copy in 16 bits each. Each step then rounds a residual by about 5e-5
+  /// of its size. The bucket at work has float32 ones as well, so it saves no memory with `average`, whose
+  /// first call allocates them, nor with track_dropped. The dense exchange has no use for it.
   bool pack_residuals = false;
 };
 
@@ -333,8 +333,8 @@ class Sharer {
   [[nodiscard]] Shard shard(std::string_view name, int rank) const;
 
   /// This rank's residual for a tensor, in float32. The dense exchange has only what it loaded.
-  /// After applied, call synchronize first. With pack_residuals it is a copy, which is made in stream order
-  /// and lasts until the Sharer's next call.
+  /// After applied, call synchronize first. With pack_residuals it waits for `stream`, which must follow the
+  /// last step, and makes a copy on it that lasts until the Sharer's next call.
   [[nodiscard]] ConstView residual(std::string_view name, Stream stream = nullptr);
 
   /// The sum of what this rank dropped from a tensor, in float32. Needs track_dropped.

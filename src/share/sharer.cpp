@@ -174,6 +174,7 @@ Shard Sharer::shard(std::string_view name, int rank) const {
 
 ConstView Sharer::residual(std::string_view name, Stream stream) {
   impl_->require_between_steps("residual");
+  if (impl_->options.pack_residuals) impl_->wait_to_read("residual", stream);
   return impl_->store->residual(impl_->index_of(name), stream);
 }
 

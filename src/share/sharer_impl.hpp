@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "comm/agreement.hpp"
@@ -35,7 +36,8 @@ struct Sharer::Impl {
     store->follow(*plan);
     budgeter = std::make_unique<budget::Budgeter>(*plan, tensors, options, *store, timer);
     route = budgeter->allotment().route;
-    prepare_whole();
+    // Packing is for callers with buckets, for whom the scratch of one that has all tensors may not fit.
+    if (!options.pack_residuals) prepare_whole();
   }
 
   [[nodiscard]] Transport& transport() const { return *plan->transport; }
@@ -66,6 +68,20 @@ struct Sharer::Impl {
     bucket.terms = terms;
   }
 
+  /// The caller's buckets by their elements, in the order in which they all come to share the first one's
+  /// scratch.
+  [[nodiscard]] auto largest_first() const {
+    std::multimap<std::int64_t, std::shared_ptr<BucketState>, std::greater<>> by_size;
+    for (const std::weak_ptr<BucketState>& made : buckets) {
+      const std::shared_ptr<BucketState> bucket = made.lock();
+      if (!bucket) continue;
+      std::int64_t elements = 0;
+      for (const std::size_t tensor : bucket->tensors) elements += tensors[tensor].elements;
+      by_size.emplace(elements, bucket);
+    }
+    return by_size;
+  }
+
   /// Collective. If the budget has changed, all buckets get new exchangers now, so that their next steps
   /// allocate nothing.
   void follow_budget() {
@@ -78,11 +94,10 @@ struct Sharer::Impl {
     route.shaped = now.route.shaped;
     comm::succeed_or_fail_together(transport(), [&] {
       if (terms && terms->tensor_bits == now.tensor_bits && terms->bits == now.bits) return;
-      terms.reset();
-      for (const std::weak_ptr<BucketState>& made : buckets) {
-        if (const std::shared_ptr<BucketState> bucket = made.lock()) prepare(*bucket);
-      }
+      scheduler.drain();
+      drop_exchangers();
       if (whole) prepare(*whole);
+      for (const auto& [elements, bucket] : largest_first()) prepare(*bucket);
     });
   }
 
@@ -209,10 +224,12 @@ struct Sharer::Impl {
   /// The first call that meets a lost peer throws, so that no one saves a failed step's results unawares.
   void wait_to_read(const char* call, Stream stream) {
     require_between_steps(call);
+    // Reading packed residuals overwrites the buckets' scratch, so no bucket may still be running.
     if (!group_lost) {
-      synchronize(stream);
+      finish_steps(stream);
       return;
     }
+    gradwire::synchronize(device, scheduler.stream());
     store->settle(stream);
     gradwire::synchronize(device, stream);
   }

@@ -4,6 +4,7 @@ A body is a function at the top of a test module. It gets a Rank and the test's 
 gloo on the CPU, and NCCL on the GPU, which all ranks share. Traffic stays on loopback.
 """
 
+import ctypes
 import dataclasses
 import datetime
 import gc
@@ -53,6 +54,19 @@ def from_all_ranks(value, group=None):
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = (("first", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("rest", ctypes.c_size_t * 5))
+
+
+def heap_bytes():
+    """What malloc has handed out, after a collection."""
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Heap
+    heap = mallinfo()
+    return heap.mapped + heap.rest[2]
 
 
 def is_freed(is_gone, seconds=20):

@@ -63,9 +63,10 @@ def test_a_refused_step_is_undone_only_if_all_have_refused_it(device, shards):
         assert_law(reports)
 
 
-def test_no_replica_commits_a_step_in_which_one_was_aborted():
+@pytest.mark.parametrize("is_overdue", [False, True], ids=["by_its_owner", "by_a_deadline"])
+def test_no_replica_commits_a_step_in_which_one_was_aborted(is_overdue):
     """With a stand-in for NCCL. Replica 1 is aborted, 0 gets garbage without an error, and 2 sees nothing."""
-    reports = job("with_an_abort")
+    reports = job("with_an_abort", is_overdue)
     assert_equal_weights(reports)
     assert_law(reports)
     for report in reports:

@@ -1,7 +1,6 @@
 """The jobs of test_torchft.py. Each runs in a network namespace, and forks its replicas there."""
 
 import contextlib
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -19,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchft
+from ranks import heap_bytes
 from torchft.coordination import LighthouseServer
 from torchft.manager import WorldSizeMode
 
@@ -187,18 +187,10 @@ class Replica:
         }
 
 
-class Heap(ctypes.Structure):
-    _fields_ = (("first", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("rest", ctypes.c_size_t * 5))
-
-
 def usage():
     """Open descriptors, threads, and the bytes that malloc has handed out after a collection."""
     counts = [len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")]
-    gc.collect()
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Heap
-    heap = mallinfo()
-    return [*counts, heap.mapped + heap.rest[2]]
+    return [*counts, heap_bytes()]
 
 
 def _with_refused_steps(number, shard, device, shards):
@@ -245,7 +237,7 @@ class LikeNccl(torchft.ProcessGroupNCCL):
         return torchft.ProcessGroupGloo._create_pg(self, *place)
 
 
-def _with_an_abort(number, shard):
+def _with_an_abort(number, shard, is_overdue):
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # As torchrun does.
     group, scaler = LikeNccl(), torch.amp.GradScaler("cpu", init_scale=1.0)
     scaler.scale(torch.ones(1))  # It makes its scale at first use.
@@ -256,7 +248,13 @@ def _with_an_abort(number, shard):
 
     replica.meet()
     group.leaves_garbage = number == 0
-    replica.step(before_vote=replica.cut_connections if number == 1 else lambda: None)
+
+    def pass_deadline():
+        group.deadlines[-1]()
+        assert link.is_connected(group), "a slow abort could take the next quorum's connections"
+
+    abort = pass_deadline if is_overdue else replica.cut_connections
+    replica.step(before_vote=abort if number == 1 else lambda: None)
     group.leaves_garbage, old_deadline = False, group.deadlines[-1]
     old = weakref.ref(replica.handle._sharer._link._collectives)
     scaler.update(1.0 if number == 0 else 2.0)  # As if only the garbage had overflowed.
@@ -275,8 +273,8 @@ def _with_an_abort(number, shard):
     return report
 
 
-def with_an_abort():
-    return on_replicas(_with_an_abort)
+def with_an_abort(is_overdue):
+    return on_replicas(_with_an_abort, is_overdue)
 
 
 def _with_a_fork(number, shard, device, shards, others_go_on, frozen):

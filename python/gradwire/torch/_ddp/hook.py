@@ -49,6 +49,7 @@ class Hook:
         may_lose_results = (ddp.find_unused_parameters or ddp.static_graph) and not sharer._is_resting
         self._unused = UnusedParameters(ddp, parameters) if may_lose_results else None
         self._layouts: dict[tuple[int, ...], Layout] = {}
+        self._renews_layouts = False
         self._reformatted: set[int] = set()
         self._thread = threading.get_ident()  # The one that runs the forward passes.
         self._stream: torch.cuda.Stream | None = None  # The one on which the last step ended.
@@ -150,8 +151,10 @@ class Hook:
             raise RuntimeError(
                 "DDP reduces a parameter that the model did not train when gradwire was attached"
             )
-        # DDP has rebuilt its buckets. The old ones go first, to keep the peak of memory down.
-        self._layouts = {old: each for old, each in self._layouts.items() if members.isdisjoint(old)}
+        # DDP has rebuilt its buckets. All old ones go first, or the new ones would take over their scratch.
+        # One that this step has started cannot go yet, so then all are made again in the next.
+        if any(not members.isdisjoint(old) for old in self._layouts):
+            self._layouts, self._renews_layouts = {}, bool(self._started)
         parameters = [self._parameters[member] for member in key]
         self._layouts[key] = Layout(self._sharer, parameters, self._reformatted, has_views=self._has_views)
         return self._layouts[key]
@@ -164,6 +167,8 @@ class Hook:
         step, self._started, self._versions, self._seen = self._started, [], [], set()
         if not step:
             return
+        if self._renews_layouts:
+            self._layouts, self._renews_layouts = {}, False
         self._sharer.wait(stream=current_stream(self._device))
         for layout, buffer in step:
             layout.deliver(buffer)
