@@ -197,11 +197,11 @@ def test_only_a_large_model_is_packed_by_default(ranks_of):
     assert alone.run(lost_share, 4096, pack_residuals=False)[0] < 1e-6
 
 
-def saved_by_packing(rank, small_ones):
+def saved_by_packing(rank, heads):
     """Bytes a parameter, after `attach` and after some steps. DDP starts with a bucket for each type."""
-    shapes = dict.fromkeys((f"large{index}" for index in range(16)), (512, 512))
+    shapes = dict.fromkeys((f"body{index}" for index in range(16)), (512, 512))
     dtypes = dict.fromkeys(shapes, torch.bfloat16)
-    shapes |= dict.fromkeys((f"small{index}" for index in range(small_ones)), (8,))
+    shapes |= dict.fromkeys((f"head{index}" for index in range(heads)), (512, 512))
     used = []
     for packs in (False, True):
         model = DistributedDataParallel(Probe(shapes, dtypes), bucket_cap_mb=0.5)
@@ -210,14 +210,14 @@ def saved_by_packing(rank, small_ones):
         at_first = heap_bytes() - before
         for _ in range(4):
             model(dict.fromkeys(shapes, 1.0)).backward()
-        used.append(torch.tensor([at_first, heap_bytes() - before]) / (16 * 512 * 512))
+        used.append(torch.tensor([at_first, heap_bytes() - before]) / (len(shapes) * 512 * 512))
         del model, handle
     return (used[0] - used[1]).tolist()
 
 
-@pytest.mark.parametrize("small_ones", [0, 1, 2])
-def test_packing_saves_memory_from_the_start_and_once_ddp_has_rebuilt_its_buckets(ranks_of, small_ones):
-    (saved,) = ranks_of(1, "cpu").run(saved_by_packing, small_ones)
+@pytest.mark.parametrize("heads", [0, 1, 2])
+def test_packing_saves_memory_from_the_start_and_once_ddp_has_rebuilt_its_buckets(ranks_of, heads):
+    (saved,) = ranks_of(1, "cpu").run(saved_by_packing, heads)
     assert min(saved) > 3.5, saved
 
 
