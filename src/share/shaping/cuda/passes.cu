@@ -23,8 +23,12 @@ struct ThreadBlock {
   }
 };
 
+/// With 4 blocks on a multiprocessor, these two passes would spill more registers.
 template <class Kind>
-__global__ void __launch_bounds__(team_lanes, 4)
+constexpr int resident_blocks = std::is_same_v<Kind, Subtract> || std::is_same_v<Kind, Restore> ? 3 : 4;
+
+template <class Kind>
+__global__ void __launch_bounds__(team_lanes, resident_blocks<Kind>)
     pass_kernel(const __grid_constant__ Kind pass, const Job* jobs) {
   __shared__ typename Kind::Scratch scratch;
   const Job job = jobs[blockIdx.x];
