@@ -3,4 +3,4 @@ gradwire_test(encode
   CUDA_SOURCES graph_test.cpp
   USES gradwire_encode)
 gradwire_property_test(encode_properties SOURCES codec_rig.cpp properties_test.cpp USES gradwire_encode)
-set_tests_properties(encode.cuda PROPERTIES COST 100)
+set_tests_properties(encode.cuda PROPERTIES RUN_SERIAL ON COST 1000) # See share.cuda.

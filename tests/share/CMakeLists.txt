@@ -4,7 +4,8 @@ gradwire_ranks_test(share
           sharer_test.cpp team_test.cpp traffic_test.cpp transaction_test.cpp
   CUDA_SOURCES stream_test.cpp
   USES gradwire_share)
-set_tests_properties(share.cuda PROPERTIES COST 100)
+# Beside NCCL's kernels, which spin on a shared GPU, each of its many waits would last a round of time slices.
+set_tests_properties(share.cuda PROPERTIES RUN_SERIAL ON COST 1000)
 
 if(GRADWIRE_HAS_MPI)
   # Four ranks stand for two nodes, and run two_level.
