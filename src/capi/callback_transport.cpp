@@ -125,6 +125,13 @@ void CallbackTransport::do_all_reduce(View data, Stream stream) {
     call("all_reduce_16", calls_.all_reduce_16, data.data, data.size, dtype, stream);
     return;
   }
+  if (ranks() == 2 && !device().is_cuda()) {
+    // Two ranks get the same sums from one swap, which sends no more than the two rounds below.
+    const View term = comm::terms_in(scratch(divide_up(data.size, is_wide ? 1 : 2)), data.dtype, data.size);
+    exchange([&](int /*peer*/) { return data; }, [&](int /*peer*/) { return term; }, stream);
+    comm::add(term, data, stream);
+    return;
+  }
   // Each rank sums one part in rank order and hands it out, so the bits depend on no rank and no bucket.
   const std::int64_t length = divide_up(data.size, ranks());
   const auto part = [&](int owner) { return part_of(data, owner); };
