@@ -16,7 +16,8 @@ constexpr double tcp_rate_of_a_core = 6e9;
 /// PyTorch DDP's 25 MiB.
 constexpr double bucket_elements = 25 << 18;
 
-/// Nanoseconds an element, as measured by `bench codec` and `bench exchange` on heavy-tailed float32 data.
+/// Nanoseconds an element, as measured by `bench codec`, `bench exchange` and `bench step` on heavy-tailed
+/// float32 data.
 struct Costs {
   double encode = 0;
   double fill = 0;             ///< A decode writes its result once,
@@ -26,6 +27,8 @@ struct Costs {
   double copy = 0;
   double add = 0;
   double call_ms = 0;  ///< An encode and a decode, beyond their data.
+  double shaping = 0;  ///< All that a step does around the exchange, for matrices.
+  double shaping_call_ms = 0;
 
   [[nodiscard]] double decode(double messages, double bits) const {
     return fill + (messages * (message + (message_per_bit * bits)));
@@ -47,7 +50,9 @@ constexpr Costs h100{.encode = 0.0043,
                      .return_per_bit = 0.00062,
                      .copy = 0.0027,
                      .add = 0,  // NCCL adds while it sends.
-                     .call_ms = 0.035};
+                     .call_ms = 0.035,
+                     .shaping = 0.041,
+                     .shaping_call_ms = 0.17};
 constexpr Costs cpu_core{.encode = 1.6,
                          .fill = 0.4,
                          .message = 0.03,
@@ -55,7 +60,8 @@ constexpr Costs cpu_core{.encode = 1.6,
                          .return_per_bit = 1.1,
                          .copy = 0.9,
                          .add = 0.6,
-                         .call_ms = 0.02};
+                         .call_ms = 0.02,
+                         .shaping = 16};
 
 /// A transformer of that size, about 100 times as wide as deep, or its first layers if they already give each
 /// rank a fair share: dealing out the rest would take seconds. What whole layers leave is the embedding.
@@ -165,14 +171,19 @@ double Model::local_ms(const Route& route, double bits, double buckets) const {
   const auto time_of = [&](double each, double calls) {
     return (each * static_cast<double>(setup_.parameters) / 1e6) + (calls * costs.call_ms);
   };
-  const double scale = setup_.codec_ms ? *setup_.codec_ms / time_of(costs.of(Exchange::gather, 2, 1), 1) : 1;
+  const auto shaping_ms = [&](bool shaped, double calls) {
+    return shaped ? time_of(costs.shaping, 0) + (calls * costs.shaping_call_ms) : 0;
+  };
+  const double of_two = time_of(costs.of(Exchange::gather, 2, 1), 1) + shaping_ms(setup_.shaping, 1);
+  const double scale = setup_.codec_ms ? *setup_.codec_ms / of_two : 1;
+  const double around = shaping_ms(route.shaped, buckets);
   const auto ranks = static_cast<double>(setup_.ranks);
   const double calls = buckets * (route.across_nodes == Exchange::sharded ? 2 : 1);
   if (route.exchange != Exchange::two_level)
-    return scale * time_of(costs.of(route.exchange, ranks, bits), calls);
+    return scale * (around + time_of(costs.of(route.exchange, ranks, bits), calls));
   const auto in_node = static_cast<double>(setup_.ranks_per_node);
   const double across = costs.of(route.across_nodes, ranks / in_node, bits) / in_node;
-  return scale * time_of(costs.of(Exchange::dense, in_node, bits) + across, calls + buckets);
+  return scale * (around + time_of(costs.of(Exchange::dense, in_node, bits) + across, calls + buckets));
 }
 
 double Model::transfer_ms(const Route& route) const {

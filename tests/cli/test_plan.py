@@ -1,5 +1,8 @@
 """`gradwire plan`, against arithmetic done here and against the bytes of real runs."""
 
+import json
+from pathlib import Path
+
 import pytest
 from rates import BYTES, NO_RATES, SPELLINGS_OF_2500_MBIT
 
@@ -53,8 +56,9 @@ def test_bytes_are_those_of_a_real_run(gradwire, plan):
         ((), {"link": "400gbit", "step_ms": 2000}),  # The backward pass hides everything.
         (("--ranks-per-node", 8), {"ranks": 8}),  # Nothing crosses the link.
         ((), {"ranks": 1}),
+        ((), {"ranks": 2, "link": "160gbit", "step_ms": 44}),  # Shaping takes longer than the link saves.
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_it_says_when_dense_wins(plan, flags, job):
     report = plan(*flags, **job)
@@ -66,7 +70,7 @@ def test_overlap_hides_the_network_behind_part_of_the_step(plan):
     rows = plan("--overlap", 0.5, "--latency-us", 0, step_ms=200)
     dense, sharded = rows["dense", 32], rows["sharded", 1]
     assert 90 < 200 + dense["ms"] - dense["step_ms"] < 100
-    assert sharded["local_ms"] < sharded["step_ms"] - 200 < sharded["ms"] / 4
+    assert sharded["local_ms"] < sharded["step_ms"] - 200 < sharded["local_ms"] + sharded["network_ms"] / 4
 
 
 def test_latency_counts_for_each_leg(plan):
@@ -88,6 +92,13 @@ def test_unequal_nodes_have_one_level(plan):
     report = plan("--ranks-per-node", 8, ranks=20)
     assert ("two-level", 1) not in report
     assert report["notice"]
+
+
+def test_local_work_is_about_what_the_hook_was_measured_to_cost(plan):
+    lines = (Path(__file__).parents[2] / "bench/results/step_time.jsonl").read_text().splitlines()
+    alone = {row["method"]: row["milliseconds"] for row in map(json.loads, lines) if row["ranks"] == 1}
+    predicted = plan(ranks=2, link="1000tbit")["gather", 1]["local_ms"]
+    assert predicted == pytest.approx(alone["gradwire"] - alone["float32"], rel=0.3)
 
 
 def test_a_measured_codec_replaces_the_built_in_one(plan):

@@ -197,28 +197,27 @@ def test_only_a_large_model_is_packed_by_default(ranks_of):
     assert alone.run(lost_share, 4096, pack_residuals=False)[0] < 1e-6
 
 
-def saved_by_packing(rank, heads):
-    """Bytes a parameter, after `attach` and after some steps. DDP starts with a bucket for each type."""
+def bytes_a_parameter(rank, heads, packs):
+    """After `attach`, and after some steps. DDP starts with a bucket for each type."""
     shapes = dict.fromkeys((f"body{index}" for index in range(16)), (512, 512))
     dtypes = dict.fromkeys(shapes, torch.bfloat16)
     shapes |= dict.fromkeys((f"head{index}" for index in range(heads)), (512, 512))
-    used = []
-    for packs in (False, True):
-        model = DistributedDataParallel(Probe(shapes, dtypes), bucket_cap_mb=0.5)
-        before = heap_bytes()
-        handle = gradwire.torch.attach(model, 1.0, exchange="gather", rebalance=False, pack_residuals=packs)
-        at_first = heap_bytes() - before
-        for _ in range(4):
-            model(dict.fromkeys(shapes, 1.0)).backward()
-        used.append(torch.tensor([at_first, heap_bytes() - before]) / (len(shapes) * 512 * 512))
-        del model, handle
-    return (used[0] - used[1]).tolist()
+    model = DistributedDataParallel(Probe(shapes, dtypes), bucket_cap_mb=0.5)
+    before = heap_bytes()
+    gradwire.torch.attach(model, 1.0, exchange="gather", rebalance=False, pack_residuals=packs)
+    at_first = heap_bytes() - before
+    for _ in range(4):
+        model(dict.fromkeys(shapes, 1.0)).backward()
+    return torch.tensor([at_first, heap_bytes() - before]) / (len(shapes) * 512 * 512)
 
 
 @pytest.mark.parametrize("heads", [0, 1, 2])
 def test_packing_saves_memory_from_the_start_and_once_ddp_has_rebuilt_its_buckets(ranks_of, heads):
-    (saved,) = ranks_of(1, "cpu").run(saved_by_packing, heads)
-    assert min(saved) > 3.5, saved
+    alone, used = ranks_of(1, "cpu"), []
+    for packs in (False, True):
+        alone.close()  # An earlier model could be freed in the middle of the measurement.
+        used += alone.run(bytes_a_parameter, heads, packs)
+    assert (used[0] - used[1]).min() > 3.5, used
 
 
 def leaves_unused(rank, ddp, set_to_none):
