@@ -110,9 +110,7 @@ std::vector<Flag> Plan::flags() {
       number_flag("--overlap", overlap_, 0, 1,
                   with_default("The share of a step during which gradients can travel", overlap_)),
       {"--device", "cuda|cpu", "An H100 over NCCL, or one core over MPI [default: cuda]", false,
-       [this](const std::string& text) {
-         cuda_ = read_choice(text, {"cuda", "cpu"}) == 0;
-       }},
+       [this](const std::string& text) { cuda_ = read_choice(text, {"cuda", "cpu"}) == 0; }},
       number_flag("--codec-ms", codec_ms_, 1e-3, 1e9,
                   "Your device's local work for gather on 2 ranks, as `bench step` gives it"),
       number_flag("--bits", bits_, min_bits, max_bits, "Only this budget [default: 0.25, 0.5, 1 and 2]"),

@@ -258,13 +258,13 @@ TEST(PackedMemory, IsHalfOfTheResidualsButForOneBucket) {
   constexpr std::size_t buckets = 16;
   constexpr std::int64_t elements = 1 << 18;
   const auto bytes_each = [&](bool packs) {
-    std::vector<TensorSpec> tensors;
-    for (std::size_t index = 0; index < buckets; ++index)
-      tensors.push_back({std::to_string(index), elements});
+    std::vector<TensorSpec> tensors(buckets);
+    for (std::size_t index = 0; index < buckets; ++index) tensors[index] = {std::to_string(index), elements};
     const std::int64_t before = heap_bytes();
     Sharer sharer(in_process_transports(1, {Device::cpu()}).front(), tensors,
                   {.exchange = Exchange::gather, .threads = 1, .pack_residuals = packs});
     std::vector<Bucket> made;
+    made.reserve(buckets);
     for (std::size_t index = 0; index < buckets; ++index) made.push_back(sharer.bucket({&index, 1}));
     return static_cast<double>(heap_bytes() - before) / (buckets * elements);
   };

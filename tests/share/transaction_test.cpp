@@ -68,8 +68,7 @@ TEST_P(Transactions, WithoutRollbackABucketThatIsNotFiniteIsCountedAsDropped) {
           if (transport->rank() == accident.rank) place = accident.value;
           rig.average(values);
           expect_nan_in_bucket(rig, values, grouping, accident.tensor);
-          std::ranges::replace_if(
-              values, [](float value) { return std::isnan(value); }, 0.0F);
+          std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, 0.0F);
           balance.receive(values);
           ++skipped;
         }

@@ -118,13 +118,13 @@ struct Lines {
   }
 
   template <class Team>
-  [[nodiscard]] GRADWIRE_TEAM float total(const Team& team, float ChunkSums::*kind) const {
+  [[nodiscard]] GRADWIRE_TEAM float total(const Team& team, float ChunkSums::* kind) const {
     return team.sum(chunks(), [&](std::int64_t chunk) { return sums[chunk].*kind; });
   }
 
   /// The sum over a line's parts, in the type `Sum`.
   template <class Sum = float>
-  [[nodiscard]] GRADWIRE_TEAM Sum of_line(std::int64_t line, float Energies::*kind) const {
+  [[nodiscard]] GRADWIRE_TEAM Sum of_line(std::int64_t line, float Energies::* kind) const {
     Sum sum = 0;
     for (int part = 0; part < parts; ++part) sum += static_cast<Sum>(energies[(part * count) + line].*kind);
     return sum;

@@ -61,8 +61,10 @@ class WarpLanes {
 
   /// A plain assignment may be split into four stores.
   template <class Bits, class T>
-  __device__ static void store(Four<T> four, T* to) {
+  __device__ static void store([[maybe_unused]] Four<T> four, [[maybe_unused]] T* to) {
+#ifdef __CUDA_ARCH__
     __stcg(reinterpret_cast<Bits*>(to), __builtin_bit_cast(Bits, four));
+#endif
   }
 
   template <class Body>
