@@ -84,7 +84,8 @@ void NativeStore::make_residuals() {
 
 std::unique_ptr<Exchanger> NativeStore::make_exchanger(std::span<const std::size_t> tensors,
                                                        const Terms& terms, PhaseTimer& timer) {
-  lent_.reset();  // It would keep the scratch of buckets that are gone.
+  // Packed, it would keep the scratch of buckets that are gone. Unpacked, a view of it must stay valid.
+  if (packed_) lent_.reset();
   return make_native_exchanger(*this, *plan_, terms, timer, tensors);
 }
 
