@@ -35,7 +35,7 @@ def given():
         "handle": gradwire.torch.attach(kept := DistributedDataParallel(network()), exchange="gather"),
         "_model_of_handle": kept,
         "rank": 0,
-        "flat_gradients": [numpy.ones(8, numpy.float32)],
+        "step_gradients": [numpy.ones((2, 4), numpy.float32)],
         "dense_lr": 1e-3,
         "changes": network().state_dict(),
         "apply": network().load_state_dict,

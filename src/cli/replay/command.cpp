@@ -26,8 +26,8 @@ namespace {
 
 /// The report holds a row for each step.
 constexpr std::int64_t max_steps = 1'000'000;
-/// A gradient, a residual, and three float64 arrays for the errors.
-constexpr double host_bytes_an_element = 32;
+/// A gradient, a residual and its copy, and three float64 arrays for the errors.
+constexpr double host_bytes_an_element = 36;
 constexpr const char* tensor_name = "gradient";
 
 ArrayReader open_gradients(const std::filesystem::path& path, const ArrayReadOptions& options) {
