@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(gradwire VERSION 0.1.0 DESCRIPTION "Gradient averaging at about 1 bit an element" LANGUAGES C CXX)
+project(gradwire VERSION 0.2.0 DESCRIPTION "Gradient averaging at about 1 bit an element" LANGUAGES C CXX)
 
 list(PREPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Options)

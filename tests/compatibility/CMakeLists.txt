@@ -1,5 +1,5 @@
 # Clients of released versions. They are never edited; a release that adds to the API adds a client.
-# tests/install builds and runs them against an installed copy, and tests/cli checks 0.1.0/program.json.
+# tests/install builds and runs them against an installed copy, and tests/cli checks each program.json.
 
 function(gradwire_client target source)
   add_executable(${target} ${source})
@@ -19,6 +19,12 @@ endif()
 gradwire_client(c_client client.c $<LINK_ONLY:gradwire::gradwire>)
 target_include_directories(c_client SYSTEM PRIVATE 0.1.0)
 add_test(NAME compatibility.c COMMAND sh -c "rm -rf checkpoint && exec \"$0\" checkpoint" $<TARGET_FILE:c_client>)
+
+gradwire_client(c_client_0_2 0.2.0/client.c $<LINK_ONLY:gradwire::gradwire>)
+target_include_directories(c_client_0_2 SYSTEM PRIVATE 0.2.0)
+add_test(NAME compatibility.c.0.2 COMMAND c_client_0_2)
+gradwire_client(cpp_client_0_2 0.2.0/client.cpp gradwire::gradwire)
+add_test(NAME compatibility.cpp.0.2 COMMAND cpp_client_0_2)
 
 if(NOT GRADWIRE_SANITIZE)
   gradwire_python_test(compatibility.python "${CMAKE_CURRENT_SOURCE_DIR}")

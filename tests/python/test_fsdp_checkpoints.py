@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradwire.torch.fsdp
 from gradwire import Error
 from gradwire.torch import attach
+from gradwire.torch._frameworks import load_folder
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -174,15 +175,29 @@ def opens_a_sample(rank, name):
     model = sample_model(rank, mesh_of(rank)["shard"])
     handle = gradwire.torch.fsdp.attach(model, mesh_of(rank).get_group("replicate"), exchange="dense")
     handle.load_state_dict(sample["state"])
+    assert_delivers_the_rest(rank, model, sample["results"])
+
+
+def opens_the_adapters_sample(rank):
+    model = sample_model(rank, mesh_of(rank))
+    load_folder(attach(model, exchange="dense"), SAMPLES / "fsdp_folder")
+    assert_delivers_the_rest(rank, model, torch.load(SAMPLES / "fsdp_folder_results.pt")[rank.index % 2])
+
+
+def assert_delivers_the_rest(rank, model, results):
     given = sample_inputs(rank)
     model({name: 0 * each for name, each in given.items()}).backward()
     for name, mean in mean_over_ranks({name: each.cpu() for name, each in given.items()}).items():
         shard = mean.tensor_split([(len(mean) + 1) // 2])[rank.index % 2]
         owed = getattr(model, name).weight.grad.to_local().cpu()
-        torch.testing.assert_close(sample["results"][name] + owed, shard.float())
+        torch.testing.assert_close(results[name] + owed, shard.float())
     assert model.first.weight.grad.to_local().any()
 
 
-@pytest.mark.parametrize("name", ["fsdp_1.pt", "fsdp_2.pt"])
+@pytest.mark.parametrize("name", ["fsdp_1.pt", "fsdp_2.pt", "fsdp_by_module_2.pt"])
 def test_the_sample_of_each_version_delivers_what_it_owed(ranks, name):
     ranks.run(opens_a_sample, name)
+
+
+def test_the_sample_of_an_adapters_folder_delivers_what_it_owed(ranks):
+    ranks.run(opens_the_adapters_sample)
