@@ -50,6 +50,11 @@ def on_host0(script, others="true"):
 LOG_IN = 'cd /; exec env -i PATH="$PATH" HOME=/dev/shm TMPDIR=/dev/shm /dev/shm/cluster/enter'
 
 
+def taking_turns():
+    """Goes in front of a command. Its processes share a core, and one that wakes up preempts no other."""
+    return ["taskset", "--cpu-list", min(os.sched_getaffinity(0)), "chrt", "--batch", 0]
+
+
 def write_script(path, text):
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from launching import MPIRUN, cluster, on_this_host, wait_until, write_script
+from launching import LAUNCH, MPIRUN, cluster, on_this_host, taking_turns, wait_until, write_script
 
 
 @pytest.fixture(params=["mpirun", "cluster"])
@@ -60,6 +60,33 @@ def test_mpirun_gets_a_signal_once(start, tmp_path, send, name):
     job.wait_until(lambda: job.stdout == "ready\n", "mpirun runs")
     send(job.process.pid, signal.Signals[f"SIG{name}"])
     assert (job.wait(), job.stdout, job.processes()) == (5, f"ready\n{name}\n", [])
+
+
+# The launcher wakes up to both the signal and the end of its child.
+SIGNAL_AND_END = "sleep 0.5; kill -{} $PPID; exit 5"
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM", "USR1"])
+def test_a_signal_at_the_end_of_mpirun_leaves_its_status(start, tmp_path, name):
+    write_script(tmp_path / "mpirun", SIGNAL_AND_END.format(name))
+    job = start([*taking_turns(), MPIRUN, "true"], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert (job.wait(), job.stderr) == (5, "")
+
+
+def test_a_signal_at_the_end_of_srun_leaves_its_status(start, tmp_path):
+    write_script(tmp_path / "scontrol", "echo localhost")
+    write_script(tmp_path / "srun", SIGNAL_AND_END.format("TERM"))
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "localhost"}
+    job = start([*taking_turns(), LAUNCH / "slurm", "true"], env=env)
+    assert (job.wait(), job.stderr) == (5, "")
+
+
+def test_a_signal_at_the_end_of_a_cluster_leaves_its_status(namespaces, start, tmp_path):
+    """The launcher of this mpirun is killed, and a rank outlives it, as on a host that is cut off."""
+    rank = "[ $1 != --version ] || exit; setsid sleep 1000 >&- & echo $! >/dev/shm/cluster/ranks/0"
+    write_script(tmp_path / "mpirun", f"{rank}; sleep 0.5; kill -KILL $PPID; kill -TERM 1")
+    job = start([*taking_turns(), *cluster(1, "true")], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert job.wait() == 128 + signal.SIGKILL, job.stderr
 
 
 def test_signals_reach_the_ranks(mpi, start, tmp_path):
