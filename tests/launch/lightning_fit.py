@@ -25,17 +25,19 @@ class Model(lightning.LightningModule):
         elif self.global_step == 3:
             Path(f"training{self.global_rank}").touch()
 
-    def on_load_checkpoint(self, checkpoint):
-        states = checkpoint["callbacks"]["SharingCallback"]["ranks"]
-        Path(f"resumed{self.global_rank}").write_text(f"{checkpoint['global_step']} {len(states)}")
+    def on_train_start(self):
+        if "SLURM_RESTART_COUNT" in os.environ:
+            owed = sharing.handle.residual("layer.weight").count_nonzero()
+            Path(f"resumed{self.global_rank}").write_text(f"{self.global_step} {owed}")
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
 lightning.seed_everything(1)
+sharing = SharingCallback(bits=1.0)
 trainer = lightning.Trainer(
-    callbacks=[SharingCallback()],
+    callbacks=[sharing],
     accelerator="cpu",
     strategy="ddp",
     devices=1,

@@ -116,8 +116,8 @@ def test_real_slurm_lets_lightning_save_and_resume(slurm, tmp_path):
     assert (tmp_path / "out1").read_text().count("Handling auto-requeue signal") == 1
     assert [path.name for path in tmp_path.glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
     for rank in range(2):
-        step, states = map(int, (tmp_path / f"resumed{rank}").read_text().split())
-        assert step >= 3 and states == 2
+        step, owed = map(int, (tmp_path / f"resumed{rank}").read_text().split())
+        assert step >= 3 and owed > 0
 
 
 def test_real_slurm_warns_ahead_of_the_limit_and_requeues(slurm, tmp_path):
