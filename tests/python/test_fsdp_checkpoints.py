@@ -1,5 +1,6 @@
 """A sharded model's residuals, saved and loaded on the same mesh and on others."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -184,6 +185,21 @@ def opens_the_adapters_sample(rank):
     assert_delivers_the_rest(rank, model, torch.load(SAMPLES / "fsdp_folder_results.pt")[rank.index % 2])
 
 
+def opens_the_distributed_checkpoint(rank, folder):
+    """PyTorch 2.7 saved the handles of a sharded model and a DDP model, after a pass of `sample_inputs`."""
+    model = sample_model(rank, mesh_of(rank))
+    ddp = DistributedDataParallel(Probe({"weight": (9, 1024)}).to(rank.device))
+    handles = {"sharded": attach(model, exchange="dense"), "ddp": attach(ddp, bits=1.0)}
+    dcp.load(handles, checkpoint_id=folder / "checkpoint")
+    results = torch.load(folder / "results.pt")[rank.index]
+    assert_delivers_the_rest(rank, model, results["sharded"])
+    means = mean_over_ranks(
+        {"given": sample_inputs(rank)["first"], "owed": handles["ddp"].residual("weight")}
+    )
+    torch.testing.assert_close(results["ddp"] + means["owed"].float().cpu(), means["given"].float().cpu())
+    assert means["owed"].any()
+
+
 def assert_delivers_the_rest(rank, model, results):
     given = sample_inputs(rank)
     model({name: 0 * each for name, each in given.items()}).backward()
@@ -201,3 +217,8 @@ def test_the_sample_of_each_version_delivers_what_it_owed(ranks, name):
 
 def test_the_sample_of_an_adapters_folder_delivers_what_it_owed(ranks):
     ranks.run(opens_the_adapters_sample)
+
+
+def test_the_sample_of_a_distributed_checkpoint_delivers_what_it_owed(ranks, tmp_path):
+    subprocess.run(["tar", "-xzf", SAMPLES / "distributed_checkpoint.tar.gz"], cwd=tmp_path, check=True)
+    ranks.run(opens_the_distributed_checkpoint, tmp_path)
