@@ -7,7 +7,9 @@
 # shellcheck disable=SC2034 # The scripts read it.
 wait_for() {
   local milliseconds
+  trap : URG
   for ((milliseconds = 5; ; milliseconds += milliseconds < 200)); do
+    kill -URG $$ # After a SIGINT in a pause, bash runs no other trap that is due until a further signal comes.
     kill -0 "$1" || break
     sleep "${milliseconds}e-3" || true # A signal to the whole job ends this too.
   done

@@ -62,8 +62,18 @@ def test_mpirun_gets_a_signal_once(start, tmp_path, send, name):
     assert (job.wait(), job.stdout, job.processes()) == (5, f"ready\n{name}\n", [])
 
 
+def test_mpirun_gets_both_of_two_signals_that_come_together(start, tmp_path):
+    traps = "trap 'touch INT' INT; trap 'touch USR1' USR1"
+    wait = "until [ -e INT ] && [ -e USR1 ]; do sleep 0.1; done"
+    write_script(
+        tmp_path / "mpirun", f"{traps}; sleep 0.5; kill -INT $PPID; kill -USR1 $PPID; {wait}; exit 5"
+    )
+    job = start([MPIRUN, "true"], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert (job.wait(), job.stderr) == (5, "")
+
+
 # The launcher wakes up to both the signal and the end of its child.
-SIGNAL_AND_END = "sleep 0.5; kill -{} $PPID; exit 5"
+SIGNAL_AND_END = "trap '' {0}; sleep 0.5; kill -{0} $PPID; exit 5"
 
 
 @pytest.mark.parametrize("name", ["INT", "TERM", "USR1"])
@@ -81,12 +91,13 @@ def test_a_signal_at_the_end_of_srun_leaves_its_status(start, tmp_path):
     assert (job.wait(), job.stderr) == (5, "")
 
 
-def test_a_signal_at_the_end_of_a_cluster_leaves_its_status(namespaces, start, tmp_path):
+def test_a_signal_at_the_end_of_a_cluster_does_not_hang_it(namespaces, start, tmp_path):
     """The launcher of this mpirun is killed, and a rank outlives it, as on a host that is cut off."""
     rank = "[ $1 != --version ] || exit; setsid sleep 1000 >&- & echo $! >/dev/shm/cluster/ranks/0"
     write_script(tmp_path / "mpirun", f"{rank}; sleep 0.5; kill -KILL $PPID; kill -TERM 1")
-    job = start([*taking_turns(), *cluster(1, "true")], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
-    assert job.wait() == 128 + signal.SIGKILL, job.stderr
+    for _ in range(6):  # The two meet in only some of the runs.
+        job = start([*taking_turns(), *cluster(1, "true")], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+        assert job.wait() == 128 + signal.SIGKILL, job.stderr
 
 
 def test_signals_reach_the_ranks(mpi, start, tmp_path):
