@@ -1,21 +1,22 @@
 # shellcheck shell=bash
-# How a script that traps signals waits for its children.
+# How a script that traps SIGINT waits for its children. It must not poll, since bash can spin forever on a
+# SIGINT that comes as a foreground command starts.
+
+unknown_status=255
 
 # wait_for PID: sets $status to the child's. Each trap that returns must set $interrupted to true.
-# A blocked `wait` forgets any child that ends just as a trapped signal comes. It then hangs, or gives a wrong
-# status. So it is called only once the child has ended. The pauses grow, so that a long job pays little for them.
+# Bash forgets a child that ends just as a trapped signal comes. It lists it as running, and would wait forever.
 # shellcheck disable=SC2034 # The scripts read it.
 wait_for() {
-  local milliseconds
+  local interrupted=true
   trap : URG
-  for ((milliseconds = 5; ; milliseconds += milliseconds < 200)); do
-    kill -URG $$ # After a SIGINT in a pause, bash runs no other trap that is due until a further signal comes.
-    kill -0 "$1" || break
-    sleep "${milliseconds}e-3" || true # A signal to the whole job ends this too.
-  done
-  interrupted=true
   while $interrupted; do
+    kill -URG $$ # After the trap of SIGINT, bash may run no other that is due until a further signal comes.
     interrupted=false status=0
-    wait "$1" || status=$?
+    if ! kill -0 "$1" && [[ $'\n'$(jobs -pr)$'\n' == *$'\n'$1$'\n'* ]]; then
+      status=$unknown_status
+    else
+      wait "$1" || status=$?
+    fi
   done
 } 2>/dev/null
