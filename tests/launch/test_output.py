@@ -64,12 +64,9 @@ def test_mpirun_gets_a_signal_once(start, tmp_path, send, name):
     assert (job.wait(), job.stdout, job.processes()) == (5, f"ready\n{name}\n", [])
 
 
-def test_mpirun_gets_both_of_two_signals_that_come_together(start, tmp_path):
-    traps = "trap 'touch INT' INT; trap 'touch USR1' USR1"
-    wait = "until [ -e INT ] && [ -e USR1 ]; do sleep 0.1; done"
-    write_script(
-        tmp_path / "mpirun", f"{traps}; sleep 0.5; kill -INT $PPID; kill -USR1 $PPID; {wait}; exit 5"
-    )
+def test_two_signals_while_one_is_passed_on_leave_the_status(start, tmp_path):
+    send = "kill -TERM $PPID; sleep 0.05; kill -USR1 $PPID; kill -INT $PPID"
+    write_script(tmp_path / "mpirun", f"trap '' TERM USR1 INT; sleep 0.5; {send}; sleep 2; exit 5")
     job = start([MPIRUN, "true"], env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert (job.wait(), job.stderr) == (5, "")
 
