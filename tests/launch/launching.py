@@ -61,6 +61,11 @@ def write_script(path, text):
     return path
 
 
+def first_on_path(folder):
+    """An environment in which the folder's scripts stand in for programs."""
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
 def cut_off(host):
     """A shell command for any rank. The switch forgets the host's port, so frames vanish without an error."""
     return f"PATH=$PATH:/usr/sbin:/sbin nsenter -t 1 -n ip link set host{host} nomaster"
