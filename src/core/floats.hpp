@@ -19,6 +19,7 @@ namespace gradwire {
 
 inline constexpr std::uint32_t infinity_bits = 0x7F800000U;
 inline constexpr std::uint32_t nan_bits = 0x7FC00000U;
+inline constexpr float largest_float16 = 65504;
 
 GRADWIRE_HD std::uint32_t bits_of(float value) {
   std::uint32_t bits = 0;

@@ -54,10 +54,7 @@ std::int64_t framed_words(std::int64_t words) {
   return ((header_words + words) / trailer_words * trailer_words) + trailer_words;
 }
 
-float ceiling_of(DType dtype) {
-  constexpr float largest_float16 = 65504;
-  return dtype == DType::float16 ? largest_float16 : float_of(infinity_bits);
-}
+float ceiling_of(DType dtype) { return dtype == DType::float16 ? largest_float16 : float_of(infinity_bits); }
 
 std::vector<std::int64_t> residual_starts(std::span<const TensorSpec> tensors) {
   std::vector<std::int64_t> starts{0};

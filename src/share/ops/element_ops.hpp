@@ -12,6 +12,14 @@
 
 namespace gradwire {
 
+/// A gradient's element with its residual, which is left empty. `residuals` may be null.
+GRADWIRE_HD float take_residual(float value, float* residuals, std::int64_t at, const StepStatus* status) {
+  if (residuals == nullptr) return value;
+  value += residuals[at] * status->loss_scale.value;
+  residuals[at] = 0;
+  return value;
+}
+
 /// Copies into the float32 array that is summed, and empties the residuals into it.
 struct Flatten {
   static constexpr bool reads = true;
@@ -23,11 +31,7 @@ struct Flatten {
   float* residuals;  ///< May be null.
 
   GRADWIRE_HD float operator()(float value, std::int64_t at, std::int64_t residual_at) const {
-    if (residuals != nullptr) {
-      value += residuals[residual_at] * status->loss_scale.value;
-      residuals[residual_at] = 0;
-    }
-    return flat[at] = value * weight;
+    return flat[at] = take_residual(value, residuals, residual_at, status) * weight;
   }
 };
 
@@ -56,11 +60,7 @@ struct Weigh {
   float* residuals;  ///< May be null.
 
   GRADWIRE_HD float operator()(float value, std::int64_t /*at*/, std::int64_t residual_at) const {
-    if (residuals != nullptr) {
-      value += residuals[residual_at] * status->loss_scale.value;
-      residuals[residual_at] = 0;
-    }
-    return value * weight;
+    return take_residual(value, residuals, residual_at, status) * weight;
   }
 };
 
@@ -120,9 +120,7 @@ struct FinishShard {
       if (dropped != nullptr) dropped[residual_at] += sums[at] * status->loss_scale.inverse;
       return float_of(nan_bits);
     }
-    const float sum = sums[at] + (residuals[residual_at] * status->loss_scale.value);
-    residuals[residual_at] = 0;
-    return sum * weight;
+    return take_residual(sums[at], residuals, residual_at, status) * weight;
   }
 };
 

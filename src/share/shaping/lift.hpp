@@ -142,7 +142,7 @@ struct Restore {
   template <class T, int Width, class Floats>
   GRADWIRE_TEAM void deliver(const Tile& tile, Patch<Width> patch, const Floats& result) const {
     constexpr bool half = std::is_same_v<T, Float16>;
-    constexpr float limit = half ? 0x1.ffcp15F : 0x1.fffffep127F;
+    constexpr float limit = half ? largest_float16 : 0x1.fffffep127F;
     int excesses = 0;
     const auto held = patch.make([&](int row, int column) {
       excesses += std::fabs(result(row, column)) > limit ? 1 : 0;

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "core/floats.hpp"
+#include "core/four.hpp"
 
 #ifdef __CUDACC__
 #define GRADWIRE_TEAM __device__ __forceinline__
@@ -92,7 +92,7 @@ struct Window {
     } else if constexpr (Columns == 4) {
       GRADWIRE_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const Four four = load_four(corner + (row * stride));
+        const auto four = Four<T>::load(corner + (row * stride));
         GRADWIRE_UNROLL
         for (int column = 0; column < 4; ++column) grid(row, column) = read(four.values[column]);
       }
@@ -117,34 +117,13 @@ struct Window {
     } else if constexpr (Columns == 4) {
       GRADWIRE_UNROLL
       for (int row = 0; row < Rows; ++row)
-        store_four({{grid(row, 0), grid(row, 1), grid(row, 2), grid(row, 3)}}, corner + (row * stride));
+        Four<T>{{grid(row, 0), grid(row, 1), grid(row, 2), grid(row, 3)}}.store(corner + (row * stride));
     } else {
       grid.each([&](int row, int column) { corner[(row * stride) + column] = grid(row, column); });
     }
   }
 
  private:
-  /// A GPU moves these with one instruction.
-  struct alignas(4 * sizeof(T)) Four {
-    T values[4];
-  };
-
-#ifdef __CUDA_ARCH__
-  using Bits = std::conditional_t<sizeof(T) == 4, uint4, std::conditional_t<sizeof(T) == 2, uint2, unsigned>>;
-
-  // These two pass the L1 cache by, which then keeps the Matrix and the scales. A plain assignment would be
-  // split into four stores.
-  GRADWIRE_TEAM static Four load_four(const T* from) {
-    return __builtin_bit_cast(Four, __ldcg(reinterpret_cast<const Bits*>(from)));
-  }
-  GRADWIRE_TEAM static void store_four(Four four, T* to) {
-    __stcg(reinterpret_cast<Bits*>(to), __builtin_bit_cast(Bits, four));
-  }
-#else
-  GRADWIRE_TEAM static Four load_four(const T* from) { return {{from[0], from[1], from[2], from[3]}}; }
-  GRADWIRE_TEAM static void store_four(Four four, T* to) { std::copy_n(four.values, 4, to); }
-#endif
-
   template <int Rows, int Columns>
   [[nodiscard]] GRADWIRE_TEAM bool holds() const {
     return width >= Columns && rest >= ((Rows - 1) * stride) + Columns && (Columns != 4 || is_aligned());

@@ -1,6 +1,7 @@
 #include "share/packing/pass.hpp"
 
 #include "core/cuda/launch.cuh"
+#include "core/four.hpp"
 #include "encode/cuda/warp.cuh"
 
 namespace gradwire::packing {
@@ -18,7 +19,7 @@ class WarpLanes {
   }
 
   __device__ void write(float* to) const {
-    each_group([&](int group, int at) { store<uint4>(values_[group], to + at); });
+    each_group([&](int group, int at) { values_[group].store(to + at); });
   }
 
   __device__ void unpack(const Code* codes, float unit) {
@@ -32,7 +33,7 @@ class WarpLanes {
   [[nodiscard]] __device__ native::Word largest_bits() const {
     native::Word largest = 0;
     each_group([&](int group, int /*at*/) {
-      for (const float value : values_[group].items) largest = max(largest, magnitude_bits(value));
+      for (const float value : values_[group].values) largest = max(largest, magnitude_bits(value));
     });
     return native::gpu::warp_max(largest);
   }
@@ -41,8 +42,8 @@ class WarpLanes {
     each_group([&](int group, int at) {
       Four<Code> four;
       for (int item = 0; item < 4; ++item)
-        four.items[item] = code_of(values_[group].items[item], inverse_unit);
-      store<uint2>(four, codes + at);
+        four.values[item] = code_of(values_[group].values[item], inverse_unit);
+      four.store(codes + at);
     });
   }
 
@@ -53,19 +54,6 @@ class WarpLanes {
 
  private:
   static constexpr int groups = tile_elements / (32 * 4);
-
-  template <class T>
-  struct alignas(4 * sizeof(T)) Four {
-    T items[4];
-  };
-
-  /// A plain assignment may be split into four stores.
-  template <class Bits, class T>
-  __device__ static void store([[maybe_unused]] Four<T> four, [[maybe_unused]] T* to) {
-#ifdef __CUDA_ARCH__
-    __stcg(reinterpret_cast<Bits*>(to), __builtin_bit_cast(Bits, four));
-#endif
-  }
 
   template <class Body>
   __device__ void each_group(Body body) const {
@@ -84,7 +72,7 @@ class WarpLanes {
 #pragma unroll
     for (int group = 0; group < groups; ++group) {
       for (int item = 0; item < 4; ++item)
-        values_[group].items[item] = with(values_[group].items[item], loaded[group].items[item]);
+        values_[group].values[item] = with(values_[group].values[item], loaded[group].values[item]);
     }
   }
 
