@@ -177,6 +177,7 @@ struct SharerStats {
 
 /// How well a tensor's results stand in for its gradients, as this rank sees it. "Recent" is about the last
 /// 16 finite steps. All figures are without the loss scale, and 0 until the tensor has had a gradient.
+/// A tensor that travels dense is not measured: its figures are 0, and the total leaves it out.
 struct TensorHealth {
   double gradient_norm = 0;  ///< The L2 norm of this rank's own last finite gradient.
   /// The recent results' energy over that of this rank's gradients, in the row that is worse than 95% of all.

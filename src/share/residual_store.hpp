@@ -6,7 +6,6 @@
 #include <memory>
 #include <variant>
 
-#include "core/fail.hpp"
 #include "encode/segment_history.hpp"
 #include "share/checkpoint/checkpoint.hpp"
 #include "share/phase_timer.hpp"
@@ -92,9 +91,9 @@ class ResidualStore : public checkpoint::Target {
   [[nodiscard]] virtual std::int64_t steps(Stream stream) = 0;
   [[nodiscard]] virtual std::vector<float> usual_factors(Stream stream) = 0;
   [[nodiscard]] virtual std::vector<native::SegmentHistory> histories(Stream /*stream*/) { return {}; }
-  [[nodiscard]] virtual Health health(Stream /*stream*/) {
-    fail(ErrorCode::invalid_argument,
-         "health is measured while gradients are shaped, and this Sharer's route is not shaped");
+  /// Only for a shaped route, which has these budgets.
+  [[nodiscard]] virtual Health health(std::span<const double> /*tensor_bits*/, Stream /*stream*/) {
+    return {};
   }
   /// The caller fills in the snapshot's arrangement.
   [[nodiscard]] virtual Snapshot snapshot(Stream stream) = 0;

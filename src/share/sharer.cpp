@@ -199,7 +199,11 @@ SharerStats Sharer::stats(Stream stream) {
 
 Health Sharer::health(Stream stream) {
   impl_->wait_to_read("health", stream);
-  return impl_->store->health(stream);
+  if (!impl_->route.shaped) {
+    fail(ErrorCode::invalid_argument,
+         "health is measured while gradients are shaped, and this Sharer's route is not shaped");
+  }
+  return impl_->store->health(impl_->budgeter->allotment().tensor_bits, stream);
 }
 
 void detail::SharerInternals::set_bits(Sharer& sharer, double bits, Stream stream,
@@ -213,7 +217,7 @@ void detail::SharerInternals::set_bits(Sharer& sharer, double bits, Stream strea
       tensors = find();
       self.budgeter->check(bits, tensors);
     });
-    self.budgeter->set(bits, tensors);
+    self.budgeter->set(bits, tensors, stream);
     self.follow_budget();
   });
 }

@@ -118,9 +118,13 @@ struct Sharer::Impl {
     }
   }
 
+  void wait_for_buckets() {
+    watching_the_group([&] { transport().synchronize(scheduler.stream()); });
+  }
+
   /// Waits until the steps so far are done, on whichever stream they ran.
   void finish_steps(Stream stream) {
-    watching_the_group([&] { transport().synchronize(scheduler.stream()); });
+    wait_for_buckets();
     synchronize(stream);
   }
 
@@ -241,10 +245,11 @@ struct Sharer::Impl {
     return taken;
   }
 
-  /// Collective. Waits for `stream`, and gives `work` a snapshot.
+  /// Collective. Waits for the steps so far, and gives `work` a snapshot.
   template <class Work>
   auto with_snapshot(const char* call, Stream stream, Work work) {
     require_between_steps(call);
+    wait_for_buckets();
     store->settle(stream);
     confirm_steps(stream);
     return watching_the_group([&] {

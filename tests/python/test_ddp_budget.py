@@ -49,6 +49,27 @@ def test_a_dense_warm_up_and_an_exempt_layer_lose_nothing(ranks):
     ranks.run(warm_up_then_exempt)
 
 
+def skip_into_a_rest(rank):
+    """The passes that drain the residuals are added up with later ones, and then all are thrown away."""
+    rig = Rig(rank)
+    optimizer = torch.optim.SGD(rig.model.parameters(), lr=0)
+    rig.steps([0])
+    optimizer.step()
+    rig.handle.set_bits("dense")
+    optimizer.zero_grad()
+    for number in range(1, 7):
+        rig.ddp(rig.inputs(number)).backward()
+    assert rig.handle.budget().resting
+    for number in (7, 8):
+        rig.steps([number])
+        optimizer.step()
+    rig.check_books()
+
+
+def test_a_step_that_is_skipped_as_the_residuals_come_to_rest_loses_nothing(ranks):
+    ranks.run(skip_into_a_rest)
+
+
 def choose_dense(rank, dtype):
     def probe():
         return Probe(dtypes=dict.fromkeys(SHAPES, dtype))

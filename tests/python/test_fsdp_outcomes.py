@@ -119,11 +119,11 @@ def test_a_pass_that_raises_leaves_no_trace(ranks):
 
 
 def scales_the_loss(rank):
-    """One shard of one unit overflows, and the scale changes in every step."""
+    """One shard of one unit overflows, also in the first steps, and the scale changes in every step."""
     scaler = torch.amp.GradScaler(torch.device(rank.device).type, init_scale=4.0, growth_interval=1)
     loop, twin = Loop(rank, scaler=scaler), Loop(rank)
     for step in range(4):
-        for overflows in [True, False] if step == 2 else [False]:
+        for overflows in [True] * {0: 3, 2: 1}.get(step, 0) + [False]:
             loop.optimizer.zero_grad()
             inputs = {name: noise(SHAPE, name, step, rank.index).to(rank.device) for name in "ab"}
             if overflows and rank.index == 3:

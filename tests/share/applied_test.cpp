@@ -74,6 +74,47 @@ double settled_error(Training& training, float scale, float factor) {
 
 using Applied = RanksTest;
 
+TEST_P(Applied, AResidualThatRestsKeepsItsWorth) {
+  on_ranks([](Peer transport, Stream stream) {
+    constexpr float inverse_scale = 0x1p-8F;
+    for (const bool packs : {false, true}) {
+      Training training(transport, stream, rounding_exchanges(*transport, {.pack_residuals = packs}).front());
+      Sharer& sharer = training.rig.sharer;
+      training.step(1, inverse_scale);
+      sharer.set_bits(dense_bits, stream);
+      for (int step = 0; step < 4; ++step) training.step(1, 0);  // So nothing drains.
+      for (const float factor : {inverse_scale / 8, 0.0F, 4 * inverse_scale}) {
+        training.step(1, factor);
+        static_cast<void>(training.rig.result_of(Floats(training.rig.size(), INFINITY)));
+      }
+      EXPECT_TRUE(sharer.budget().resting);
+      training.expect_nothing_lost(inverse_scale);
+      sharer.set_bits(1, stream);
+      training.step(1, inverse_scale);
+      training.expect_nothing_lost(inverse_scale);
+    }
+  });
+}
+
+TEST_P(Applied, ResultsThatAreCarriedIntoARestCanStillBeScaledOrDiscarded) {
+  on_ranks([](Peer transport, Stream stream) {
+    for (const auto& [factor, packs] : {std::pair{0.0F, false}, {0.0F, true}, {0.5F, false}}) {
+      Training training(transport, stream, rounding_exchanges(*transport, {.pack_residuals = packs}).front());
+      Sharer& sharer = training.rig.sharer;
+      training.step(1, 1);
+      sharer.set_bits(dense_bits, stream);
+      for (int step = 0; step < 6; ++step) {
+        training.average(1);
+        training.use(factor);
+        sharer.applied(step < 5 ? -1.0F : factor, stream);
+      }
+      training.step(1, 1);
+      EXPECT_TRUE(sharer.budget().resting);
+      training.expect_nothing_lost(factor == 0 ? 1 : 0.9F);
+    }
+  });
+}
+
 TEST_P(Applied, NothingIsLostWhateverTheFactors) {
   on_ranks([](Peer transport, Stream stream) {
     for (const SharerOptions& options : rounding_exchanges(*transport)) {

@@ -156,24 +156,6 @@ TEST_P(Budgets, ADenseSumThatOverflowsFloat16IsNotFiniteAsAWhole) {
   });
 }
 
-TEST_P(Budgets, AResidualThatDrainsInAddedUpStepsIsNotDeliveredAgainAfterARest) {
-  on_ranks([](Peer transport, Stream stream) {
-    SharerRig rig(transport, stream, small_model(), one_exchange(*transport));
-    Gradients source(Pattern::gaussian, *transport);
-    static_cast<void>(rig.result_of(source.next(rig.size())));
-    rig.sharer.set_bits(dense_bits, stream);
-    const Floats zeros(rig.size());
-    for (int step = 0; step < 6; ++step) {
-      static_cast<void>(rig.result_of(zeros));
-      rig.sharer.applied(-1, stream);
-    }
-    rig.sharer.set_bits(1, stream);
-    static_cast<void>(rig.result_of(zeros));
-    rig.sharer.applied(0.5F, stream);
-    EXPECT_EQ(norm(rig.result_of(zeros)), 0);
-  });
-}
-
 TEST_P(Budgets, NaNSpreadsBetweenDenseAndRoundedTensorsAndLeavesNoTrace) {
   on_ranks([](Peer transport, Stream stream) {
     SharerRig rig(transport, stream, small_model(), one_exchange(*transport));

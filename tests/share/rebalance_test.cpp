@@ -89,6 +89,21 @@ TEST_P(Rebalancing, DependsNeitherOnBucketsNorOnAResumeNorOnStepsThatWereUndone)
   });
 }
 
+TEST_P(Rebalancing, DoesNotJudgeANewBudgetByTheFillOfTheOld) {
+  on_ranks([](Peer transport, Stream stream) {
+    // In the second case the table has its own bits at first, so no review is held.
+    for (const bool is_named : {false, true}) {
+      SharerRig rig(transport, stream, table_and_weight(), {.exchange = Exchange::gather, .threads = 1});
+      if (is_named) rig.sharer.set_bits(1, std::array<std::string, 1>{"table"}, stream);
+      Gradients source(Pattern::gaussian, *transport);
+      static_cast<void>(rig.result_of(gradients_of(rig, source, 4)));
+      rig.sharer.set_bits(8, stream);
+      static_cast<void>(rig.result_of(gradients_of(rig, source, 4)));
+      EXPECT_THAT(rig.sharer.budget().tensors, testing::Each(8));
+    }
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(On, Rebalancing, testing::ValuesIn(setups_of({3, 4})),
                          testing::PrintToStringParamName());
 

@@ -287,6 +287,14 @@ TEST_P(Shaping, HealthIsWhatAPlainSumGives) {
       EXPECT_EQ(health.total.worst_rows,
                 std::max(health.tensors[0].worst_rows, health.tensors[1].worst_rows));
       EXPECT_EQ(health.tensors[2].gradient_norm, 0);
+
+      rig.sharer.set_bits(dense_bits, std::array<std::string, 1>{"w"}, stream);
+      const Health exempt = rig.sharer.health(stream);
+      EXPECT_EQ(exempt.tensors[0].gradient_norm, 0);
+      expect_close(exempt.total.gradient_norm, norm(rig.part(values, 1)) / loss_scale);
+      rig.sharer.set_bits(dense_bits, stream);
+      EXPECT_THAT([&] { return rig.sharer.health(stream); },
+                  fails_with(ErrorCode::invalid_argument, "not shaped"));
     }
   });
 }

@@ -67,6 +67,11 @@ class Observer:
         """What is known of the last results, with one element for each parameter. It changes in place."""
         return self._given if self._is_given else self._factors
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some of the last results may yet be carried into the next pass."""
+        return bool(self._waiting) and not self._is_given
+
     def watches(self, parameters: Sequence[torch.Tensor]) -> bool:
         return list(map(id, parameters)) == list(self._rows)
 
@@ -137,13 +142,17 @@ class Observer:
         return factors.masked_fill(strays & is_skipped & ~self._applied_by_hand(strays & telling), 0)
 
     def _seek_optimizers(self) -> None:
-        """The first result may be discarded too. An optimizer that has not stepped vouches for only one."""
+        """The first result may be discarded too. An optimizer that has not stepped vouches for only one.
+
+        A shard needs more, since it cannot see that a loss scaler's first steps overflow in another.
+        """
         if self._has_sought_optimizers or self._optimized:
             return
         self._has_sought_optimizers = True
         held = _optimizer_steps.optimized_tensors()
         rows = {row for key, row in self._rows.items() if key in held}
-        self._discards_left.copy_(self._mask(rows))
+        is_sharded = any(local_part(each) is not each for each in self._parameters)
+        self._discards_left.copy_(self._mask(rows) * (_MOST_DISCARDS if is_sharded else 1))
 
     def _applied_by_hand(self, rows: torch.Tensor) -> torch.Tensor:
         """Whether these weights have moved along their results. Clamping or decaying them does not count."""

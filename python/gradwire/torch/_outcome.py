@@ -44,6 +44,7 @@ class Outcome:
         self._rolls_back = rollback or loss_scale is not None
         self._observes = self._rolls_back and not sharer._is_resting
         self._observer: Observer | None = None
+        self._may_carry = False  # The step's gradients may hold the results of the last.
         self._optimized: set[int] = set()  # According to the checkpoint that was loaded.
 
     def watch(self, parameters: Sequence[torch.Tensor]) -> None:
@@ -55,7 +56,8 @@ class Outcome:
             self._observer.resumed(self._optimized)
 
     def delivered(self) -> None:
-        if self._observer and not self._sharer._is_resting:  # Residuals that rest have nothing to follow.
+        # Residuals that rest have nothing to follow, once the results that drained them have been used.
+        if self._observer and (self._may_carry or not self._sharer._is_resting):
             self._observer.delivered()
 
     def before_pass(self) -> None:
@@ -94,6 +96,7 @@ class Outcome:
             dist.all_reduce(factors.nan_to_num_(-math.inf), dist.ReduceOp.MAX, group=joining)
             factors.masked_fill_(factors == -math.inf, math.nan)
         self._report(factors)
+        self._may_carry = self._observer.is_waiting
         self._observer.forget()
 
     def resumed(self) -> None:

@@ -46,10 +46,13 @@ void Budgeter::check(double bits, std::span<const std::size_t> tensors) const {
   if (const std::string why = why_no_budget(bits, options_); !why.empty()) fail(invalid, why);
 }
 
-void Budgeter::set(double bits, std::span<const std::size_t> tensors) {
+void Budgeter::set(double bits, std::span<const std::size_t> tensors, Stream stream) {
   std::vector<double> named(tensors_.size());
   for (const std::size_t tensor : tensors) named[tensor] = bits;
   require_same_budget(*plan_.transport, bits, named);
+  // The slots' fill holds for the old budget, so a review that is due cannot wait for the next step.
+  if (request_.rebalances && allotment_.route.exchange != Exchange::dense && steps_to_needs_ <= 0)
+    review_needs(stream);
   held_ = false;
   if (tensors.empty()) set_for_all(bits);
   for (const std::size_t tensor : tensors) request_.own[tensor] = bits;
@@ -133,7 +136,7 @@ void Budgeter::review_needs(Stream stream) {
   const std::vector<SlotUse> uses = gather_slot_use(plan_, allotment_, store_.histories(stream));
   const std::int64_t steps = std::ranges::max(uses, {}, &SlotUse::steps).steps;
   if (steps >= next_needs_) {
-    for (std::size_t index = 0; index < uses.size(); ++index) {
+    for (std::size_t index = 0; moves_bits_ && index < uses.size(); ++index) {
       if (request_.own[index] > 0) continue;
       request_.needs[index] = next_need(request_.needs[index], allotment_.tensor_bits[index], uses[index]);
     }

@@ -32,8 +32,8 @@ class Budgeter {
 
   /// Local. Throws unless `set` would take these arguments. No tensors stand for all.
   void check(double bits, std::span<const std::size_t> tensors) const;
-  /// Collective.
-  void set(double bits, std::span<const std::size_t> tensors);
+  /// Collective. The store must be settled, and its work done.
+  void set(double bits, std::span<const std::size_t> tensors, Stream stream);
 
   /// Collective over `shards`. See Sharer::choose_with.
   void choose_with(std::shared_ptr<Transport> shards);

@@ -91,14 +91,10 @@ std::unique_ptr<Exchanger> NativeStore::make_exchanger(std::span<const std::size
 
 void NativeStore::begin_step(Stream stream) {
   if (loss_scale_ != nullptr) launch_op(device_, ReadLossScale{{}, status(), loss_scale_}, stream);
-  // The first step of a rest still saves the residuals, and so does the first one after it.
-  resting_ = resting_ && will_rest_;
-  if (has_rollback_) blend(Moment::before_step, stream);
-  // A carried factor has kept an older copy, which must not be blended in after the rest.
-  if (will_rest_ && !resting_ && has_rollback_) blend_residuals(nullptr, stream);
   resting_ = will_rest_;
   abandoned_ = false;
   if (!has_rollback_) return;
+  blend(Moment::before_step, stream);
   if (shaping_ && !resting_ && !packed_) zero(storage_.scratch(), stream);
   // Undoing a segment's first step erases its history, and the host cannot tell. So the coders must look.
   storage_.note_reset();
@@ -154,13 +150,12 @@ void NativeStore::blend(Moment moment, Stream stream) {
   const native::CodecMemory& memory = storage_.memory();
   auto* uses = records_in<ResultUse>(uses_);
   launch_op(device_,
-            ChooseBlends{static_cast<int>(tensors_.size()), moment, loss_scale_ != nullptr, uses,
+            ChooseBlends{static_cast<int>(tensors_.size()), moment, loss_scale_ != nullptr, resting_, uses,
                          records_in<ResultUse>(uses_before_), records_in<int>(history_starts_),
                          memory.histories, records_in<native::SegmentHistory>(histories_before_), status(),
                          memory.totals, records_in<SavedTotals>(saved_totals_)},
             stream);
   blend_array(memory.dropped, dropped_before_, uses, stream);
-  if (resting_) return;
   blend_residuals(uses, stream);
   if (shaping_) launch_op(device_, shaping_->follow(uses), stream);
 }
@@ -262,9 +257,8 @@ std::vector<native::SegmentHistory> NativeStore::histories(Stream stream) {
   return fetch_records<native::SegmentHistory>(Buffer::borrowed(all), stream);
 }
 
-Health NativeStore::health(Stream stream) {
-  if (!shaping_) return ResidualStore::health(stream);
-  return shaping_->health(residual_norms(stream), stream);
+Health NativeStore::health(std::span<const double> tensor_bits, Stream stream) {
+  return shaping_.value().health(residual_norms(stream), tensor_bits, stream);
 }
 
 std::unique_ptr<ResidualStore> make_native_store(Device device, std::span<const TensorSpec> tensors,

@@ -34,7 +34,7 @@ class NativeStore final : public ResidualStore {
   std::int64_t steps(Stream stream) override { return storage_.steps(stream); }
   std::vector<float> usual_factors(Stream stream) override;
   std::vector<native::SegmentHistory> histories(Stream stream) override;
-  Health health(Stream stream) override;
+  Health health(std::span<const double> tensor_bits, Stream stream) override;
   Snapshot snapshot(Stream stream) override;
   void resume(const Snapshot& loaded, Stream stream) override;
   void check_histories(const Snapshot& loaded) const override;
@@ -115,8 +115,7 @@ class NativeStore final : public ResidualStore {
   bool ever_applied_ = false;       ///< It is never cleared, since a CUDA graph may replay the call.
   bool just_applied_ = false;
   bool will_rest_ = false;
-  bool resting_ =
-      false;  ///< The residuals and the shaping equal their saved copies, and no step changes them.
+  bool resting_ = false;  ///< The buckets of this step, or of the last, leave the residuals alone.
   Buffer uses_;
   Buffer uses_before_;  ///< Those of the step before the last, for a peer that has not finished that one.
   Buffer chunks_;

@@ -46,7 +46,9 @@ struct ResultUse {
   /// The residual and its saved copy have changed places. So a later factor can take the undoing back.
   bool undone = false;
   bool repeats_overflow = false;  ///< The step's gradients hold the results of one that was not finite.
-  Blend done{};                   ///< All that has been blended in since the last step.
+  /// The residual equals its saved copy, and no step or factor changes it, or the factor at which it counts.
+  bool rests = false;
+  Blend done{};  ///< All that has been blended in since the last step.
 
   // The next pass over the residual does these three things, in this order.
   bool swaps = false;
@@ -71,7 +73,7 @@ struct ResultUse {
     undone = factor == 0;
     if (undone) return;
     Blend wanted;
-    if (native::is_step_size(factor)) {
+    if (!rests && native::is_step_size(factor)) {
       const float last = usual_before > 0 ? usual_before : factor;
       usual = std::fmax(factor, slowest_fall * last);
       wanted = {factor / usual, (last - factor) / usual};
@@ -90,16 +92,25 @@ struct ResultUse {
     repeats_overflow = carried && stage == Stage::not_finite;
   }
 
+  /// After begin_step, if the step leaves the residual alone. The rest begins once the copy is saved, since a
+  /// carried result may yet be discarded with what it delivered. After that only an undone step is saved
+  /// anew.
+  GRADWIRE_HD void rest() {
+    if (rests && !undone) saves = false;
+    rests = rests || saves;
+  }
+
   /// Has the next pass undo the step if it was not finite. A loss scale is halved after such a step, and the
   /// residual with it. A wrong guess loses nothing, since the usual factor doubles.
   GRADWIRE_HD void end_step(bool finite, bool knows_loss_scale) {
-    const bool backs_off =
-        !finite && !knows_loss_scale && !repeats_overflow && usual > 0 && usual <= loss_scale_factor;
+    const bool backs_off = !finite && !knows_loss_scale && !repeats_overflow && !rests && usual > 0 &&
+                           usual <= loss_scale_factor;
     const float now_usual = backs_off ? 2 * usual : usual;
     *this = {.usual = now_usual,
              .usual_before = now_usual,
              .stage = finite ? Stage::finite : Stage::not_finite,
              .undone = !finite,
+             .rests = rests,
              .swaps = !finite,
              .next = {.now = backs_off ? 0.5F : 1.0F}};
   }
@@ -113,11 +124,6 @@ struct ResultUse {
     if (saves) before = value;
   }
 };
-
-/// A tensor's entry of `uses`. If that is null, the pass only saves.
-GRADWIRE_HD ResultUse use_of(const ResultUse* uses, int tensor) {
-  return uses != nullptr ? uses[tensor] : ResultUse{.saves = true};
-}
 
 /// Makes the magnitudes that a segment's history remembers fit its blended residual.
 GRADWIRE_HD void blend_history(native::SegmentHistory& history, const native::SegmentHistory& before,
@@ -160,6 +166,7 @@ struct ChooseBlends {
   int count;  ///< The number of tensors.
   Moment moment;
   bool knows_loss_scale;
+  bool resting;  ///< The step that begins, or else the last one, leaves the residuals alone.
   ResultUse* uses;
   ResultUse* uses_before;  ///< They get what became of the last step when the next begins.
   const int* history_starts;
@@ -177,6 +184,7 @@ struct ChooseBlends {
  private:
   GRADWIRE_HD void choose(int tensor) const {
     ResultUse& use = uses[tensor];
+    use.rests = use.rests && resting;
     if (moment == Moment::before_step) {
       use.begin_step();
       uses_before[tensor] = use;
@@ -189,6 +197,7 @@ struct ChooseBlends {
       if (use.next.changes()) blend_history(histories[history], histories_before[history], use.next);
       if (use.saves) histories_before[history] = histories[history];
     }
+    if (moment == Moment::before_step && resting) use.rest();
   }
 
   GRADWIRE_HD void follow_with_totals() const {
@@ -224,13 +233,13 @@ inline void add_chunks(std::vector<BlendChunk>& chunks, std::int64_t first, std:
 struct BlendOp {
   const BlendChunk* chunks;
   std::int64_t count;
-  const ResultUse* uses;  ///< If it is null, the values are only saved.
+  const ResultUse* uses;
   float* values;
   float* before;
   bool only_copies = false;  ///< The values are not in a gradient's units, so no factor changes them.
 
   [[nodiscard]] GRADWIRE_HD ResultUse use_of(const BlendChunk& chunk) const {
-    ResultUse use = gradwire::use_of(uses, chunk.tensor);
+    ResultUse use = uses[chunk.tensor];
     if (only_copies) use.next = {};
     return use;
   }

@@ -83,7 +83,7 @@ struct Pass {
   GRADWIRE_HD void run(const Chunk& chunk, int index) const {
     const int skipped = index * tile_elements;
     if (skipped >= chunk.elements) return;
-    const ResultUse use = kind == Kind::blend ? use_of(uses, chunk.tensor) : ResultUse{};
+    const ResultUse use = kind == Kind::blend ? uses[chunk.tensor] : ResultUse{};
     if (kind == Kind::blend && !use.has_work()) return;
     Lanes lanes(chunk.elements - skipped < tile_elements ? chunk.elements - skipped : tile_elements);
     Tile tile = tiles[chunk.first_tile + index];

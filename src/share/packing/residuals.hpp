@@ -22,7 +22,7 @@ class Residuals {
 
   void unpack(const Selection& tensors, float* values, Stream stream) const;
   void pack(const Selection& tensors, float* values, Stream stream) const;
-  /// See BlendOp::uses.
+  /// Does the pass that `uses` ask for, as BlendOp does.
   void blend(const ResultUse* uses, Stream stream) const;
   void clear(Stream stream) const;
 

@@ -154,7 +154,8 @@ void State::restore_all(const std::vector<Word>& words, Stream stream) {
   store_records(words.empty() ? std::vector<Word>(words_.size()) : words, words_, stream);
 }
 
-Health State::health(std::span<const double> residual_norms, Stream stream) const {
+Health State::health(std::span<const double> residual_norms, std::span<const double> tensor_bits,
+                     Stream stream) const {
   const std::vector<GradientHealth> gradients = fetch_records<GradientHealth>(health_, stream);
   const std::vector<RowHealth> rows = fetch_records<RowHealth>(row_health_, stream);
   Health health;
@@ -162,6 +163,10 @@ Health State::health(std::span<const double> residual_norms, Stream stream) cons
   double all_recent = 0;
   double all_residual = 0;
   for (std::size_t tensor = 0; tensor < places_.size(); ++tensor) {
+    if (tensor_bits[tensor] == dense_bits) {
+      health.tensors.emplace_back();
+      continue;
+    }
     const GradientHealth& gradient = gradients[tensor];
     const Places& places = places_[tensor];
     const double recent = gradient.weight > 0 ? double{gradient.recent} / gradient.weight : 0;

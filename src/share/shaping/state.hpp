@@ -29,7 +29,9 @@ class State {
   [[nodiscard]] std::vector<native::Word> all_words(Stream stream) const;
   /// Takes such words, or none for a fresh start.
   void restore_all(const std::vector<native::Word>& words, Stream stream);
-  [[nodiscard]] Health health(std::span<const double> residual_norms, Stream stream) const;
+  /// It leaves out the tensors whose bits are dense, since those pass the stage by.
+  [[nodiscard]] Health health(std::span<const double> residual_norms, std::span<const double> tensor_bits,
+                              Stream stream) const;
 
  private:
   /// Where a tensor's data lies. docs/formats.md describes the words. In memory each run of them is
