@@ -2,8 +2,9 @@ gradwire_ranks_test(share
   SOURCES applied_test.cpp bucket_test.cpp budget_test.cpp choice_test.cpp conservation_test.cpp
           nd4j_policy_test.cpp nd4j_test.cpp packing_test.cpp rebalance_test.cpp regroup_test.cpp shaping_test.cpp
           sharer_test.cpp team_test.cpp traffic_test.cpp transaction_test.cpp
-  CUDA_SOURCES stream_test.cpp
+  CUDA_SOURCES stream_test.cpp ../support/gpu_counter.cpp
   USES gradwire_share)
+target_link_options(share_test PRIVATE LINKER:--wrap=cudaMalloc,--wrap=cudaFree)
 # Beside NCCL's kernels, which spin on a shared GPU, each of its many waits would last a round of time slices.
 set_tests_properties(share.cuda PROPERTIES RUN_SERIAL ON COST 1000)
 

@@ -4,6 +4,7 @@
 
 #include "share/sharer_rig.hpp"
 #include "support/forwarding_transport.hpp"
+#include "support/gpu_counter.hpp"
 #include "support/heap_counter.hpp"
 #include "support/temporary_folder.hpp"
 
@@ -511,17 +512,20 @@ TEST_P(Regroups, DescriptorsThreadsAndMemoryStayFlat) {
       }
       // Where ranks are threads, the others stand still meanwhile.
       barrier(*world);
-      std::array<std::int64_t, 3> usage{};
+      std::array<std::int64_t, 4> usage{};
       if (world->rank() == 0)
-        usage = {entries_in("/proc/self/fd"), entries_in("/proc/self/task"), heap_bytes()};
+        usage = {entries_in("/proc/self/fd"), entries_in("/proc/self/task"), heap_bytes(),
+                 live_gpu_allocations};
       barrier(*world);
       return usage;
     };
     const bool is_slow = world->name() == "nccl";  // It takes a second or so to start.
-    const auto [descriptors, threads, bytes] = usage_after(is_slow ? 6 : 20);
+    const auto [descriptors, threads, bytes, gpu_allocations] = usage_after(is_slow ? 6 : 20);
+    EXPECT_EQ(gpu_allocations > 0, world->device().is_cuda() && world->rank() == 0);
     // What malloc's caches hold counts as in use, and those of five ranks slowly take about 100 KiB more.
-    EXPECT_THAT(usage_after(is_slow ? 20 : 200),
-                testing::ElementsAre(descriptors, threads, testing::Le(bytes + (192 << 10))));
+    EXPECT_THAT(
+        usage_after(is_slow ? 20 : 200),
+        testing::ElementsAre(descriptors, threads, testing::Le(bytes + (192 << 10)), gpu_allocations));
   });
 }
 
