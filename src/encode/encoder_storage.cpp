@@ -100,7 +100,6 @@ std::vector<SegmentHistory> EncoderStorage::parse_histories(std::span<const Word
       }
     });
     if (history.steps == 0) history = {};
-    history.estimates_before.next_clip = 0;  // The spare word.
     // The one field that the encoders use as an index.
     if (const int tile = history.measured.first_deferred_tile; tile < 0 || tile >= tiles[index]) {
       fail(ErrorCode::bad_message, "the checkpoint's history starts a segment of ", tiles[index],

@@ -55,8 +55,6 @@ class EncoderStorage {
 
   /// All zeros are a fresh history.
   static constexpr std::size_t stored_history_words = 25;
-  /// A stored history has no use for its last word, which is 0, and leaves it to this object's owner.
-  static constexpr std::size_t spare_history_word = stored_history_words - 1;
 
  private:
   [[nodiscard]] View part_of(const Buffer& all, std::size_t tensor) const;

@@ -1,5 +1,6 @@
 """A sharded model's residuals, saved and loaded on the same mesh and on others."""
 
+import math
 import subprocess
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from ddp_rig import Probe, assert_equal, mean_over_ranks, noise
 from fsdp_rig import mean_residuals, mesh_of, sharded, shards_of, train
 from ranks import from_all_ranks
-from small_model import network, through_a_file
+from small_model import inputs, loss_of, network, through_a_file
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -22,6 +23,7 @@ import gradwire.torch.fsdp
 from gradwire import Error
 from gradwire.torch import attach
 from gradwire.torch._frameworks import load_folder
+from gradwire.torch._state_file import blank_file
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -109,6 +111,31 @@ def test_another_mesh_keeps_the_mean_residual(ranks, ranks_of, tmp_path):
         if saved:
             assert_same_means(loaded, saved)
         source, saved = target, after_a_step
+
+
+def rescales_the_shards_to_one_factor(rank):
+    model, handle = attached(rank)
+    loss_of(model, inputs(rank, 0)).backward()
+    handle.applied([0.5, 0.125][rank.index % 2])
+    state = through_a_file(handle.state_dict())
+    expected = mean_residuals(model, handle)
+    for mean in expected.values():
+        mean[(len(mean) + 1) // 2 :] *= 0.125 / 0.5
+
+    resumed, second = attached(rank, mesh=mesh_of(rank, (4, 1)))
+    assert not second.load_state_dict(state).exact
+    assert set(second._sharer.usual_factors()) == {0.5}
+    assert_same_means(mean_residuals(resumed, second), expected)
+
+
+def test_another_mesh_keeps_what_the_residuals_are_worth_at_their_usual_factors(ranks):
+    ranks.run(rescales_the_shards_to_one_factor)
+
+
+@pytest.mark.parametrize("factor", [-1.0, 1e-40, math.inf, math.nan])
+def test_a_state_with_an_impossible_usual_factor_is_refused(factor):
+    with pytest.raises(Error, match="impossible usual factor"):
+        blank_file({"weight[1]": 1}, {"weight[1]": factor}, flags=0, generation=1, rank=0, ranks=1)
 
 
 def takes_the_states_of_ddp(rank):

@@ -17,6 +17,7 @@ _HEADER = struct.Struct("<8sIIQQIIQQQI")
 _INDEX_START = _HEADER.size + 4
 _NEWEST_VERSION = 2
 _BUDGET_BYTES = 64
+_LEAST_FACTOR, _MOST_FACTOR = 2.0**-120, 2.0**126
 
 Bytes = NDArray[np.uint8]
 
@@ -71,7 +72,7 @@ class StateFile:
         if zlib.crc32(index.data) != header.index_crc or _body_crc(data, header) != data[-4:].tobytes():
             raise _damaged("its checksum is wrong")
         self.data, self.header = data, header
-        self.elements = _elements_in(index, header.version)
+        self.elements, self.usual_factors = _tensors_in(index, header.version)
         values = data[header.body_start + header.attachment_bytes : -4].view(np.float32)
         self.arrays: dict[int, dict[str, NDArray[np.float32]]] = {}
         for flag in (RESIDUALS, DROPPED):
@@ -84,14 +85,27 @@ class StateFile:
         return _sealed(self.data, self.header)
 
 
-def blank_file(elements: Mapping[str, int], flags: int, generation: int, rank: int, ranks: int) -> StateFile:
+def blank_file(
+    elements: Mapping[str, int],
+    usual_factors: Mapping[str, float],
+    flags: int,
+    generation: int,
+    rank: int,
+    ranks: int,
+) -> StateFile:
     """One with arrays of zeros and no histories. A Sharer takes the mean of such files."""
-    index = _text("native") + _text("another mesh") + struct.pack("<QQ", 0, len(elements))
+    version = 2 if any(usual_factors.values()) else 1  # A file must have the oldest that can hold it.
+    no_budget = bytes(8 if version >= 2 else 0)
+    index = _text("native") + _text("another mesh") + bytes(8) + no_budget + struct.pack("<Q", len(elements))
     for name in sorted(elements, key=str.encode):
         index += _text(name) + struct.pack("<QQ", elements[name], 0)
+        if version >= 2:
+            index += struct.pack("<ddfQ", 0, 0, usual_factors[name], 0)
     total = sum(elements.values())
     sizes = len(index), 0, total
-    header = Header(_MAGIC, 1, flags if total else 0, generation, 0, rank, ranks, *sizes, zlib.crc32(index))
+    header = Header(
+        _MAGIC, version, flags if total else 0, generation, 0, rank, ranks, *sizes, zlib.crc32(index)
+    )
     start = _HEADER.pack(*header)
     data = np.zeros(header.file_bytes, np.uint8)
     data[: header.body_start] = np.frombuffer(start + struct.pack("<I", zlib.crc32(start)) + index, np.uint8)
@@ -116,7 +130,8 @@ def _sealed(data: Bytes, header: Header) -> Bytes:
     return data
 
 
-def _elements_in(index: Bytes, version: int) -> dict[str, int]:
+def _tensors_in(index: Bytes, version: int) -> tuple[dict[str, int], dict[str, float]]:
+    """The elements of each, and its usual factor or 0."""
     rest = index.data
 
     def take(size: int) -> memoryview:
@@ -131,12 +146,14 @@ def _elements_in(index: Bytes, version: int) -> dict[str, int]:
 
     for width in (1, 1, 4, *([_BUDGET_BYTES] if version >= 2 else [])):
         take(width * number())
-    elements = {}
+    elements, factors = {}, {}
     for _ in range(number()):
         name = str(take(number()), "utf-8")
-        elements[name] = number()
+        elements[name], factors[name] = number(), 0.0
         take(4 * number())
         if version >= 2:
-            take(16)
+            *_, factors[name] = struct.unpack("<ddf", take(20))
+            if factors[name] and not _LEAST_FACTOR <= factors[name] <= _MOST_FACTOR:
+                raise _damaged("its index has an impossible usual factor")
             take(4 * number())
-    return elements
+    return elements, factors

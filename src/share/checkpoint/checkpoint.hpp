@@ -23,8 +23,8 @@ class Target {
   virtual void add_residuals(Snapshot& /*snapshot*/) {}
 };
 
-/// Writes into the views of `snapshot`, and replaces its budgets and its histories. Those are left empty
-/// unless the resume is exact.
+/// Writes into the views of `snapshot`, and replaces its budgets, usual factors and histories. The histories
+/// are left empty unless the resume is exact.
 [[nodiscard]] std::optional<Resumed> load(Transport& transport, const std::filesystem::path& directory,
                                           Snapshot& snapshot, Target& target);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "comm/agreement.hpp"
 #include "gradwire/buffer.hpp"
@@ -135,9 +136,27 @@ void fetch(Transport& transport, std::span<const SavedFile> files, Section Outli
   }
 }
 
-SavedMean::SavedMean(Transport& transport, std::span<const SavedFile> files)
+void take_largest_factors(Transport& transport, std::span<const SavedFile> files, Snapshot& snapshot) {
+  const std::vector<const TensorSnapshot*> sorted = by_name(snapshot);
+  std::vector<float> largest(sorted.size());
+  const auto take = [&](const std::vector<float>& factors) {
+    for (std::size_t index = 0; index < factors.size(); ++index) {
+      float& factor = largest[index % largest.size()];
+      factor = std::max(factor, factors[index]);
+    }
+  };
+  for (const SavedFile& file : files) {
+    if (file.reader == transport.rank()) take(file.usual_factors);
+  }
+  take(comm::gather_records(transport, largest));
+  for (std::size_t index = 0; index < sorted.size(); ++index)
+    snapshot.tensors[sorted[index] - snapshot.tensors.data()].usual_factor = largest[index];
+}
+
+SavedMean::SavedMean(Transport& transport, std::span<const SavedFile> files, const Snapshot& snapshot)
     : transport_(transport),
       files_(files),
+      tensors_(by_name(snapshot)),
       stream_(transport.device()),
       on_device_(transport.device(), DType::float32, piece_elements(files)),
       values_(on_device_.size()),
@@ -149,7 +168,14 @@ void SavedMean::read_share(Section Outline::* vector, std::int64_t offset, std::
     const Section section = file.outline.*vector;
     if (file.reader != transport_.rank() || section.bytes == 0) continue;
     file.read(section.offset + offset, std::as_writable_bytes(piece));
-    for (std::size_t index = 0; index < piece.size(); ++index) sums_[index] += piece[index];
+    std::int64_t end = -offset / width;  // Where a tensor ends, counted from the start of the piece.
+    for (std::size_t tensor = 0, index = 0; index < piece.size(); ++tensor) {
+      end += tensors_[tensor]->elements;
+      const double own = file.usual_factors[tensor];
+      const double weight = own > 0 ? own / tensors_[tensor]->usual_factor : 1;
+      for (; index < piece.size() && std::cmp_less(index, end); ++index)
+        sums_[index] += weight * piece[index];
+    }
   }
   // Dividing before the sum over ranks keeps that from overflowing.
   const auto ranks = static_cast<double>(files_.size());

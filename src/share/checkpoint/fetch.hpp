@@ -16,11 +16,16 @@ namespace gradwire::checkpoint {
 void fetch(Transport& transport, std::span<const SavedFile> files, Section Outline::* section,
            const Sink& sink);
 
+/// Collective. Gives each tensor of `snapshot` the largest usual factor that any rank saved for it, so that
+/// no residual has to grow.
+void take_largest_factors(Transport& transport, std::span<const SavedFile> files, Snapshot& snapshot);
+
 /// Forms the mean of a vector over the ranks that saved. A rank that did not keep the vector counts as zero.
 class SavedMean {
  public:
-  /// Local. Allocates all that it needs.
-  SavedMean(Transport& transport, std::span<const SavedFile> files);
+  /// Local. Allocates all that it needs. The mean is to count at the usual factors of `snapshot`, so each
+  /// rank's values are rescaled from their own. Those that were saved without one are taken as they are.
+  SavedMean(Transport& transport, std::span<const SavedFile> files, const Snapshot& snapshot);
 
   /// Collective. Gives `sink` the mean times `factor` in float32, or nothing if no rank kept the vector.
   void stream(Section Outline::* vector, float factor, const Sink& sink);
@@ -31,6 +36,7 @@ class SavedMean {
 
   Transport& transport_;
   std::span<const SavedFile> files_;
+  std::vector<const TensorSnapshot*> tensors_;  ///< In the order of a file.
   OwnedStream stream_;
   Buffer on_device_;
   std::vector<float> values_;

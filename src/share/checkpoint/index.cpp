@@ -5,14 +5,16 @@
 #include <cstring>
 
 #include "core/fail.hpp"
+#include "encode/format.hpp"
 #include "encode/tensors.hpp"
 #include "share/checkpoint/flat_state.hpp"
 
 namespace gradwire::checkpoint {
 namespace {
 
-void put_number(std::vector<std::byte>& index, std::uint64_t number) {
-  for (int byte = 0; byte < 8; ++byte) index.push_back(static_cast<std::byte>(number >> (8 * byte)));
+void put_number(std::vector<std::byte>& index, std::uint64_t number, std::size_t bytes = 8) {
+  for (std::size_t byte = 0; byte < bytes; ++byte)
+    index.push_back(static_cast<std::byte>(number >> (8 * byte)));
 }
 
 template <class List>
@@ -32,8 +34,9 @@ class Parser {
 
   [[nodiscard]] bool at_end() const { return rest_.empty(); }
 
-  std::uint64_t number() {
-    std::uint64_t value = 0;
+  template <class Number = std::uint64_t>
+  Number number() {
+    Number value = 0;
     take(&value, sizeof value);
     return value;
   }
@@ -74,7 +77,7 @@ std::optional<SavedBudget> parse_budget(Parser& parser) {
 }
 
 double parse_tensor_bits(Parser& parser) {
-  const auto bits = std::bit_cast<double>(parser.number());
+  const auto bits = parser.number<double>();
   parser.require(bits == 0 || is_budget(bits), "has an impossible budget for a tensor");
   return bits;
 }
@@ -87,8 +90,10 @@ const TensorSnapshot* find(const std::vector<const TensorSnapshot*>& sorted, con
 }  // namespace
 
 std::uint32_t version_for(const Snapshot& snapshot) {
-  const auto is_shaped = [](const TensorSnapshot& tensor) { return !tensor.shaping.empty(); };
-  return snapshot.budget || std::ranges::any_of(snapshot.tensors, is_shaped) ? 2 : 1;
+  const auto has_more = [](const TensorSnapshot& tensor) {
+    return !tensor.shaping.empty() || tensor.usual_factor != 0;
+  };
+  return snapshot.budget || std::ranges::any_of(snapshot.tensors, has_more) ? 2 : 1;
 }
 
 std::vector<std::byte> index_of(const Snapshot& snapshot) {
@@ -107,6 +112,7 @@ std::vector<std::byte> index_of(const Snapshot& snapshot) {
     if (version < 2) continue;
     put_number(index, std::bit_cast<std::uint64_t>(tensor->own_bits));
     put_number(index, std::bit_cast<std::uint64_t>(tensor->need));
+    put_number(index, bits_of(tensor->usual_factor), sizeof(float));
     put_list(index, tensor->shaping);
   }
   return index;
@@ -133,12 +139,16 @@ Snapshot parse_index(std::span<const std::byte> index, std::uint32_t version, st
     if (version >= 2) {
       tensor.own_bits = parse_tensor_bits(parser);
       tensor.need = parse_tensor_bits(parser);
+      tensor.usual_factor = parser.number<float>();
+      parser.require(tensor.usual_factor == 0 || native::is_step_size(tensor.usual_factor),
+                     "has an impossible usual factor");
       parser.list(tensor.shaping);
     }
     snapshot.tensors.push_back(std::move(tensor));
   }
   parser.require(parser.at_end(), "goes on after the last tensor");
-  parser.require(version_for(snapshot) == version, "lacks the budget or shaping that its version stands for");
+  parser.require(version_for(snapshot) == version,
+                 "lacks the budget, shaping or usual factor that its version stands for");
   return snapshot;
 }
 
@@ -203,6 +213,7 @@ void take_histories(const Snapshot& saved, Snapshot& now) {
     const TensorSnapshot& match = *find(theirs, tensor.name);
     tensor.history = starts_shaping ? std::vector<std::uint32_t>{} : match.history;
     tensor.shaping = match.shaping;
+    tensor.usual_factor = match.usual_factor;
   }
 }
 

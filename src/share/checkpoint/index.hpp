@@ -31,7 +31,7 @@ void require_resumable(const Snapshot& saved, const Snapshot& now, std::string_v
 /// Gives `now` the budgets of `saved`, which must be resumable.
 void take_budgets(const Snapshot& saved, Snapshot& now);
 
-/// Gives `now` the histories of `saved`, which must be resumable.
+/// Gives `now` the histories and usual factors of `saved`, which must be resumable.
 void take_histories(const Snapshot& saved, Snapshot& now);
 
 }  // namespace gradwire::checkpoint

@@ -54,6 +54,7 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot, Target& ta
   const Snapshot saved = inherited_index(transport, files, snapshot);
   Resumed resumed{static_cast<int>(files.size()), is_exact(transport, files, saved, snapshot),
                   fetch_whole(transport, files, &Outline::attachment)};
+  if (!resumed.exact) take_largest_factors(transport, files, snapshot);
 
   std::optional<SavedMean> mean;
   std::optional<FlatState> residuals;
@@ -64,7 +65,7 @@ Resumed resume(Transport& transport, Files files, Snapshot& snapshot, Target& ta
       take_histories(saved, snapshot);
       target.check_histories(snapshot);
     } else {
-      mean.emplace(transport, files);
+      mean.emplace(transport, files, snapshot);
     }
     const auto was_saved = [](const SavedFile& file) { return file.outline.residuals.bytes > 0; };
     const auto holds = [](const TensorSnapshot& tensor) { return tensor.residual.size > 0; };

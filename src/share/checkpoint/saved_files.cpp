@@ -78,9 +78,14 @@ void require_all_seen(const std::vector<SavedFile>& files, const SaveId& save, c
        " files: no rank can see '", path.string(), "'");
 }
 
-Outline verify(const fs::path& path, const SaveId& save, int rank, const Snapshot& snapshot) {
-  const InputFile file(path);
-  const Source source{concat("'", path.string(), "'"), file.bytes(),
+void describe(SavedFile& file, const Outline& outline, const Snapshot& index) {
+  file.outline = outline;
+  for (const TensorSnapshot& tensor : index.tensors) file.usual_factors.push_back(tensor.usual_factor);
+}
+
+void verify(SavedFile& saved, const SaveId& save, int rank, const Snapshot& snapshot) {
+  const InputFile file(saved.path);
+  const Source source{concat("'", saved.path.string(), "'"), file.bytes(),
                       [&](std::int64_t offset, std::span<std::byte> target) { file.read(offset, target); }};
   const auto [outline, index] = verify_file(source);
   if (outline.save != save || outline.rank != rank) {
@@ -88,7 +93,7 @@ Outline verify(const fs::path& path, const SaveId& save, int rank, const Snapsho
          file_name(outline.save, outline.rank, Stage::committed));
   }
   require_resumable(index, snapshot, source.name);
-  return outline;
+  describe(saved, outline, index);
 }
 
 /// Collective.
@@ -133,7 +138,7 @@ std::vector<SavedFile> find_and_verify(Transport& transport, const fs::path& dir
     require_all_seen(files, save, directory);
     for (int rank = 0; rank < save.ranks; ++rank) {
       SavedFile& file = files[rank];
-      if (file.reader == transport.rank()) file.outline = verify(file.path, save, rank, snapshot);
+      if (file.reader == transport.rank()) verify(file, save, rank, snapshot);
     }
   });
   share_outlines(transport, files);
@@ -152,7 +157,7 @@ std::vector<SavedFile> verify_states(Transport& transport, std::span<const std::
           [&](std::int64_t offset, std::span<std::byte> target) { file.read(offset, target); }};
       const auto [outline, index] = verify_file(source);
       require_resumable(index, snapshot, source.name);
-      file.outline = outline;
+      describe(file, outline, index);
       saves.push_back(outline.save);
     }
   });

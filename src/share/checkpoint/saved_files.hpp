@@ -14,6 +14,7 @@ struct SavedFile {
   // One of these two is known to the reader.
   std::filesystem::path path;
   std::span<const std::byte> memory;
+  std::vector<float> usual_factors;  ///< Known to the reader. They are in the order of the file's tensors.
 
   /// On the reader. The file is opened anew, since one rank may have more files than descriptors.
   void read(std::int64_t offset, std::span<std::byte> target) const;

@@ -35,6 +35,7 @@ struct TensorSnapshot {
   std::vector<std::uint32_t> shaping;  ///< Its scales, directions and live elements. Empty is a fresh start.
   double own_bits = 0;                 ///< See Request.
   double need = 0;
+  float usual_factor = 0;  ///< The residual and `dropped` count at this factor. It is 0 if none is known.
 };
 
 /// With shaping, the text of an arrangement ends in this and a hash.

@@ -29,13 +29,13 @@ Snapshot NativeStore::snapshot(Stream stream) {
     const OwnedRange stripe = plan_->stripe(index);
     std::vector history(words.begin() + first_word(*plan_, index),
                         words.begin() + first_word(*plan_, index + 1));
-    if (!history.empty()) history[EncoderStorage::spare_history_word] = bits_of(usual[index]);
     snapshot.tensors.push_back({.name = tensors_[index].name,
                                 .elements = tensors_[index].elements,
                                 .dropped = storage_.tracks_dropped() ? storage_.dropped(index) : View{},
                                 .stripe = {stripe.first, stripe.elements},
                                 .history = std::move(history),
-                                .shaping = std::move(shaping[index])});
+                                .shaping = std::move(shaping[index]),
+                                .usual_factor = usual[index]});
   }
   if (!has_residuals()) return snapshot;
   place_residuals(snapshot);
@@ -91,6 +91,7 @@ NativeStore::Parsed NativeStore::parse_histories(const Snapshot& loaded) const {
   std::vector<native::Word> words(first_word(*plan_, tensors_.size()));
   std::vector<ResultUse> uses(tensors_.size());
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    uses[index].usual = loaded.tensors[index].usual_factor;
     const std::vector<native::Word>& history = loaded.tensors[index].history;
     if (history.empty()) continue;
     const auto refuse = [&](const auto&... why) {
@@ -99,8 +100,6 @@ NativeStore::Parsed NativeStore::parse_histories(const Snapshot& loaded) const {
     if (std::ssize(history) != first_word(*plan_, index + 1) - first_word(*plan_, index)) {
       refuse("does not fit its arrangement");
     }
-    const float usual = uses[index].usual = float_of(history[EncoderStorage::spare_history_word]);
-    if (usual != 0 && !native::is_step_size(usual)) refuse("has the factor ", usual);
     std::ranges::copy(history, words.begin() + first_word(*plan_, index));
   }
   return {EncoderStorage::parse_histories(words, plan_->history_tiles), std::move(uses)};

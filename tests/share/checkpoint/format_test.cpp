@@ -62,7 +62,8 @@ TEST(CheckpointFormat, Version1IsWrittenWhateverTheOrderOfTheTensors) {
   }
 }
 
-/// One rank's state after 20 steps of Gaussian gradients, with budgets that were put in from docs/formats.md.
+/// One rank's state after 20 steps of Gaussian gradients, with budgets and usual factors that were put in
+/// from docs/formats.md.
 Bytes shaped_sample() { return contents_of(file_of(GRADWIRE_CHECKPOINT_SAMPLES "/version2", 0)); }
 
 Sharer sharer_of_shaped_sample(const std::vector<std::int64_t>& shape = {65, 64}) {
@@ -77,6 +78,7 @@ TEST(CheckpointFormat, Version2IsStillRead) {
   EXPECT_TRUE(sharer.restore(std::array{std::span(stored)}).exact);
   EXPECT_EQ(sharer.budget().bits, 2);
   EXPECT_THAT(sharer.budget().tensors, testing::ElementsAre(0.5, dense_bits));
+  EXPECT_THAT(sharer.usual_factors(), testing::ElementsAre(0.25F, 1.0F));
   EXPECT_EQ(sharer.state(), stored);
 }
 
@@ -108,17 +110,22 @@ TEST(CheckpointFormat, AnotherShapeKeepsTheResiduals) {
   EXPECT_EQ(download(other.residual("w"), nullptr), download(same.residual("w"), nullptr));
 }
 
-TEST(CheckpointFormat, ImpossibleShapingOrBudgetsAreRefused) {
+TEST(CheckpointFormat, ImpossibleShapingBudgetsOrFactorsAreRefused) {
   // "w" is the last tensor, so the index ends with its words: 3 + 65 + 16 * 65 for the rows, 3 + 64 + 16 * 64
   // for the columns, and 9 * 64 bytes of mask.
   const Bytes good = shaped_sample();
   std::int64_t index_bytes = 0;
   std::memcpy(&index_bytes, &good[40], sizeof index_bytes);
   const std::size_t scales = header_bytes + index_bytes - (9 * 64) - (4 * (3 + (17 * 64))) - (4 * 17 * 65);
-  const std::size_t need = scales - (4 * 3) - 8 - 8;
+  const std::size_t factor = scales - (4 * 3) - 8 - 4;
+  const std::size_t need = factor - 8;
   const std::vector<std::pair<Bytes, std::string>> cases{
       {sample_with(need, -1.0, good), "an impossible budget"},
       {sample_with(need - 8, 33.0, good), "an impossible budget"},
+      {sample_with(factor, -1.0F, good), "an impossible usual factor"},
+      {sample_with(factor, 0x1p-130F, good), "an impossible usual factor"},
+      {sample_with(factor, INFINITY, good), "an impossible usual factor"},
+      {sample_with(factor, NAN, good), "an impossible usual factor"},
       {sample_with(scales, INT32_MAX, good), "a scale out of range"},
       {sample_with(scales, INT32_MIN, good), "a scale out of range"},
       {sample_with(scales + (4 * 65), 1.5F, good), "a direction that is too long"},

@@ -81,9 +81,11 @@ class Job {
     return trace;
   }
 
-  /// Collective.
-  Doubles mean(Owed vector) {
-    const Floats all = comm::gather_records(*transport_, state(vector));
+  /// Collective. Each rank first multiplies its vector by its own `weights`.
+  Doubles mean(Owed vector, const Floats& weights = Floats(model_elements, 1)) {
+    Floats own = state(vector);
+    std::ranges::transform(own, weights, own.begin(), std::multiplies());
+    const Floats all = comm::gather_records(*transport_, own);
     Doubles result(model_elements);
     for (std::size_t index = 0; index < all.size(); ++index)
       result[index % model_elements] += static_cast<double>(all[index]) / transport_->ranks();
@@ -116,6 +118,7 @@ void expect_exact_resume(Peer transport, Stream stream, const fs::path& folder, 
   const Bytes note = bytes_of(concat("of rank ", transport->rank()));
   Job original(transport, stream, options);
   original.run(0, 3);
+  if (options.rollback && !options.nd4j) original.sharer.applied(0.5F, stream);
   if (after_overflow) {
     Floats values = gradient(3, transport->rank());
     if (transport->rank() == transport->ranks() - 1) values.back() = std::numeric_limits<float>::infinity();
@@ -124,6 +127,7 @@ void expect_exact_resume(Peer transport, Stream stream, const fs::path& folder, 
     EXPECT_FALSE(gets_results && is_finite);
   }
   original.sharer.save(folder, note, stream);
+  const Floats usual = original.sharer.usual_factors(stream);
   const Floats expected = original.run(4, 7);
 
   // One that has a state of its own, which the checkpoint must replace.
@@ -131,6 +135,7 @@ void expect_exact_resume(Peer transport, Stream stream, const fs::path& folder, 
   if (after_overflow) resumed.run(20, 21);
   const std::optional<Resumed> found = resumed.sharer.load(folder, stream);
   EXPECT_TRUE(found && found->exact && found->ranks == transport->ranks() && found->attachment == note);
+  EXPECT_EQ(resumed.sharer.usual_factors(stream), usual);
   EXPECT_TRUE(same_bits(resumed.run(4, 7), expected));
 }
 
@@ -342,6 +347,40 @@ TEST_P(Resume, TheDenseExchangeSavesWhatItStillOwes) {
     EXPECT_TRUE(last.sharer.load(folder, stream));
     EXPECT_LT(distance(last.average(Floats(model_elements)), owed), 1e-6 * norm(owed));
     EXPECT_EQ(norm(last.average(Floats(model_elements))), 0);
+  });
+}
+
+TEST_P(Resume, AveragesWhatTheResidualsAreWorthAtTheirUsualFactors) {
+  in_folder([](Peer transport, Stream stream, const fs::path& folder) {
+    // The last rank has the largest factors, and of several ranks the first knows none for "a".
+    const auto factors_of = [&](int rank) {
+      const auto step = static_cast<float>(rank + 1);
+      return Floats{rank == 0 && ranks() > 1 ? 0 : step / 16, 0, 0.5F, step * step / 64};
+    };
+    const Floats own = factors_of(transport->rank());
+    const Floats common = factors_of(ranks() - 1);
+    SharerOptions options = options_for(Exchange::gather);
+    options.decay = 0.9;
+    Job first(transport, stream, options);
+    Floats reported = own;
+    std::ranges::replace(reported, 0.0F, NAN);
+    first.run(0, 1);
+    const Buffer factors = upload(reported, transport->device());
+    first.sharer.applied(factors.view(), stream);
+    first.sharer.save(folder, {}, stream);
+    EXPECT_EQ(first.sharer.usual_factors(stream), own);
+
+    Job second(transport, stream, options_for(Exchange::sharded), {model.rbegin(), model.rend()});
+    const std::optional<Resumed> found = second.sharer.load(folder, stream);
+    EXPECT_TRUE(found && !found->exact);
+    EXPECT_EQ(second.sharer.usual_factors(stream), Floats(common.rbegin(), common.rend()));
+    Floats weights;
+    for (std::size_t index = 0; index < model.size(); ++index)
+      weights.insert(weights.end(), model[index].elements, own[index] > 0 ? own[index] / common[index] : 1);
+    for (const Owed vector : {Owed::residual, Owed::dropped}) {
+      const Doubles expected = first.mean(vector, weights);
+      EXPECT_LE(distance(second.mean(vector), expected), 1e-6 * norm(expected));
+    }
   });
 }
 

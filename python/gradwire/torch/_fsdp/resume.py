@@ -25,6 +25,7 @@ class _Piece(NamedTuple):
     replicas: int
     generation: int
     flags: int
+    usual_factor: float  # Its values count at this factor. It is 0 if none was known.
 
 
 class _Holding(NamedTuple):
@@ -61,7 +62,10 @@ def resume(
     elements = {tensor.name: tensor.elements for tensor in sharer.tensors}
     generation = max(piece.generation for piece in every)
     _require_boxes(holdings)
-    merged = blank_file(elements, flags, generation, sharer.rank, sharer.ranks)
+    # A parameter gets the largest usual factor of its pieces, and the others are rescaled to that.
+    usual = {parameter: max(piece.usual_factor for piece in sources) for parameter, sources in saved.items()}
+    factors = {name: usual[key.parameter] for name, key in keys.items()}
+    merged = blank_file(elements, factors, flags, generation, sharer.rank, sharer.ranks)
     places = {key.parameter: (name, key.box) for name, key in keys.items()}
     for flag in (flag for flag in (RESIDUALS, DROPPED) if flag & flags):
         for parameter, sources in sorted(saved.items()):
@@ -74,6 +78,8 @@ def resume(
                 values = torch.from_numpy(np.array(file.arrays[flag][name][: math.prod(sizes)]))
                 # The Sharer takes the mean over the new replicas.
                 share = sharer.ranks / piece.replicas
+                if piece.usual_factor:
+                    share *= piece.usual_factor / usual[parameter]
                 whole[slices_of(piece.box)].add_(values.view(sizes).to(sharer.device), alpha=share)
             for group in team.inside:
                 dist.all_reduce(whole, group=group)
@@ -97,7 +103,9 @@ def _pieces_in(
             box = key.box if key.shard is None else own.get((key.parameter, key.shard))
             if box is None:
                 raise _mismatch(f'the state has the tensor "{name}", which this rank lacks')
-            piece = _Piece(box, header.rank, header.ranks, header.generation, header.flags)
+            piece = _Piece(
+                box, header.rank, header.ranks, header.generation, header.flags, file.usual_factors[name]
+            )
             pieces[key.parameter, piece] = file, name
     return pieces
 
