@@ -24,7 +24,7 @@ void Sharer::save(const std::filesystem::path& directory, std::span<const std::b
                   Stream stream) {
   Impl& self = *impl_;
   self.with_snapshot("save", stream, [&](const Snapshot& snapshot) {
-    checkpoint::FolderLock lock(self.transport(), directory);
+    checkpoint::FolderLock lock = self.folders.lock(self.transport(), directory);
     checkpoint::save(self.transport(), directory, snapshot, attachment);
     self.folders.keep(directory, std::move(lock));
   });
@@ -33,7 +33,7 @@ void Sharer::save(const std::filesystem::path& directory, std::span<const std::b
 std::optional<Resumed> Sharer::load(const std::filesystem::path& directory, Stream stream) {
   Impl& self = *impl_;
   return self.with_snapshot("load", stream, [&](Snapshot& snapshot) {
-    checkpoint::FolderLock lock(self.transport(), directory);
+    checkpoint::FolderLock lock = self.folders.lock(self.transport(), directory);
     std::optional<Resumed> resumed = checkpoint::load(self.transport(), directory, snapshot, *self.store);
     if (resumed) self.resume(snapshot, resumed->exact, stream);
     self.folders.keep(directory, std::move(lock));

@@ -143,7 +143,6 @@ struct Sharer::Impl::Regrouping {
     self.budgeter = std::move(heir);
     self.route = self.budgeter->allotment().route;
     self.plan = next;
-    self.folders = {};  // A lock names the job by its rank 0, which may now be another process.
   }
 };
 
@@ -169,6 +168,7 @@ Regrouped Sharer::regroup(std::shared_ptr<Transport> transport, const RegroupOpt
   const std::vector<Position> all = comm::gather_records(*transport, own);
   const Regrouped found = judge(all, transport->rank());
   change.heritage.copy_from(*transport, found.source);
+  self.folders.regroup(*transport);
   comm::succeed_or_fail_together(*transport, [&] {
     change.catch_up(own, all[found.source], found.fresh, plan->group);
     change.follow(plan);

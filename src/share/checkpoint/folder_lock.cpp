@@ -5,11 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <mutex>
 #include <random>
-#include <set>
 #include <thread>
 #include <utility>
 
@@ -34,14 +34,32 @@ off_t process_number() {
   return static_cast<off_t>(((drawn + getpid()) % (std::uint64_t{1} << 62)) + 1);
 }
 
-/// The descriptors of all locks. A forked child closes its copies at once, or it would keep a folder locked
-/// after this process has been killed.
+/// Collective. The numbers of all ranks.
+JobNumbers gather_numbers(Transport& transport, const JobNumbers& mine) {
+  const std::size_t most = std::ranges::max(comm::gather_records(transport, mine.size()));
+  if (most == 0) return {};
+  std::vector<std::int64_t> padded(mine.begin(), mine.end());
+  padded.resize(most);
+  const std::vector<std::int64_t> gathered = comm::gather_records(transport, padded);
+  JobNumbers all(gathered.begin(), gathered.end());
+  all.erase(0);
+  return all;
+}
+
+/// All locks of this process. A forked child closes their descriptors at once, or it would keep a folder
+/// locked after this process has been killed.
 struct OpenLocks {
+  struct Lock {
+    fs::path file;
+    off_t job = 0;
+  };
+
   static OpenLocks& all() {
     static auto* const locks = [] {
       pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); },
                      [] {
-                       for (int* descriptor : all().descriptors) close(std::exchange(*descriptor, -1));
+                       for (const auto& entry : all().by_descriptor) close(std::exchange(*entry.first, -1));
+                       all().by_descriptor.clear();
                        all().mutex.unlock();
                      });
       return new OpenLocks;
@@ -50,23 +68,34 @@ struct OpenLocks {
   }
 
   std::mutex mutex;
-  std::set<int*> descriptors;
+  std::map<int*, Lock> by_descriptor;
 };
+
+/// Adds the numbers under which this process holds `folder`.
+void add_holders(const fs::path& folder, JobNumbers& job) {
+  std::unique_lock guard(OpenLocks::all().mutex);
+  const auto locks = OpenLocks::all().by_descriptor;
+  guard.unlock();  // A slow file system must not hold up a fork.
+  for (const auto& [descriptor, lock] : locks) {
+    std::error_code unknown;
+    if (fs::equivalent(lock.file, folder / ".lock", unknown)) job.insert(lock.job);
+  }
+}
 
 }  // namespace
 
 class FolderLock::File {
  public:
-  explicit File(const fs::path& folder) : path_(fs::absolute(folder) / ".lock") {
+  File(const fs::path& folder, off_t job) : path_(fs::absolute(folder) / ".lock"), job_(job) {
     const std::scoped_lock lock(OpenLocks::all().mutex);
-    OpenLocks::all().descriptors.insert(&descriptor_);
+    OpenLocks::all().by_descriptor[&descriptor_] = {path_, job};
   }
   File(const File&) = delete;
   File& operator=(const File&) = delete;
 
   ~File() {
     const std::scoped_lock lock(OpenLocks::all().mutex);
-    OpenLocks::all().descriptors.erase(&descriptor_);
+    OpenLocks::all().by_descriptor.erase(&descriptor_);
     if (descriptor_ < 0) return;
     set(F_UNLCK, 0, 0);
     if (set(F_WRLCK, 0, 0) && is_linked()) unlink(path_.c_str());
@@ -75,8 +104,8 @@ class FolderLock::File {
     close(descriptor_);
   }
 
-  /// Returns false if another job holds the folder.
-  bool take(off_t job, bool made_folder) {
+  /// Returns false if the folder is held under any number but those in `own`.
+  bool take(const JobNumbers& own, bool made_folder) {
     made_folder_ = made_folder;
     // A last holder locks the whole file for a moment, and removes it.
     constexpr int attempts = 500;
@@ -89,8 +118,8 @@ class FolderLock::File {
       }
       descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
       if (descriptor_ < 0) return true;
-      if (set(F_RDLCK, job, 1)) {
-        if (is_linked()) return !is_held(0, job) && !is_held(job + 1, 0);
+      if (set(F_RDLCK, job_, 1)) {
+        if (is_linked()) return !is_held_outside(own);
       } else if (errno != EAGAIN && errno != EACCES) {
         unlink(path_.c_str());
         return true;
@@ -117,6 +146,15 @@ class FolderLock::File {
     return fcntl(descriptor_, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
   }
 
+  [[nodiscard]] bool is_held_outside(const JobNumbers& own) const {
+    off_t start = 0;
+    for (const off_t number : own) {
+      if (start < number && is_held(start, number - start)) return true;
+      start = number + 1;
+    }
+    return is_held(start, 0);
+  }
+
   [[nodiscard]] bool is_linked() const {
     struct stat opened{};
     struct stat named{};
@@ -125,6 +163,7 @@ class FolderLock::File {
   }
 
   fs::path path_;
+  off_t job_;
   int descriptor_ = -1;
   bool made_folder_ = false;
 };
@@ -134,22 +173,29 @@ FolderLock::FolderLock(FolderLock&&) noexcept = default;
 FolderLock& FolderLock::operator=(FolderLock&&) noexcept = default;
 FolderLock::~FolderLock() = default;
 
-FolderLock::FolderLock(Transport& transport, const fs::path& folder) {
+FolderLock::FolderLock(Transport& transport, const fs::path& folder, JobNumbers& job) {
   bool is_new = false;
   comm::succeed_or_fail_together(transport, [&] {
     refuse_url(folder);
     std::error_code unknown;
     is_new = !fs::exists(fs::symlink_status(folder, unknown));
+    add_holders(folder, job);
   });
-  const off_t job = comm::gather_records(transport, process_number()).front();
+  const off_t leader = comm::gather_records(transport, process_number()).front();
+  job = gather_numbers(transport, job);
+  if (job.empty()) job.insert(leader);
+  JobNumbers own = job;
+  own.insert(leader);  // A Sharer that the job has made since a regroup may bear this name.
   comm::succeed_or_fail_together(transport, [&] {
     if (folder.empty()) return;  // The save or the load refuses it.
-    file_ = std::make_unique<File>(folder);
-    if (file_->take(job, is_new)) return;
+    file_ = std::make_unique<File>(folder, *job.begin());
+    if (file_->take(own, is_new)) return;
     fail(ErrorCode::io, "another job is using the checkpoint folder '", folder.string(),
          "'; end that job, or give this one a folder of its own");
   });
 }
+
+void HeldFolders::regroup(Transport& transport) { job_ = gather_numbers(transport, job_); }
 
 void HeldFolders::keep(const fs::path& folder, FolderLock lock) {
   const auto [entry, is_new] = used_.try_emplace((fs::absolute(folder) / "").lexically_normal());

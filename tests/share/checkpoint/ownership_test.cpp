@@ -67,6 +67,31 @@ TEST_P(FolderOwnership, AUrlIsNotMadeAsAFolder) {
   });
 }
 
+/// It takes ranks that are processes to tell one job from another.
+TEST_P(FolderOwnership, AJobThatRegroupsIsNotRefusedByItsOwnLocks) {
+  if (ranks() < 3) return;
+  in_folder([](Peer world, Stream stream, const fs::path& folder) {
+    const int rank = world->rank();
+    const auto group_of = [&](bool is_member) { return launcher().split(*world, is_member, test_timeout); };
+    const std::shared_ptr<Transport> founders = group_of(rank < 2);
+    Sharer sharer(founders ? founders : in_process_transports(1, {world->device()}).front(), generator);
+    if (rank < 2) sharer.save(folder, {}, stream);
+
+    // Rank 0 is left out with its lock, and newcomers join rank 1.
+    if (const std::shared_ptr<Transport> group = group_of(rank >= 1)) {
+      sharer.regroup(group, {}, stream);
+      EXPECT_TRUE(Sharer(group, generator).load(folder, stream));
+    }
+    // Only newcomers remain, and they have never held the folder.
+    if (const std::shared_ptr<Transport> group = group_of(rank >= 2)) {
+      sharer.regroup(group, {}, stream);
+      sharer.save(folder, {}, stream);
+    }
+    sharer.regroup(world, {}, stream);
+    EXPECT_TRUE(sharer.load(folder, stream));
+  });
+}
+
 /// A job of three ranks in another process, which does `start` and then lives until it is killed.
 class OtherJob {
  public:
@@ -137,6 +162,18 @@ TEST(FolderLock, MovesOnWithTheSavesButKeepsAFolderThatIsUsedTwice) {
   on_job([&](Sharer& second) {
     EXPECT_TRUE(second.load(root.path / "step-1"));
     EXPECT_THAT([&] { second.save(root.path / "latest"); }, fails_with(ErrorCode::io, "another job"));
+  });
+}
+
+TEST(FolderLock, OutlastsARegroup) {
+  const TemporaryFolder root;
+  const OtherJob first([&](Sharer& sharer) {
+    for (const char* name : {"latest", "latest", "step-1"}) sharer.save(root.path / name);
+    sharer.regroup(in_process_transports(1).front());
+  });
+  on_job([&](Sharer& second) {
+    for (const char* name : {"latest", "step-1"})
+      EXPECT_THAT([&] { second.save(root.path / name); }, fails_with(ErrorCode::io, "another job"));
   });
 }
 
