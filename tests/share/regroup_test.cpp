@@ -79,10 +79,10 @@ constexpr int victim = 1;
 
 /// One rank of a job whose members change. The ledger's sums go over all ranks of `world`, members or not.
 struct Job {
-  Job(Transport& all, Stream of_rank, const SharerOptions& given, bool late = false)
+  Job(Transport& all, Stream of_rank, const SharerOptions& given, bool late = false, bool tracks = true)
       : world(all), stream(of_rank), options(given), is_late(late), source(Pattern::gaussian, all) {
     options.threads = 1;
-    options.track_dropped = true;
+    options.track_dropped = tracks;
     options.rebalance = false;  // So all steps have equally many collectives.
     connect(true);
     make_rig(transport);
@@ -157,7 +157,8 @@ struct Job {
   Floats held() {
     const float usual = rig->sharer.usual_factors(stream).front();
     Floats values = rig->residuals();
-    std::ranges::transform(values, rig->dropped(), values.begin(),
+    std::ranges::transform(values, options.track_dropped ? rig->dropped() : Floats(values.size()),
+                           values.begin(),
                            [&](float left, float lost) { return (usual > 0 ? usual : 1) * (left + lost); });
     return values;
   }
@@ -307,6 +308,29 @@ TEST_P(Regroups, AStepThatOnlySomeHaveFinishedIsDeliveredOnce) {
       for (const std::size_t index : never_delivered) job.owed[index] -= double{imbalance[index]} * ranks();
       go_on_and_add_one(job, 2);
     }
+  });
+}
+
+TEST_P(Regroups, PackedResidualsGiveTheSameBitsInCompactScratch) {
+  on_ranks([](Peer world, Stream stream) {
+    const bool stays = world->rank() != victim;
+    // With track_dropped, a bucket's scratch has the layout of all residuals.
+    const auto trace_of = [&](bool tracks) {
+      Job job(*world, stream, each_way(*world).back(), false, tracks);
+      job.step();
+      split_over_a_step(job, 0.5F);
+      if (!stays) job.restart();
+      job.regroup(stays);
+      if (stays) job.step(0.7F);
+      job.regroup(true);
+      job.step();
+      Floats trace = job.rig->residuals();
+      EXPECT_GT(norm(trace), 0);
+      trace.insert(trace.end(), job.result.begin(), job.result.end());
+      return trace;
+    };
+    const Floats compact = trace_of(false);
+    EXPECT_TRUE(same_bits(compact, trace_of(true)));
   });
 }
 
