@@ -4,6 +4,7 @@
 #include <array>
 
 #include "comm/agreement.hpp"
+#include "core/fail.hpp"
 #include "encode/format.hpp"
 #include "share/budget/needs.hpp"
 #include "share/plan/handshake.hpp"
