@@ -21,7 +21,8 @@ gradwire_compile_options(docs_test)
 target_compile_options(docs_test PRIVATE -O0 -Wno-shadow -Wno-unused-variable -Wno-unused-but-set-variable)
 
 file(MAKE_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/files")
-add_test(NAME docs.cpp COMMAND docs_test WORKING_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/files")
+add_test(NAME docs.cpp COMMAND sh -c "rm -rf checkpoints && exec \"$0\"" $<TARGET_FILE:docs_test>
+  WORKING_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/files")
 gradwire_own_mpi_folder(docs.cpp)
 
 add_test(NAME docs.pages COMMAND "${Python3_EXECUTABLE}" ${pytest} test_pages.py test_commands.py
