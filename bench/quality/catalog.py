@@ -48,13 +48,13 @@ GROUPS = {
         "gpt-sgd": replace(GPT, settings=SGD, rates=(0.3,)),
         "cnn": replace(CNN, ranks=(2, 8, 32)),
         "cnn-adamw": replace(CNN, settings=PRETRAINING, rates=(1e-2,)),
-        # No sweep has confirmed the rates of these three. `--methods dense --rates ...` makes one.
+        # No sweep has confirmed the rates of these two. `--methods dense --rates ...` makes one.
         "gpt-muon": replace(GPT, settings=MUON, rates=(3e-3,)),
         "experts": replace(GPT, load=scratch.experts),
         "llama": Recipe(
             partial(hub.llama, context=512),
             PRETRAINING,
-            (5e-4,),
+            (1e-3,),  # Dense does worse at a half and at a quarter of it.
             steps=600,
             batch=16,
             ranks=(2, 8),
