@@ -115,6 +115,24 @@ TEST_P(Applied, ResultsThatAreCarriedIntoARestCanStillBeScaledOrDiscarded) {
   });
 }
 
+TEST_P(Applied, ResultsThatAreCarriedThroughARestDeliverTheResidualOnce) {
+  on_ranks([](Peer transport, Stream stream) {
+    Training training(transport, stream, rounding_exchanges(*transport).front());
+    Sharer& sharer = training.rig.sharer;
+    training.step(1, 1);
+    sharer.set_bits(dense_bits, stream);
+    for (int step = 0; step < 6; ++step) {
+      training.average(0);
+      training.use(0.5F);
+      sharer.applied(-1, stream);
+    }
+    EXPECT_TRUE(sharer.budget().resting);
+    sharer.set_bits(1, stream);
+    EXPECT_EQ(training.step(0, 0.5F), 0);
+    training.expect_nothing_lost(0.9F);
+  });
+}
+
 TEST_P(Applied, NothingIsLostWhateverTheFactors) {
   on_ranks([](Peer transport, Stream stream) {
     for (const SharerOptions& options : rounding_exchanges(*transport)) {
