@@ -54,7 +54,7 @@ GROUPS = {
         "llama": Recipe(
             partial(hub.llama, context=512),
             PRETRAINING,
-            (1e-3,),  # Dense does worse at a half and at a quarter of it.
+            (5e-4,),  # Dense does worse at half of it, and is erratic at twice.
             steps=600,
             batch=16,
             ranks=(2, 8),

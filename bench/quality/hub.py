@@ -9,6 +9,7 @@ from torch import Tensor
 from . import corpus
 from .cnn import CLASSES, load_images
 from .inputs import Inputs
+from .llama import Llama
 from .model import Examples, Weights, digest_of
 from .networks import ImageClassifier, LanguageModel, Lora, Network, TextClassifier
 from .recipe import Task, sequences
@@ -44,10 +45,8 @@ def smollm_text(inputs: Inputs, files: int, context: int) -> Examples:
 
 
 def llama(inputs: Inputs, context: int) -> Task:
-    """Only the sizes and the tokenizer are SmolLM2's. Each run draws its own weights."""
-    examples = smollm_text(inputs, FILES_FROM_SCRATCH, context)
-    module = from_hub("AutoModelForCausalLM", SMOLLM, dtype=torch.float32, use_cache=False)
-    return Task(LanguageModel(module, inputs.device), examples)
+    """Only the tokenizer is loaded. Each run draws its own weights."""
+    return Task(Llama(context=context), smollm_text(inputs, FILES_FROM_SCRATCH, context))
 
 
 def smollm(inputs: Inputs, context: int, lora: bool = False) -> Task:

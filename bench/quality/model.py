@@ -126,10 +126,15 @@ def convolve(x: Tensor, kernels: Tensor, bias: Tensor, stride: int = 1) -> Tenso
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attends causally. All tensors have the dimensions sequences, positions, heads and features."""
+    """Attends causally. All tensors have the dimensions sequences, positions, heads and features.
+
+    Neighbouring heads of the query may share one of the key and the value.
+    """
     by_head = [part.transpose(1, 2) for part in (query, key, value)]
+    grouped = key.shape[2] < query.shape[2]
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-        return functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=grouped)
+    return mixed.transpose(1, 2)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

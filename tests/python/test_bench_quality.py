@@ -21,12 +21,14 @@ from quality.catalog import FINE_TUNING, PRETRAINING, RECIPES  # noqa: E402
 from quality.cnn import Cnn  # noqa: E402
 from quality.gpt import Gpt, MixtureOfExperts  # noqa: E402
 from quality.inputs import Inputs  # noqa: E402
+from quality.llama import Llama  # noqa: E402
 from quality.local import LocalTrainer, Rounds  # noqa: E402
 from quality.optimizers import Muon, Settings  # noqa: E402
 from quality.runs import Run  # noqa: E402
 
 CPU = torch.device("cpu")
 GPT = Gpt(layers=2, width=64, heads=2, context=16)
+LLAMA = Llama(vocabulary=384, layers=2, width=64, hidden=96, heads=4, key_heads=2, context=16)
 CNN = Cnn(channels=2, hidden=8)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
 on_all_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -247,6 +249,26 @@ def tiny_hub(monkeypatch):
         return getattr(transformers, kind).from_config(configs[name])
 
     monkeypatch.setattr(hub, "from_hub", from_hub)
+    monkeypatch.setattr(hub, "Llama", lambda context: replace(LLAMA, context=context))
+
+
+@on_all_devices
+def test_the_llama_has_the_gradient_of_transformers(device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 384, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 1e5, "rms_norm_eps": 1e-5}
+    module = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True))
+    generator = torch.Generator().manual_seed(0)
+    parameters = LLAMA.initial_parameters(generator, {}, CPU)
+    parameters += 0.1 * torch.randn(LLAMA.size(), generator=generator)
+    torch.nn.utils.vector_to_parameters(parameters, module.parameters())
+    batches = torch.randint(LLAMA.vocabulary, (2, 3, LLAMA.context + 1), generator=generator)
+    gradients = torch.empty(2, LLAMA.size(), device=device)
+    LLAMA.backward(parameters.to(device), batches.to(device), gradients)
+    for found, batch in zip(gradients, batches, strict=True):
+        wanted = torch.autograd.grad(module(batch, labels=batch).loss, module.parameters())
+        error = relative_error(found, torch.cat([each.flatten() for each in wanted]))
+        assert error < (1e-4 if device == "cpu" else 0.05)
 
 
 @pytest.mark.parametrize("name", ["short-smollm", "minilm", "resnet"])
