@@ -89,7 +89,7 @@ struct Sharer::Impl::Regrouping {
   /// Local. The old transport may have failed without anyone having asked it yet.
   void wait_for_old_steps() const {
     try {
-      self.watching_the_group([&] { self.transport().synchronize(self.scheduler.stream()); });
+      self.wait_for_buckets();
       self.confirm_steps(stream);
     } catch (const Error&) {
       if (!self.group_lost) throw;
