@@ -306,15 +306,17 @@ std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
     const Buffer scale = upload(Floats{1000}, device);
     std::vector<TensorSpec> tensors = model(ranks);
     tensors[2].dtype = scaled ? DType::float16 : DType::bfloat16;
-    // More than one kernel's arguments can describe.
-    for (int index = 0; index < 500; ++index) tensors.push_back({"bias " + std::to_string(index), index % 7});
+    // More than one kernel's arguments can describe. Two ranks get few, since racecheck is slow on each
+    // block.
+    for (int index = 0; index < (ranks > 2 ? 500 : 2); ++index)
+      tensors.push_back({"bias " + std::to_string(index), index % 7});
     tensors.push_back({"wide", 9 * 4200, DType::bfloat16, {9, 4200}});
     tensors.push_back({"square", 130 * 200, DType::float32, {130, 200}});
     for (SharerOptions options : each_exchange(
              *transport,
              {.guard = !scaled, .decay = scaled ? 1 : 0.9, .rollback = scaled, .track_dropped = true})) {
       if (scaled) options.loss_scale = scale.view();
-      options.pack_residuals = ranks % 3 == 0;
+      options.pack_residuals = ranks == 2 || ranks % 3 == 0;
       SharerRig rig(transport, stream, tensors, options);
       Gradients source(Pattern::uneven_rows, *transport);
       for (int step = 0; step < 6; ++step) {
@@ -346,7 +348,7 @@ TEST_P(BackEnds, GiveTheSameBits) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(With, BackEnds, testing::Values(3, 5, 6, 8),
+INSTANTIATE_TEST_SUITE_P(With, BackEnds, testing::Values(2, 3, 5, 6, 8),
                          [](const auto& ranks) { return "cpu_and_cuda_" + std::to_string(ranks.param); });
 
 }  // namespace
