@@ -133,6 +133,35 @@ TEST_P(Shaping, QuietLinesThatBecomeLoudCauseNoSpike) {
   });
 }
 
+TEST_P(Shaping, RareBurstsOfQuietLinesLeaveTheOthersTheirPrecision) {
+  on_ranks([](Peer transport, Stream stream) {
+    // As in an output layer, a token has a tiny gradient except in the rare steps in which it occurs.
+    constexpr std::int64_t tokens = 2560;
+    constexpr std::int64_t frequent = 64;
+    constexpr std::int64_t width = 32;
+    const SharerOptions options = each_shaped_exchange(*transport, {.bits = 8}).back();
+    for (const bool by_rows : {true, false}) {
+      const std::int64_t columns = by_rows ? width : tokens;
+      const auto by_token = [&](Floats values, auto factor) {
+        return weighted(std::move(values), columns,
+                        [&](auto row, auto column) { return factor(by_rows ? row : column); });
+      };
+      SharerRig rig(transport, stream, {matrix("w", tokens * width / columns, columns)}, options);
+      Gradients source(Pattern::gaussian, *transport);
+      std::int64_t rare = frequent + transport->rank();
+      auto [errors, mean] = last_of(*transport, rig, 16, [&] {
+        rare += ranks();
+        return by_token(source.next(rig.size()),
+                        [&](auto token) { return token < frequent || token == rare ? 1 : 1e-6F; });
+      });
+      std::ranges::transform(errors, mean, errors.begin(), std::minus{});
+      const auto is_frequent = [](auto token) { return token < frequent; };
+      EXPECT_LT(norm(by_token(errors, is_frequent)), 0.1 * norm(by_token(mean, is_frequent)))
+          << (by_rows ? "rows" : "columns");
+    }
+  });
+}
+
 TEST_P(Shaping, ALoudElementOrBlockIsNotHeldBack) {
   on_ranks([](Peer transport, Stream stream) {
     constexpr std::int64_t side = 128;

@@ -57,6 +57,7 @@ struct Energies {
 struct ChunkSums {
   float gradient;
   float scaled_gradient;
+  float weighted_size;  ///< Each line's size counts by its part of `scaled_gradient`.
   float coefficients;
   float active;  ///< The number of lines that have a gradient.
   float gaps;    ///< The number of columns in which some element has none.
@@ -68,6 +69,7 @@ struct ChunkSums {
 struct AxisSummary {
   float mean_excess;
   float mean_change;
+  float least_size;  ///< See Wishes.
   LogScale scale_level;
   bool rests;  ///< The lines send no coefficients.
 };

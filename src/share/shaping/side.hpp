@@ -11,15 +11,25 @@ namespace gradwire::shaping {
 struct Wishes {
   const Matrix& matrix;
   const Lines& lines;
+  float least_size = -INFINITY;  ///< A smaller line wishes as if it had this size.
 
   [[nodiscard]] GRADWIRE_TEAM float energy(std::int64_t line) const { return lines.energies[line].gradient; }
 
-  /// By how many octaves a line's gradient is larger than its scale, up to a common offset.
-  [[nodiscard]] GRADWIRE_TEAM float excess(std::int64_t line) const {
+  [[nodiscard]] GRADWIRE_TEAM float scaled_energy(std::int64_t line) const {
+    const float scale = scale_of(lines.scales[line]);
+    return energy(line) / (scale * scale);
+  }
+
+  /// The base-2 logarithm of a line's root mean square, up to a common offset.
+  [[nodiscard]] GRADWIRE_TEAM float size(std::int64_t line) const {
     const int length =
         matrix.is_blocks() ? part_of(matrix.elements, line * block_elements, block_elements) : 1;
-    return ((rough_log2(energy(line)) - rough_log2(static_cast<float>(length))) / 2) -
-           (static_cast<float>(lines.scales[line]) / octave);
+    return (rough_log2(energy(line)) - rough_log2(static_cast<float>(length))) / 2;
+  }
+
+  /// By how many octaves a line's gradient is larger than its scale, up to a common offset.
+  [[nodiscard]] GRADWIRE_TEAM float excess(std::int64_t line) const {
+    return std::fmax(size(line), least_size) - (static_cast<float>(lines.scales[line]) / octave);
   }
 
   [[nodiscard]] GRADWIRE_TEAM float change(std::int64_t line, float mean_excess, float weight) const {
@@ -52,10 +62,9 @@ struct JoinSide {
       sums.active = chunk.sum(team, [&](std::int64_t line) { return wishes.if_active(line, 1); });
       sums.excess =
           chunk.sum(team, [&](std::int64_t line) { return wishes.if_active(line, wishes.excess(line)); });
-      sums.scaled_gradient = chunk.sum(team, [&](std::int64_t line) {
-        const float scale = scale_of(lines.scales[line]);
-        return wishes.energy(line) / (scale * scale);
-      });
+      sums.scaled_gradient = chunk.sum(team, [&](std::int64_t line) { return wishes.scaled_energy(line); });
+      sums.weighted_size =
+          chunk.sum(team, [&](std::int64_t line) { return wishes.scaled_energy(line) * wishes.size(line); });
     }
     if (job.axis == column_axis) {
       sums.gaps = chunk.sum(team, [&](std::int64_t line) {
@@ -90,6 +99,8 @@ struct PlanSide {
   /// A gradient of this energy or more, or one that is not finite, goes without a side.
   static constexpr float max_energy = 0x1p120F;
   static constexpr float max_inflation = 4;
+  /// A line's wish keeps its scale within so many octaves of the other lines' bursts.
+  static constexpr float burst_octaves = 9;
 
   Step step;
 
@@ -129,13 +140,25 @@ struct PlanSide {
   GRADWIRE_TEAM static void summarise(const Team& team, Wishes wishes, bool rests) {
     const Lines& lines = wishes.lines;
     const float active = std::fmax(lines.total(team, &ChunkSums::active), 1.0F);
-    const float mean_excess = lines.total(team, &ChunkSums::excess) / active;
+    const float scaled = lines.total(team, &ChunkSums::scaled_gradient);
+    float excess = lines.total(team, &ChunkSums::excess);
+    // Quiet lines have had a burst, and any other may be next. Its scaled values would then take up all of
+    // the codec's levels, and force a coarse step size on the whole tensor.
+    if (scaled > max_inflation * lines.total(team, &ChunkSums::gradient) && scaled < max_energy) {
+      wishes.least_size = (lines.total(team, &ChunkSums::weighted_size) / scaled) - burst_octaves;
+      excess = team.sum(lines.count,
+                        [&](std::int64_t line) { return wishes.if_active(line, wishes.excess(line)); });
+    }
+    const float mean_excess = excess / active;
     const float weight = lines.progress->weight(scale_memory);
     const float changes = team.sum(lines.count, [&](std::int64_t line) {
       return wishes.if_active(line, wishes.change(line, mean_excess, weight));
     });
     team.each(1, [&](int /*index*/) {
-      *lines.summary = {.mean_excess = mean_excess, .mean_change = changes / active, .rests = rests};
+      *lines.summary = {.mean_excess = mean_excess,
+                        .mean_change = changes / active,
+                        .least_size = wishes.least_size,
+                        .rests = rests};
     });
   }
 };
@@ -152,8 +175,8 @@ struct WriteSide {
     const Lines& lines = matrix.axes[job.axis];
     if (lines.scales == nullptr) return;
     const Chunk chunk{lines, job.block};
-    const Wishes wishes{matrix, lines};
     const AxisSummary summary = *lines.summary;
+    const Wishes wishes{matrix, lines, summary.least_size};
     const float weight = lines.progress->weight(scale_memory);
     const float unit = *matrix.unit;
     chunk.each(team, [&](std::int64_t line) {
