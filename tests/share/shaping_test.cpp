@@ -162,6 +162,25 @@ TEST_P(Shaping, RareBurstsOfQuietLinesLeaveTheOthersTheirPrecision) {
   });
 }
 
+TEST_P(Shaping, LoudRowsThatStopDoNotPassForABurstOfTheOthers) {
+  on_ranks([](Peer transport, Stream stream) {
+    constexpr std::int64_t side = 128;
+    const SharerOptions options = each_shaped_exchange(*transport, {.bits = 8}).back();
+    SharerRig rig(transport, stream, {matrix("w", side, side)}, options);
+    Gradients source(Pattern::gaussian, *transport);
+    const auto is_quiet = [](auto row, auto /*column*/) { return row >= side - 16; };
+    int step = 0;
+    auto [errors, mean] = last_of(*transport, rig, 16, [&] {
+      const float loud = step++ < 6 ? 10 : 0;
+      return weighted(source.next(rig.size()), side, [&](auto row, auto column) {
+        return row < 16 ? loud : (is_quiet(row, column) ? 1e-4F : 1);
+      });
+    });
+    std::ranges::transform(errors, mean, errors.begin(), std::minus{});
+    EXPECT_LT(norm(weighted(errors, side, is_quiet)), 0.3 * norm(weighted(mean, side, is_quiet)));
+  });
+}
+
 TEST_P(Shaping, ALoudElementOrBlockIsNotHeldBack) {
   on_ranks([](Peer transport, Stream stream) {
     constexpr std::int64_t side = 128;

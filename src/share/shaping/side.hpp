@@ -15,9 +15,13 @@ struct Wishes {
 
   [[nodiscard]] GRADWIRE_TEAM float energy(std::int64_t line) const { return lines.energies[line].gradient; }
 
-  [[nodiscard]] GRADWIRE_TEAM float scaled_energy(std::int64_t line) const {
+  [[nodiscard]] GRADWIRE_TEAM float scale_square(std::int64_t line) const {
     const float scale = scale_of(lines.scales[line]);
-    return energy(line) / (scale * scale);
+    return scale * scale;
+  }
+
+  [[nodiscard]] GRADWIRE_TEAM float scaled_energy(std::int64_t line) const {
+    return energy(line) / scale_square(line);
   }
 
   /// The base-2 logarithm of a line's root mean square, up to a common offset.
@@ -62,6 +66,8 @@ struct JoinSide {
       sums.active = chunk.sum(team, [&](std::int64_t line) { return wishes.if_active(line, 1); });
       sums.excess =
           chunk.sum(team, [&](std::int64_t line) { return wishes.if_active(line, wishes.excess(line)); });
+      sums.active_scale_squares = chunk.sum(
+          team, [&](std::int64_t line) { return wishes.if_active(line, wishes.scale_square(line)); });
       sums.scaled_gradient = chunk.sum(team, [&](std::int64_t line) { return wishes.scaled_energy(line); });
       sums.weighted_size =
           chunk.sum(team, [&](std::int64_t line) { return wishes.scaled_energy(line) * wishes.size(line); });
@@ -141,10 +147,13 @@ struct PlanSide {
     const Lines& lines = wishes.lines;
     const float active = std::fmax(lines.total(team, &ChunkSums::active), 1.0F);
     const float scaled = lines.total(team, &ChunkSums::scaled_gradient);
+    // This is the scaled energy if each line that has a gradient keeps to its scale.
+    const float steady = lines.total(team, &ChunkSums::gradient) * active /
+                         lines.total(team, &ChunkSums::active_scale_squares);
     float excess = lines.total(team, &ChunkSums::excess);
     // Quiet lines have had a burst, and any other may be next. Its scaled values would then take up all of
     // the codec's levels, and force a coarse step size on the whole tensor.
-    if (scaled > max_inflation * lines.total(team, &ChunkSums::gradient) && scaled < max_energy) {
+    if (scaled > max_inflation * steady && scaled < max_energy) {
       wishes.least_size = (lines.total(team, &ChunkSums::weighted_size) / scaled) - burst_octaves;
       excess = team.sum(lines.count,
                         [&](std::int64_t line) { return wishes.if_active(line, wishes.excess(line)); });
