@@ -168,7 +168,9 @@ class Run:
             self._steps, self._last_news = report["step"] + 1, report["time"]
 
     def _serve(self) -> None:
-        _server = LighthouseServer(f"[::]:{self._port}", 2, join_timeout_ms=1000, heartbeat_timeout_ms=1000)
+        # The wait for stragglers must outlast a step with a regroup, or one is left out of every quorum.
+        timeouts = {"join_timeout_ms": round(1000 * self._flags.timeout), "heartbeat_timeout_ms": 1000}
+        _server = LighthouseServer(f"[::]:{self._port}", 2, **timeouts)
         signal.pause()
 
     def _start(self, host: int, joins_at: float = 0) -> BaseProcess:
