@@ -323,6 +323,9 @@ std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
         if (step == 2) rig.group({{4, 1, tensors.size() - 1}, {3, 0}, {2, tensors.size() - 2}});
         // The fall in scale wakes the guard.
         Floats values = source.next(rig.size(), step < 2 ? 1 : 1e-4F);
+        // Half of the last matrix's quiet rows have a burst.
+        for (float& value : rig.part(values, tensors.size() - 1).first(step < 4 ? 60 * 200 : 30 * 200))
+          value *= 1e-6F;
         if (step == 3 && transport->rank() == 1) values[40'000] = INFINITY;
         record(rig.result_of(values));
         if (scaled) rig.sharer.applied(std::array{1.0F, 0.3F, -1.0F, 1.0F, 0.0F, 1.7F}[step], stream);
