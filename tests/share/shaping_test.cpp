@@ -149,14 +149,14 @@ TEST_P(Shaping, RareBurstsOfQuietLinesLeaveTheOthersTheirPrecision) {
       SharerRig rig(transport, stream, {matrix("w", tokens * width / columns, columns)}, options);
       Gradients source(Pattern::gaussian, *transport);
       std::int64_t rare = frequent + transport->rank();
-      auto [errors, mean] = last_of(*transport, rig, 16, [&] {
+      const auto [result, mean] = last_of(*transport, rig, 16, [&] {
         rare += ranks();
         return by_token(source.next(rig.size()),
                         [&](auto token) { return token < frequent || token == rare ? 1 : 1e-6F; });
       });
-      std::ranges::transform(errors, mean, errors.begin(), std::minus{});
       const auto is_frequent = [](auto token) { return token < frequent; };
-      EXPECT_LT(norm(by_token(errors, is_frequent)), 0.1 * norm(by_token(mean, is_frequent)))
+      const Floats wanted = by_token(mean, is_frequent);
+      EXPECT_LT(distance(by_token(result, is_frequent), wanted), 0.1 * norm(wanted))
           << (by_rows ? "rows" : "columns");
     }
   });
@@ -170,14 +170,14 @@ TEST_P(Shaping, LoudRowsThatStopDoNotPassForABurstOfTheOthers) {
     Gradients source(Pattern::gaussian, *transport);
     const auto is_quiet = [](auto row, auto /*column*/) { return row >= side - 16; };
     int step = 0;
-    auto [errors, mean] = last_of(*transport, rig, 16, [&] {
+    const auto [result, mean] = last_of(*transport, rig, 16, [&] {
       const float loud = step++ < 6 ? 10 : 0;
       return weighted(source.next(rig.size()), side, [&](auto row, auto column) {
         return row < 16 ? loud : (is_quiet(row, column) ? 1e-4F : 1);
       });
     });
-    std::ranges::transform(errors, mean, errors.begin(), std::minus{});
-    EXPECT_LT(norm(weighted(errors, side, is_quiet)), 0.3 * norm(weighted(mean, side, is_quiet)));
+    const Floats wanted = weighted(mean, side, is_quiet);
+    EXPECT_LT(distance(weighted(result, side, is_quiet), wanted), 0.3 * norm(wanted));
   });
 }
 
