@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .model import Classifier, Shapes, Weights, attend, linear, look_up, mixed_precision
-
-INITIAL_STD = 0.02
+from .model import INITIAL_STD, Classifier, Shapes, Weights, attend, linear, look_up, mixed_precision
 
 
 def normalize(x: Tensor) -> Tensor:

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .model import Classifier, Shapes, Weights, attend, linear, look_up, mixed_precision
+from .model import INITIAL_STD, Classifier, Shapes, Weights, attend, linear, look_up, mixed_precision
 
-INITIAL_STD = 0.02
 NORM_EPSILON = 1e-5
 ROTARY_BASE = 1e5
 

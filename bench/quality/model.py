@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 Shapes = dict[str, tuple[int, ...]]
 Weights = dict[str, Tensor]
 
+INITIAL_STD = 0.02  # Transformers draws new weights with this spread.
+
 
 class Model(ABC):
     """A model's trained parameters lie end to end in one vector, which the caller owns.

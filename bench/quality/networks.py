@@ -7,9 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .cnn import SIDE
-from .model import Classifier, Shapes, Weights, mixed_precision
+from .model import INITIAL_STD, Classifier, Shapes, Weights, mixed_precision
 
-INITIAL_STD = 0.02
 IMAGENET_MEAN, IMAGENET_STD = 0.45, 0.226
 RESNET_SIDE = 64
 
@@ -33,9 +32,7 @@ class Network(Classifier):
         return {name: tuple(weight.shape) for name, weight in self.trained.items()}
 
     def initialize(self, name: str, weight: Tensor) -> None:
-        if name.endswith("norm.weight"):
-            weight.fill_(1)
-        elif name.endswith((".bias", ".lora_up")):
+        if name.endswith((".bias", ".lora_up")):
             weight.zero_()
         else:
             weight.mul_(INITIAL_STD)
