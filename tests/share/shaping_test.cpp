@@ -139,25 +139,35 @@ TEST_P(Shaping, RareBurstsOfQuietLinesLeaveTheOthersTheirPrecision) {
     constexpr std::int64_t tokens = 2560;
     constexpr std::int64_t frequent = 64;
     constexpr std::int64_t width = 32;
+    struct Bursts {
+      const char* name;
+      bool by_rows;
+      bool (*come)(int step, int rank);
+    };
     const SharerOptions options = each_shaped_exchange(*transport, {.bits = 8}).back();
-    for (const bool by_rows : {true, false}) {
-      const std::int64_t columns = by_rows ? width : tokens;
+    for (const Bursts bursts : {Bursts{"always", true, [](int, int) { return true; }},
+                                {"in columns", false, [](int, int) { return true; }},
+                                {"late", true, [](int step, int) { return step > 6; }},
+                                {"now and then", true, [](int step, int) { return step % 3 == 0; }},
+                                {"on one rank", true, [](int, int rank) { return rank == 0; }}}) {
+      const std::int64_t columns = bursts.by_rows ? width : tokens;
       const auto by_token = [&](Floats values, auto factor) {
         return weighted(std::move(values), columns,
-                        [&](auto row, auto column) { return factor(by_rows ? row : column); });
+                        [&](auto row, auto column) { return factor(bursts.by_rows ? row : column); });
       };
       SharerRig rig(transport, stream, {matrix("w", tokens * width / columns, columns)}, options);
       Gradients source(Pattern::gaussian, *transport);
-      std::int64_t rare = frequent + transport->rank();
+      int step = 0;
       const auto [result, mean] = last_of(*transport, rig, 16, [&] {
-        rare += ranks();
-        return by_token(source.next(rig.size()),
-                        [&](auto token) { return token < frequent || token == rare ? 1 : 1e-6F; });
+        const std::int64_t rare = frequent + (step * ranks()) + transport->rank();
+        const bool occurs = bursts.come(step++, transport->rank());
+        return by_token(source.next(rig.size()), [&](auto token) {
+          return token < frequent || (occurs && token == rare) ? 1 : 1e-6F;
+        });
       });
       const auto is_frequent = [](auto token) { return token < frequent; };
       const Floats wanted = by_token(mean, is_frequent);
-      EXPECT_LT(distance(by_token(result, is_frequent), wanted), 0.1 * norm(wanted))
-          << (by_rows ? "rows" : "columns");
+      EXPECT_LT(distance(by_token(result, is_frequent), wanted), 0.1 * norm(wanted)) << bursts.name;
     }
   });
 }

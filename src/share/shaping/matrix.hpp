@@ -62,6 +62,8 @@ struct ChunkSums {
   float active;  ///< The number of lines that have a gradient.
   float gaps;    ///< The number of columns in which some element has none.
   float excess;
+  float loudness;
+  float loud_excess;  ///< Each line's excess counts by its loudness.
   float active_scale_squares;
   float scale_squares;
 };

@@ -44,6 +44,11 @@ struct Wishes {
   [[nodiscard]] GRADWIRE_TEAM float if_active(std::int64_t line, float value) const {
     return energy(line) > 0 ? value : 0;
   }
+
+  /// It is 1 from a quarter of the scales' root mean square on, and 0 for a line without a gradient.
+  [[nodiscard]] GRADWIRE_TEAM float loudness(std::int64_t line) const {
+    return if_active(line, std::fmin(16 * scale_square(line), 1.0F));
+  }
 };
 
 /// Joins the parts of a chunk's energies and coefficients, and sums over its lines. A job is a chunk.
@@ -66,6 +71,9 @@ struct JoinSide {
       sums.active = chunk.sum(team, [&](std::int64_t line) { return wishes.if_active(line, 1); });
       sums.excess =
           chunk.sum(team, [&](std::int64_t line) { return wishes.if_active(line, wishes.excess(line)); });
+      sums.loudness = chunk.sum(team, [&](std::int64_t line) { return wishes.loudness(line); });
+      sums.loud_excess =
+          chunk.sum(team, [&](std::int64_t line) { return wishes.loudness(line) * wishes.excess(line); });
       sums.active_scale_squares = chunk.sum(
           team, [&](std::int64_t line) { return wishes.if_active(line, wishes.scale_square(line)); });
       sums.scaled_gradient = chunk.sum(team, [&](std::int64_t line) { return wishes.scaled_energy(line); });
@@ -150,15 +158,16 @@ struct PlanSide {
     // This is the scaled energy if each line that has a gradient keeps to its scale.
     const float steady = lines.total(team, &ChunkSums::gradient) * active /
                          lines.total(team, &ChunkSums::active_scale_squares);
-    float excess = lines.total(team, &ChunkSums::excess);
     // Quiet lines have had a burst, and any other may be next. Its scaled values would then take up all of
     // the codec's levels, and force a coarse step size on the whole tensor.
-    if (scaled > max_inflation * steady && scaled < max_energy) {
+    if (scaled > max_inflation * steady && scaled < max_energy)
       wishes.least_size = (lines.total(team, &ChunkSums::weighted_size) / scaled) - burst_octaves;
-      excess = team.sum(lines.count,
-                        [&](std::int64_t line) { return wishes.if_active(line, wishes.excess(line)); });
-    }
-    const float mean_excess = excess / active;
+    // Lines whose scales a burst has raised lie far under them. If they set the offset, the loud lines would
+    // seem to have grown, and one step or one rank without a burst would undo the rise.
+    const float loudness = lines.total(team, &ChunkSums::loudness);
+    const float mean_excess =
+        std::fmax(lines.total(team, &ChunkSums::excess) / active,
+                  loudness > 0 ? lines.total(team, &ChunkSums::loud_excess) / loudness : 0);
     const float weight = lines.progress->weight(scale_memory);
     const float changes = team.sum(lines.count, [&](std::int64_t line) {
       return wishes.if_active(line, wishes.change(line, mean_excess, weight));
