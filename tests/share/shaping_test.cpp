@@ -143,13 +143,15 @@ TEST_P(Shaping, RareBurstsOfQuietLinesLeaveTheOthersTheirPrecision) {
       const char* name;
       bool by_rows;
       bool (*come)(int step, int rank);
+      bool underflows = false;
     };
     const SharerOptions options = each_shaped_exchange(*transport, {.bits = 8}).back();
     for (const Bursts bursts : {Bursts{"always", true, [](int, int) { return true; }},
                                 {"in columns", false, [](int, int) { return true; }},
                                 {"late", true, [](int step, int) { return step > 6; }},
                                 {"now and then", true, [](int step, int) { return step % 3 == 0; }},
-                                {"on one rank", true, [](int, int rank) { return rank == 0; }}}) {
+                                {"on one rank", true, [](int, int rank) { return rank == 0; }},
+                                {"after zeros", true, [](int step, int) { return step > 4; }, true}}) {
       const std::int64_t columns = bursts.by_rows ? width : tokens;
       const auto by_token = [&](Floats values, auto factor) {
         return weighted(std::move(values), columns,
@@ -161,8 +163,9 @@ TEST_P(Shaping, RareBurstsOfQuietLinesLeaveTheOthersTheirPrecision) {
       const auto [result, mean] = last_of(*transport, rig, 16, [&] {
         const std::int64_t rare = frequent + (step * ranks()) + transport->rank();
         const bool occurs = bursts.come(step++, transport->rank());
+        const float quiet = bursts.underflows && occurs ? 0 : 1e-6F;
         return by_token(source.next(rig.size()), [&](auto token) {
-          return token < frequent || (occurs && token == rare) ? 1 : 1e-6F;
+          return token < frequent || (occurs && token == rare) ? 1 : quiet;
         });
       });
       const auto is_frequent = [](auto token) { return token < frequent; };
@@ -172,22 +175,32 @@ TEST_P(Shaping, RareBurstsOfQuietLinesLeaveTheOthersTheirPrecision) {
   });
 }
 
-TEST_P(Shaping, LoudRowsThatStopDoNotPassForABurstOfTheOthers) {
+TEST_P(Shaping, LoudRowsThatChangeLeaveTheQuietOnesTheirPrecision) {
   on_ranks([](Peer transport, Stream stream) {
     constexpr std::int64_t side = 128;
+    struct Loud {
+      const char* name;
+      std::int64_t rows;
+      float (*size)(int step);
+    };
     const SharerOptions options = each_shaped_exchange(*transport, {.bits = 8}).back();
-    SharerRig rig(transport, stream, {matrix("w", side, side)}, options);
-    Gradients source(Pattern::gaussian, *transport);
-    const auto is_quiet = [](auto row, auto /*column*/) { return row >= side - 16; };
-    int step = 0;
-    const auto [result, mean] = last_of(*transport, rig, 16, [&] {
-      const float loud = step++ < 6 ? 10 : 0;
-      return weighted(source.next(rig.size()), side, [&](auto row, auto column) {
-        return row < 16 ? loud : (is_quiet(row, column) ? 1e-4F : 1);
+    for (const Loud loud : {Loud{"stop", 16, [](int step) { return step < 6 ? 10.0F : 0; }},
+                            {"fall", 16, [](int step) { return step < 6 ? 10.0F : 1; }},
+                            {"flicker", 32, [](int step) { return step % 5 == 1 ? 300.0F : 10; }},
+                            {"spike", 1, [](int step) { return step == 6 ? 1e3F : 1; }}}) {
+      SharerRig rig(transport, stream, {matrix("w", side, side)}, options);
+      Gradients source(Pattern::gaussian, *transport);
+      const auto is_quiet = [](auto row, auto /*column*/) { return row >= side - 16; };
+      int step = 0;
+      const auto [result, mean] = last_of(*transport, rig, 17, [&] {
+        const float size = loud.size(step++);
+        return weighted(source.next(rig.size()), side, [&](auto row, auto column) {
+          return row < loud.rows ? size : (is_quiet(row, column) ? 1e-3F : 1);
+        });
       });
-    });
-    const Floats wanted = weighted(mean, side, is_quiet);
-    EXPECT_LT(distance(weighted(result, side, is_quiet), wanted), 0.3 * norm(wanted));
+      const Floats wanted = weighted(mean, side, is_quiet);
+      EXPECT_LT(distance(weighted(result, side, is_quiet), wanted), 0.3 * norm(wanted)) << loud.name;
+    }
   });
 }
 

@@ -111,7 +111,7 @@ Floats trace_of(const std::shared_ptr<const shaping::Runner>& runner) {
   Floats trace;
   GradientSource source(Pattern::heavy_tailed, 12 * 580, 1);
   // Half of the first matrix's rows become quiet, and then half of those have a burst.
-  for (const int quiet_rows : {0, 32, 16}) {
+  for (const int quiet_rows : {0, 32, 16, 32}) {
     for (Floats& gradient : rig.gradients) source.fill(gradient, 1);
     for (int index = 0; index < quiet_rows * 67; ++index) rig.gradients[0][index] *= 1e-6F;
     rig.step([](std::size_t /*view*/, float sum) { return std::round(2 * sum) / 2; });

@@ -319,16 +319,16 @@ std::vector<Floats> trace_on(Device device, int ranks, bool scaled) {
       options.pack_residuals = ranks == 2 || ranks % 3 == 0;
       SharerRig rig(transport, stream, tensors, options);
       Gradients source(Pattern::uneven_rows, *transport);
-      for (int step = 0; step < 6; ++step) {
+      for (int step = 0; step < 7; ++step) {
         if (step == 2) rig.group({{4, 1, tensors.size() - 1}, {3, 0}, {2, tensors.size() - 2}});
         // The fall in scale wakes the guard.
         Floats values = source.next(rig.size(), step < 2 ? 1 : 1e-4F);
-        // Half of the last matrix's quiet rows have a burst.
-        for (float& value : rig.part(values, tensors.size() - 1).first(step < 4 ? 60 * 200 : 30 * 200))
-          value *= 1e-6F;
+        // Half of the last matrix's quiet rows have a burst for two steps.
+        const int quiet_rows = step == 4 || step == 5 ? 30 : 60;
+        for (float& value : rig.part(values, tensors.size() - 1).first(quiet_rows * 200L)) value *= 1e-6F;
         if (step == 3 && transport->rank() == 1) values[40'000] = INFINITY;
         record(rig.result_of(values));
-        if (scaled) rig.sharer.applied(std::array{1.0F, 0.3F, -1.0F, 1.0F, 0.0F, 1.7F}[step], stream);
+        if (scaled) rig.sharer.applied(std::array{1.0F, 0.3F, -1.0F, 1.0F, 0.0F, 1.7F, 1.0F}[step], stream);
       }
       rig.sharer.synchronize(stream);
       record(rig.residuals());

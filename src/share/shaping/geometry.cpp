@@ -43,8 +43,8 @@ Geometry::Geometry(const TensorSpec& tensor) {
 
 std::int64_t Geometry::side_elements() const {
   if (!has_side()) return 0;
-  return round_up(2 + axes[row_axis].scales + axes[column_axis].scales, 4) + coefficients(row_axis) +
-         coefficients(column_axis);
+  return round_up(burst_flags + 2 + axes[row_axis].scales + axes[column_axis].scales, 4) +
+         coefficients(row_axis) + coefficients(column_axis);
 }
 
 std::uint64_t hash_of_geometries(std::span<const TensorSpec> tensors) {

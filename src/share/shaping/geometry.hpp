@@ -13,6 +13,8 @@ inline constexpr int column_axis = 1;
 inline constexpr int max_directions = 32;
 /// A tensor that is no matrix is cut into blocks of this length, which stand for its rows.
 inline constexpr int block_elements = 4096;
+/// The place in a side of the first of its two flags for bursts.
+inline constexpr int burst_flags = 2;
 
 /// A line is a row or a column.
 struct Axis {
@@ -33,9 +35,9 @@ struct Geometry {
   [[nodiscard]] std::int64_t coefficients(int axis) const {
     return axes[1 - axis].directions * axes[axis].lines;
   }
-  /// The side is what travels beside the remainder: a unit, the same again if the gradient has no zeros,
-  /// zeros that align the coefficients, both axes'
-  /// wishes for their scales, and their coefficients.
+  /// The side is what travels beside the remainder: a unit, three flags, zeros that align the coefficients,
+  /// both axes' wishes for their scales, and their coefficients. A flag is the unit or 0, and says that the
+  /// gradient has no zeros, that its rows have a burst, or that its columns have.
   [[nodiscard]] std::int64_t side_elements() const;
 
   std::array<Axis, 2> axes;

@@ -97,7 +97,9 @@ struct Learn {
       const LogScale level = log_of(std::sqrt(squares / static_cast<float>(lines.count)));
       team.each(1, [&](int /*index*/) { lines.summary->scale_level = level; });
       if (lines.directions > 0) progress.found = plan_turn(team, scratch, lines, progress);
-      progress.lessons += progress.lessons < max_lessons ? 1 : 0;
+      if (progress.lessons < max_lessons) ++progress.lessons;
+      if (progress.burst_steps > 0) --progress.burst_steps;
+      if (matrix.had_burst(job.axis)) progress.burst_steps = burst_memory;
     }
     ++progress.steps;
     team.each(1, [&](int /*index*/) { *lines.progress = progress; });

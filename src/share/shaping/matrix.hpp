@@ -25,6 +25,10 @@ inline constexpr float units_per_octave = 0.25F;
 inline constexpr float max_octaves = 12;
 /// A scale follows about so many steps.
 inline constexpr float scale_memory = 8;
+/// A line is loud from this scale on. The scales' root mean square is about 1.
+inline constexpr float loud_scale = 0.25F;
+/// The scales that a burst has raised take about so many steps to fall back.
+inline constexpr native::Word burst_memory = 64;
 
 inline constexpr int tile_lines = 64;
 /// The passes over an axis's directions and coefficients take so many lines in a job.
@@ -34,15 +38,18 @@ inline constexpr int rows_per_byte = patch_rows;
 
 /// How far one axis has come. All ranks have the same.
 struct AxisProgress {
-  native::Word steps = 0;    ///< The finite steps, modulo 2^32.
-  native::Word lessons = 0;  ///< Those of them in which some rank had a gradient, up to a limit.
-  native::Word found = 0;    ///< A bit for each direction that is not zero.
+  native::Word steps = 0;            ///< The finite steps, modulo 2^32.
+  native::Word lessons : 24 = 0;     ///< Those of them in which some rank had a gradient, up to a limit.
+  native::Word burst_steps : 8 = 0;  ///< For so many more lessons, the last burst counts as recent.
+  native::Word found = 0;            ///< A bit for each direction that is not zero.
 
   /// The weight of this step in a running mean that forgets after about `memory` lessons. The second replaces
   /// the first, in which the columns were measured without the rows' scales.
   [[nodiscard]] GRADWIRE_HD float weight(float memory) const {
     return 1 / std::fmin(std::fmax(static_cast<float>(lessons), 1.0F), memory);
   }
+
+  [[nodiscard]] GRADWIRE_HD bool has_scales() const { return lessons > 1; }
 };
 
 /// The sums of squares of one part of one line in this step. A column's gradient is first divided by the
@@ -57,14 +64,14 @@ struct Energies {
 struct ChunkSums {
   float gradient;
   float scaled_gradient;
-  float weighted_size;  ///< Each line's size counts by its part of `scaled_gradient`.
+  float weighted_size;    ///< Each line's size counts by its part of `scaled_gradient`.
+  float weighted_excess;  ///< Its excess counts likewise.
   float coefficients;
   float active;  ///< The number of lines that have a gradient.
   float gaps;    ///< The number of columns in which some element has none.
   float excess;
   float loudness;
   float loud_excess;  ///< Each line's excess counts by its loudness.
-  float active_scale_squares;
   float scale_squares;
 };
 
@@ -159,6 +166,8 @@ struct Matrix {
   [[nodiscard]] GRADWIRE_HD bool teaches() const { return unit != nullptr && native::is_step_size(*unit); }
   /// After the exchange: whether some rank had a gradient for every element. The side's second element tells.
   [[nodiscard]] GRADWIRE_HD bool is_full() const { return unit[1] > 0; }
+  /// After the exchange: whether some rank had a burst in the lines of this axis.
+  [[nodiscard]] GRADWIRE_HD bool had_burst(int axis) const { return unit[burst_flags + axis] > 0; }
 };
 
 /// One team's share of a pass. Each pass says what the numbers mean.

@@ -7,7 +7,8 @@
 namespace gradwire::shaping {
 
 /// A line wishes for the change that makes its scale a running root mean square. The wishes add up to zero
-/// over the lines that have a gradient, so the other lines keep their place among them.
+/// over the lines that have a gradient, so the other lines keep their place among them, until a burst raises
+/// them.
 struct Wishes {
   const Matrix& matrix;
   const Lines& lines;
@@ -45,9 +46,9 @@ struct Wishes {
     return energy(line) > 0 ? value : 0;
   }
 
-  /// It is 1 from a quarter of the scales' root mean square on, and 0 for a line without a gradient.
+  /// It is 1 for a loud line, less for a quiet one, and 0 for a line without a gradient.
   [[nodiscard]] GRADWIRE_TEAM float loudness(std::int64_t line) const {
-    return if_active(line, std::fmin(16 * scale_square(line), 1.0F));
+    return if_active(line, std::fmin(scale_square(line) / (loud_scale * loud_scale), 1.0F));
   }
 };
 
@@ -74,11 +75,11 @@ struct JoinSide {
       sums.loudness = chunk.sum(team, [&](std::int64_t line) { return wishes.loudness(line); });
       sums.loud_excess =
           chunk.sum(team, [&](std::int64_t line) { return wishes.loudness(line) * wishes.excess(line); });
-      sums.active_scale_squares = chunk.sum(
-          team, [&](std::int64_t line) { return wishes.if_active(line, wishes.scale_square(line)); });
       sums.scaled_gradient = chunk.sum(team, [&](std::int64_t line) { return wishes.scaled_energy(line); });
       sums.weighted_size =
           chunk.sum(team, [&](std::int64_t line) { return wishes.scaled_energy(line) * wishes.size(line); });
+      sums.weighted_excess = chunk.sum(
+          team, [&](std::int64_t line) { return wishes.scaled_energy(line) * wishes.excess(line); });
     }
     if (job.axis == column_axis) {
       sums.gaps = chunk.sum(team, [&](std::int64_t line) {
@@ -113,7 +114,7 @@ struct PlanSide {
   /// A gradient of this energy or more, or one that is not finite, goes without a side.
   static constexpr float max_energy = 0x1p120F;
   static constexpr float max_inflation = 4;
-  /// A line's wish keeps its scale within so many octaves of the other lines' bursts.
+  /// A burst exceeds a quiet line's scale by over so many octaves, and raises all scales to that distance.
   static constexpr float burst_octaves = 9;
 
   Step step;
@@ -142,8 +143,8 @@ struct PlanSide {
     const float unit = usable && gradient > 0 ? unit_size * typical * step.status->loss_scale.value : 0;
     team.each(static_cast<int>(rows.wishes - matrix.unit),
               [&](int index) { matrix.unit[index] = index == 0 || (index == 1 && is_full) ? unit : 0; });
-    summarise(team, {matrix, rows}, rows_rest);
-    if (!matrix.is_blocks()) summarise(team, {matrix, columns}, columns_rest);
+    summarise(team, matrix, row_axis, rows_rest);
+    if (!matrix.is_blocks()) summarise(team, matrix, column_axis, columns_rest);
     if (rows.directions == 0 || columns.directions == 0) return;
     sum_squares<max_directions>(
         team, rows, [&](auto patch, const auto& sums) { patch.store(sums, rows.square(0, max_directions)); });
@@ -151,23 +152,27 @@ struct PlanSide {
 
  private:
   template <class Team>
-  GRADWIRE_TEAM static void summarise(const Team& team, Wishes wishes, bool rests) {
-    const Lines& lines = wishes.lines;
+  GRADWIRE_TEAM static void summarise(const Team& team, const Matrix& matrix, int axis, bool rests) {
+    const Lines& lines = matrix.axes[axis];
+    const auto mean = [&](float ChunkSums::* kind, float weights) {
+      return weights > 0 ? lines.total(team, kind) / weights : 0;
+    };
     const float active = std::fmax(lines.total(team, &ChunkSums::active), 1.0F);
     const float scaled = lines.total(team, &ChunkSums::scaled_gradient);
-    // This is the scaled energy if each line that has a gradient keeps to its scale.
-    const float steady = lines.total(team, &ChunkSums::gradient) * active /
-                         lines.total(team, &ChunkSums::active_scale_squares);
-    // Quiet lines have had a burst, and any other may be next. Its scaled values would then take up all of
-    // the codec's levels, and force a coarse step size on the whole tensor.
-    if (scaled > max_inflation * steady && scaled < max_energy)
-      wishes.least_size = (lines.total(team, &ChunkSums::weighted_size) / scaled) - burst_octaves;
+    const float usual_excess = mean(&ChunkSums::excess, active);
+    const float high_excess =
+        std::fmax(usual_excess, mean(&ChunkSums::loud_excess, lines.total(team, &ChunkSums::loudness)));
+
+    // After a burst of quiet lines any other may be next. Its scaled values would then take up all of the
+    // codec's levels, and force a coarse step size on the whole tensor.
+    const float size = mean(&ChunkSums::weighted_size, scaled);
+    const float excess = mean(&ChunkSums::weighted_excess, scaled);
+    const bool bursts = lines.progress->has_scales() && scaled > 0 && scaled < max_energy &&
+                        excess > high_excess + burst_octaves && size - excess < rough_log2(loud_scale);
+    const Wishes wishes{matrix, lines, bursts ? size - burst_octaves : -INFINITY};
     // Lines whose scales a burst has raised lie far under them. If they set the offset, the loud lines would
     // seem to have grown, and one step or one rank without a burst would undo the rise.
-    const float loudness = lines.total(team, &ChunkSums::loudness);
-    const float mean_excess =
-        std::fmax(lines.total(team, &ChunkSums::excess) / active,
-                  loudness > 0 ? lines.total(team, &ChunkSums::loud_excess) / loudness : 0);
+    const float mean_excess = bursts || lines.progress->burst_steps > 0 ? high_excess : usual_excess;
     const float weight = lines.progress->weight(scale_memory);
     const float changes = team.sum(lines.count, [&](std::int64_t line) {
       return wishes.if_active(line, wishes.change(line, mean_excess, weight));
@@ -177,6 +182,7 @@ struct PlanSide {
                         .mean_change = changes / active,
                         .least_size = wishes.least_size,
                         .rests = rests};
+      matrix.unit[burst_flags + axis] = bursts ? *matrix.unit : 0;
     });
   }
 };
@@ -199,7 +205,9 @@ struct WriteSide {
     const float unit = *matrix.unit;
     chunk.each(team, [&](std::int64_t line) {
       const float change = wishes.change(line, summary.mean_excess, weight) - summary.mean_change;
-      lines.wishes[line] = unit > 0 ? wishes.if_active(line, change / weight * units_per_octave * unit) : 0;
+      const bool is_raised = wishes.size(line) < summary.least_size && change > 0;
+      const bool has_wish = unit > 0 && (wishes.energy(line) > 0 || is_raised);
+      lines.wishes[line] = has_wish ? change / weight * units_per_octave * unit : 0;
     });
 
     const Lines& across = matrix.axes[1 - job.axis];
