@@ -17,6 +17,7 @@ MATRIX = {"weight": (136, 128), "bias": (7,)}
 # Each sample's ranks, shapes and options.
 CHECKPOINTS = {
     "auto": (2, {"table": (2056, 8), "flat": (5000,), "bias": (7,)}, {"bits": "auto", "exchange": "gather"}),
+    "blocks": (2, {"flat": (8192,)}, {"exchange": "sharded"}),
     "sharded": (3, MATRIX, {"exchange": "sharded", "pack_residuals": True}),
     "two-level": (4, {"weight": (72, 120)}, {"exchange": "two-level"}),
     "unshaped": (

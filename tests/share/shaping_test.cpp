@@ -1,6 +1,7 @@
 // Shaping gives each element noise of its own size, and keeps what holds without it.
 
 #include "share/balance.hpp"
+#include "share/checkpoint/format.hpp"
 
 namespace gradwire::test {
 namespace {
@@ -32,6 +33,19 @@ std::pair<Floats, Floats> last_of(Transport& transport, SharerRig& rig, int step
   for (int step = 1; step < steps; ++step) static_cast<void>(rig.result_of(next()));
   const Floats values = next();
   return {rig.result_of(values), mean_over_ranks(transport, values, rig.stream())};
+}
+
+/// Collective. For how many more steps the stored state counts a burst of each tensor's rows as recent.
+std::vector<std::uint32_t> recent_bursts(SharerRig& rig) {
+  const std::vector<std::byte> state = rig.sharer.state(rig.stream());
+  const auto read = [&](std::int64_t offset, std::span<std::byte> target) {
+    std::copy_n(state.begin() + offset, target.size(), target.begin());
+  };
+  const Snapshot index = checkpoint::verify_file({"the state", std::ssize(state), read}).index;
+  std::vector<std::uint32_t> steps(index.tensors.size());
+  std::ranges::transform(index.tensors, steps.begin(),
+                         [](const TensorSnapshot& tensor) { return tensor.shaping[1] >> 24; });
+  return steps;
 }
 
 using Shaping = RanksTest;
@@ -171,6 +185,40 @@ TEST_P(Shaping, RareBurstsOfQuietLinesLeaveTheOthersTheirPrecision) {
       const auto is_frequent = [](auto token) { return token < frequent; };
       const Floats wanted = by_token(mean, is_frequent);
       EXPECT_LT(distance(by_token(result, is_frequent), wanted), 0.1 * norm(wanted)) << bursts.name;
+    }
+  });
+}
+
+TEST_P(Shaping, OneRanksBurstReachesAllIsUndoneResumedAndForgotten) {
+  on_ranks([](Peer transport, Stream stream) {
+    constexpr std::int64_t block = 4096;
+    const std::vector<TensorSpec> tensors{{"blocks", 4 * block}, matrix("rows", 256, 64)};
+    for (const SharerOptions& options : each_shaped_exchange(*transport)) {
+      SCOPED_TRACE(way_of(options));
+      SharerRig rig(transport, stream, tensors, options);
+      Gradients source(Pattern::gaussian, *transport);
+      // The first quarter of each tensor is loud, and the second may have a burst.
+      const auto next = [&](bool bursts) {
+        return weighted(source.next(rig.size()), block, [&](auto quarter, auto /*column*/) {
+          return quarter % 4 == 0 || (quarter % 4 == 1 && bursts && transport->rank() == 0) ? 1 : 1e-6F;
+        });
+      };
+      for (int step = 0; step < 3; ++step) static_cast<void>(rig.result_of(next(false)));
+      static_cast<void>(rig.result_of(next(true)));
+      EXPECT_THAT(recent_bursts(rig), testing::Each(64));
+      rig.sharer.applied(0, stream);
+      EXPECT_THAT(recent_bursts(rig), testing::Each(0));
+
+      static_cast<void>(rig.result_of(next(true)));
+      SharerRig resumed(transport, stream, tensors, options);
+      resumed.sharer.restore(std::array{std::span<const std::byte>(rig.sharer.state(stream))}, stream);
+      const int steps = has_quick_steps(*transport) && ranks() == 3 ? 70 : 2;
+      for (int step = 0; step < steps; ++step) {
+        const Floats values = next(false);
+        const Floats expected = rig.result_of(values);
+        EXPECT_TRUE(same_bits(resumed.result_of(values), expected));
+      }
+      for (const std::uint32_t left : recent_bursts(resumed)) EXPECT_EQ(left == 0, steps > 64);
     }
   });
 }

@@ -43,7 +43,8 @@ Geometry::Geometry(const TensorSpec& tensor) {
 
 std::int64_t Geometry::side_elements() const {
   if (!has_side()) return 0;
-  return round_up(burst_flags + 2 + axes[row_axis].scales + axes[column_axis].scales, 4) +
+  const int last_flag = is_matrix() ? full_flag : burst_flags + row_axis;
+  return round_up(last_flag + 1 + axes[row_axis].scales + axes[column_axis].scales, 4) +
          coefficients(row_axis) + coefficients(column_axis);
 }
 

@@ -13,8 +13,9 @@ inline constexpr int column_axis = 1;
 inline constexpr int max_directions = 32;
 /// A tensor that is no matrix is cut into blocks of this length, which stand for its rows.
 inline constexpr int block_elements = 4096;
-/// The place in a side of the first of its two flags for bursts.
-inline constexpr int burst_flags = 2;
+/// These are the places of the flags in a side. Each axis has one for bursts.
+inline constexpr int burst_flags = 1;
+inline constexpr int full_flag = 3;
 
 /// A line is a row or a column.
 struct Axis {
@@ -35,9 +36,10 @@ struct Geometry {
   [[nodiscard]] std::int64_t coefficients(int axis) const {
     return axes[1 - axis].directions * axes[axis].lines;
   }
-  /// The side is what travels beside the remainder: a unit, three flags, zeros that align the coefficients,
-  /// both axes' wishes for their scales, and their coefficients. A flag is the unit or 0, and says that the
-  /// gradient has no zeros, that its rows have a burst, or that its columns have.
+  /// The side is what travels beside the remainder: a unit, flags, zeros that align the coefficients, both
+  /// axes' wishes for their scales, and their coefficients. A flag is the unit or 0, and says that the rows
+  /// have a burst, that the columns have, or that the gradient has no zeros. Blocks have only the first.
+  /// The size decides into which segments a side is cut, so stored histories depend on it.
   [[nodiscard]] std::int64_t side_elements() const;
 
   std::array<Axis, 2> axes;

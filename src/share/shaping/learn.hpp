@@ -69,7 +69,6 @@ struct Turning {
 /// axis of a tensor.
 struct Learn {
   static constexpr float direction_memory = 2;
-  static constexpr native::Word max_lessons = 1 << 16;
   /// A direction of which the earlier ones leave less than this share of energy is dropped, and sought anew.
   static constexpr float min_novelty = 1e-4F;
 

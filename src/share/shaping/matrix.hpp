@@ -29,6 +29,7 @@ inline constexpr float scale_memory = 8;
 inline constexpr float loud_scale = 0.25F;
 /// The scales that a burst has raised take about so many steps to fall back.
 inline constexpr native::Word burst_memory = 64;
+inline constexpr native::Word max_lessons = 1 << 16;
 
 inline constexpr int tile_lines = 64;
 /// The passes over an axis's directions and coefficients take so many lines in a job.
@@ -164,8 +165,8 @@ struct Matrix {
   [[nodiscard]] GRADWIRE_HD bool is_blocks() const { return live == nullptr; }
   /// After the exchange: whether any rank had a gradient to learn from.
   [[nodiscard]] GRADWIRE_HD bool teaches() const { return unit != nullptr && native::is_step_size(*unit); }
-  /// After the exchange: whether some rank had a gradient for every element. The side's second element tells.
-  [[nodiscard]] GRADWIRE_HD bool is_full() const { return unit[1] > 0; }
+  /// After the exchange: whether some rank had a gradient for every element. Blocks cannot tell.
+  [[nodiscard]] GRADWIRE_HD bool is_full() const { return unit[full_flag] > 0; }
   /// After the exchange: whether some rank had a burst in the lines of this axis.
   [[nodiscard]] GRADWIRE_HD bool had_burst(int axis) const { return unit[burst_flags + axis] > 0; }
 };

@@ -141,8 +141,9 @@ struct PlanSide {
     const float typical = std::sqrt(std::fmax(gradient / static_cast<float>(matrix.elements),
                                               projected / static_cast<float>(coefficients + 1)));
     const float unit = usable && gradient > 0 ? unit_size * typical * step.status->loss_scale.value : 0;
-    team.each(static_cast<int>(rows.wishes - matrix.unit),
-              [&](int index) { matrix.unit[index] = index == 0 || (index == 1 && is_full) ? unit : 0; });
+    team.each(static_cast<int>(rows.wishes - matrix.unit), [&](int index) {
+      matrix.unit[index] = index == 0 || (index == full_flag && is_full) ? unit : 0;
+    });
     summarise(team, matrix, row_axis, rows_rest);
     if (!matrix.is_blocks()) summarise(team, matrix, column_axis, columns_rest);
     if (rows.directions == 0 || columns.directions == 0) return;

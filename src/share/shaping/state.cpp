@@ -1,6 +1,8 @@
 #include "share/shaping/state.hpp"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <utility>
 
 #include "core/divide.hpp"
@@ -120,6 +122,11 @@ void State::check(std::size_t tensor, std::span<const Word> stored) const {
   const std::span words(padded);
   for (const int axis : {row_axis, column_axis}) {
     const Axis& lines = places.geometry.axes[axis];
+    if (lines.scales == 0) continue;
+    std::array<Word, progress_words> counts{};
+    std::ranges::copy(words.subspan(places.progress[axis], progress_words), counts.begin());
+    const auto progress = std::bit_cast<AxisProgress>(counts);
+    require(progress.lessons <= max_lessons && progress.burst_steps <= burst_memory, "a count out of range");
     for (const Word word : words.subspan(places.scales[axis], lines.scales)) {
       const auto log = static_cast<LogScale>(word);
       require(log >= min_log_scale && log <= max_log_scale, "a scale out of range");

@@ -126,6 +126,8 @@ TEST(CheckpointFormat, ImpossibleShapingBudgetsOrFactorsAreRefused) {
       {sample_with(factor, 0x1p-130F, good), "an impossible usual factor"},
       {sample_with(factor, INFINITY, good), "an impossible usual factor"},
       {sample_with(factor, NAN, good), "an impossible usual factor"},
+      {sample_with(scales - 8, 65'537, good), "a count out of range"},
+      {sample_with(scales - 8, 65 << 24, good), "a count out of range"},
       {sample_with(scales, INT32_MAX, good), "a scale out of range"},
       {sample_with(scales, INT32_MIN, good), "a scale out of range"},
       {sample_with(scales + (4 * 65), 1.5F, good), "a direction that is too long"},
