@@ -4,6 +4,7 @@
 
 #include "share/checkpoint/crc32.hpp"
 #include "share/checkpoint/rig.hpp"
+#include "share/checkpoint/verified.hpp"
 #include "support/gradients.hpp"
 
 namespace gradwire::test {
@@ -14,14 +15,6 @@ constexpr std::size_t header_bytes = 72;
 
 /// Written from docs/formats.md with Python's struct and zlib, not by the library.
 Bytes sample() { return contents_of(file_of(GRADWIRE_CHECKPOINT_SAMPLES "/version1", 1)); }
-
-void verify(const Bytes& file) {
-  const auto read = [&](std::int64_t offset, std::span<std::byte> target) {
-    ASSERT_LE(offset + target.size(), file.size());
-    std::copy_n(file.begin() + offset, target.size(), target.begin());
-  };
-  static_cast<void>(checkpoint::verify_file({"the sample", std::ssize(file), read}));
-}
 
 /// A sample with one field changed, and the checksums of its index and header made right again.
 template <class T>
@@ -144,17 +137,17 @@ TEST(CheckpointFormat, ImpossibleShapingBudgetsOrFactorsAreRefused) {
 
 TEST(CheckpointFormat, EveryFlippedBitAndEveryOtherLengthIsRefused) {
   const Bytes good = sample();
-  verify(good);
+  verified_index(good);
   for (std::size_t bit = 0; bit < good.size() * 8; ++bit) {
     Bytes file = good;
     file[bit / 8] ^= std::byte{1} << (bit % 8);
-    EXPECT_THAT([&] { verify(file); }, fails_with(ErrorCode::bad_message, "the sample")) << bit;
+    EXPECT_THAT([&] { verified_index(file); }, fails_with(ErrorCode::bad_message, "the sample")) << bit;
   }
   for (std::size_t size = 0; size < good.size() + 9; ++size) {
     Bytes file = good;
     file.resize(size);
     if (size == good.size()) continue;
-    EXPECT_THAT([&] { verify(file); }, fails_with(ErrorCode::bad_message, " bytes")) << size;
+    EXPECT_THAT([&] { verified_index(file); }, fails_with(ErrorCode::bad_message, " bytes")) << size;
   }
 }
 
@@ -180,7 +173,7 @@ TEST(CheckpointFormat, WrongFieldsUnderRightChecksumsAreRefused) {
       {sample_with(first_name + 9, 8 * huge), "ends too soon"},
       {sample_with(24, 0), "checksum of its body"}};
   for (const auto& bad : cases) {
-    EXPECT_THAT([&] { verify(bad.first); }, fails_with(ErrorCode::bad_message, bad.second));
+    EXPECT_THAT([&] { verified_index(bad.first); }, fails_with(ErrorCode::bad_message, bad.second));
   }
 }
 

@@ -6,8 +6,8 @@
 #include "comm/agreement.hpp"
 #include "core/fail.hpp"
 #include "share/checkpoint/checkpoint.hpp"
-#include "share/checkpoint/format.hpp"
 #include "share/checkpoint/rig.hpp"
+#include "share/checkpoint/verified.hpp"
 #include "support/gradients.hpp"
 #include "support/same_bits.hpp"
 
@@ -213,10 +213,7 @@ TEST_P(Resume, AnImpossibleHistoryWithGoodChecksumsIsRefusedOnAllRanks) {
       Job job(transport, stream, options);
       job.run(0, 2);
       const Bytes state = job.sharer.state(stream);
-      const auto read = [&](std::int64_t offset, std::span<std::byte> target) {
-        std::copy_n(state.begin() + offset, target.size(), target.begin());
-      };
-      Snapshot index = checkpoint::verify_file({"the state", std::ssize(state), read}).index;
+      Snapshot index = verified_index(state);
       if (transport->rank() == ranks() - 1) spoil(index);
       const Bytes spoiled = checkpoint::state(*transport, 2, index);
       const std::span<const std::byte> states[] = {spoiled};
