@@ -12,22 +12,25 @@ namespace {
 /// Under this budget a side would get too few bits to be of use.
 constexpr double min_shaped_bits = 0.1;
 constexpr double max_side_bits = 12;
-constexpr double max_side_share = 0.375;  ///< Of a tensor's bits.
 /// A dead zone trades noise for lag. What changes quickly lies along the directions, and bears less lag. An
 /// adaptive optimizer remembers the noise of the first steps for long, while a long run suffers more from
 /// lag.
 constexpr native::DeadZone remainder_dead_zone{.first = 0.8F, .settled = 0.7F};
+
+float between(float from, float to, double share) {
+  return from + ((to - from) * static_cast<float>(std::clamp(share, 0.0, 1.0)));
+}
+
+/// The most of a tensor's `bits` that its side may take. Under 0.5 bit a fine-tune gains most from a finer
+/// side. At higher budgets an embedding table needs those bits for its remainder.
+double max_side_share(double bits) { return between(0.5F, 0.375F, (bits - 0.25) / 0.25); }
 
 /// The bits for each element of a side that is `ratio` times as long as its tensor. They give it about the
 /// remainder's step size. Only square roots occur, because they round
 /// alike on all machines.
 double side_bits(double bits, double ratio) {
   const double wanted = 1.4 * std::sqrt(bits / std::sqrt(ratio));
-  return std::min({std::max(wanted, bits), max_side_bits, max_side_share * bits / ratio});
-}
-
-float between(float from, float to, double share) {
-  return from + ((to - from) * static_cast<float>(std::clamp(share, 0.0, 1.0)));
+  return std::min({std::max(wanted, bits), max_side_bits, max_side_share(bits) * bits / ratio});
 }
 
 /// A dead zone fades from 1 bit to 4, where little noise is left for it to take out. It settles only where
