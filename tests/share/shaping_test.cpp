@@ -281,7 +281,7 @@ TEST(ShapedRoutes, KeepToTheBudget) {
                                         matrix("wide", 768, 3072),
                                         {"flat", 1 << 22}};
   for (const TensorSpec& tensor : tensors) {
-    for (const double bits : {0.1, 0.25, 1.0, 8.0}) {
+    for (const double bits : {0.1, 0.25, 0.375, 1.0, 8.0}) {
       const Route route =
           plan_route({&tensor, 1}, std::array{0, 1}, {.bits = bits, .exchange = Exchange::gather});
       EXPECT_TRUE(route.shaped);

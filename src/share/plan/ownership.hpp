@@ -19,7 +19,8 @@ struct OwnedRange {
 using Ownership = std::vector<std::vector<OwnedRange>>;
 
 /// Cuts tensors into ranges that fill a slot well at this budget, and gives all owners about equally many
-/// words. Who owns what depends on names and lengths, but not on their order.
+/// words. Who owns what depends on names and lengths, but not on their order. Stored histories
+/// rely on the result, so it is part of the checkpoint format, with the shares and slots that decide it.
 [[nodiscard]] Ownership assign_owners(std::span<const CodedTensor> tensors, int owners, double bits);
 
 /// The owner's range, or an empty one.

@@ -1,4 +1,6 @@
 #include "share/checkpoint/format.hpp"
+#include "core/hash.hpp"
+#include "share/plan/ownership.hpp"
 
 #include <cstring>
 
@@ -73,6 +75,24 @@ TEST(CheckpointFormat, Version2IsStillRead) {
   EXPECT_THAT(sharer.budget().tensors, testing::ElementsAre(0.5, dense_bits));
   EXPECT_THAT(sharer.usual_factors(), testing::ElementsAre(0.25F, 1.0F));
   EXPECT_EQ(sharer.state(), stored);
+}
+
+// Files hold a history for each shard, but not the shards' bounds. A sample with many cuts would be huge, so
+// a hash stands for it.
+TEST(CheckpointFormat, Version2KeepsItsShardsAndOwners) {
+  std::vector<TensorSpec> tensors{{"bias", 768}, {"flat", 1 << 20}};
+  for (const std::int64_t rows : {64, 768, 3072, 50'257})
+    tensors.push_back({.name = std::to_string(rows), .elements = rows * 768, .shape = {rows, 768}});
+  std::uint64_t hash = empty_hash;
+  for (const double bits : {0.125, 0.25, 0.375, 1.0, 8.0}) {
+    for (const int owners : {3, 32}) {
+      for (const auto& ranges : assign_owners(coded_tensors(tensors, bits, true), owners, bits)) {
+        for (const OwnedRange& range : ranges)
+          hash = hash_in<std::int64_t>(hash, std::array<std::int64_t, 2>{range.elements, range.owner});
+      }
+    }
+  }
+  EXPECT_EQ(hash, 0x9CBE4A26CCC12423U);
 }
 
 TEST(CheckpointFormat, ShapingStartsFromEachRanksOwnResidualsWithoutIt) {
