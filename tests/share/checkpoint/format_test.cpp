@@ -1,12 +1,13 @@
 #include "share/checkpoint/format.hpp"
-#include "core/hash.hpp"
-#include "share/plan/ownership.hpp"
 
 #include <cstring>
 
+#include "core/hash.hpp"
 #include "share/checkpoint/crc32.hpp"
 #include "share/checkpoint/rig.hpp"
 #include "share/checkpoint/verified.hpp"
+#include "share/plan/ownership.hpp"
+#include "share/shaping_rig.hpp"
 #include "support/gradients.hpp"
 
 namespace gradwire::test {
@@ -82,7 +83,7 @@ TEST(CheckpointFormat, Version2IsStillRead) {
 TEST(CheckpointFormat, Version2KeepsItsShardsAndOwners) {
   std::vector<TensorSpec> tensors{{"bias", 768}, {"flat", 1 << 20}};
   for (const std::int64_t rows : {64, 768, 3072, 50'257})
-    tensors.push_back({.name = std::to_string(rows), .elements = rows * 768, .shape = {rows, 768}});
+    tensors.push_back(matrix(std::to_string(rows), rows, 768));
   std::uint64_t hash = empty_hash;
   for (const double bits : {0.125, 0.25, 0.375, 1.0, 8.0}) {
     for (const int owners : {3, 32}) {
