@@ -15,7 +15,9 @@ SGD = Settings(optimizer="sgd")
 FINE_TUNING = Settings(beta2=0.999, weight_decay=0, warm_up=0, decay=1)
 
 fine_tune = partial(Recipe, settings=FINE_TUNING, steps=100, ranks=(2, 8), held_out=512, fine_tune=True)
-SMOLLM = fine_tune(partial(hub.smollm, context=512), rates=(5e-5, 4e-4), steps=150, batch=16, held_out=256)
+SMOLLM = fine_tune(
+    partial(hub.smollm, context=512), rates=(5e-5, 4e-4), steps=150, batch=16, held_out=256, at_once=32
+)
 SHORT_SMOLLM = fine_tune(partial(hub.smollm, context=32), rates=(5e-5,), batch=4, ranks=(2,), held_out=64)
 GPT = Recipe(scratch.gpt, PRETRAINING, (2e-3,), steps=2000, batch=64, ranks=(2, 8))
 CNN = Recipe(scratch.cnn, SGD, (0.2,), steps=1200, batch=512, ranks=(2, 8))
@@ -59,6 +61,7 @@ GROUPS = {
             batch=16,
             ranks=(2, 8),
             held_out=256,
+            at_once=32,
         ),
     },
 }

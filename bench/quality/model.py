@@ -61,13 +61,19 @@ class Model(ABC):
                 self.initialize(name, weight.copy_(torch.randn(weight.shape, generator=generator)))
         return flat
 
-    def backward(self, parameters: Tensor, batch: Tensor, gradients: Tensor) -> None:
-        """Writes each worker's gradient into its row. `parameters` is one vector, or a row for each."""
+    def backward(self, parameters: Tensor, batch: Tensor, gradients: Tensor, passes: int = 1) -> None:
+        """Writes each worker's gradient into its row. `parameters` is one vector, or a row for each.
+
+        More passes take less memory, since each has a part of every worker's examples.
+        """
         by_worker = self.split(parameters.expand(len(batch), -1))
         weights = {name: weight.detach().requires_grad_() for name, weight in by_worker.items()}
-        found = torch.autograd.grad(self.loss(weights, batch) * len(batch), list(weights.values()))
-        for target, gradient in zip(self.split(gradients).values(), found, strict=True):
-            target.copy_(gradient)
+        for index, part in enumerate(batch.chunk(passes, dim=1)):
+            loss = self.loss(weights, part) * (len(batch) * part.numel() / batch.numel())
+            found = torch.autograd.grad(loss, list(weights.values()))
+            store = Tensor.add_ if index else Tensor.copy_
+            for target, gradient in zip(self.split(gradients).values(), found, strict=True):
+                store(target, gradient)
 
     def score(self, parameters: Tensor, examples: Tensor, at_once: int) -> dict[str, float]:
         weights = self.split(parameters.unsqueeze(0))

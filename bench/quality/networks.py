@@ -45,10 +45,10 @@ class Network(Classifier):
             logits = torch.func.functional_call(self._module, own, inputs).logits
         return logits.flatten(0, -2).unsqueeze(0), targets.reshape(1, -1)
 
-    def backward(self, parameters: Tensor, batch: Tensor, gradients: Tensor) -> None:
+    def backward(self, parameters: Tensor, batch: Tensor, gradients: Tensor, passes: int = 1) -> None:
         by_worker = (each.split(1) for each in (parameters.expand(len(batch), -1), batch, gradients))
         for own, examples, row in zip(*by_worker, strict=True):
-            super().backward(own, examples, row)
+            super().backward(own, examples, row, passes)
 
 
 class LanguageModel(Network):

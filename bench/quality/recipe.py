@@ -29,6 +29,7 @@ class Recipe:
     ranks: tuple[int, ...] = (2,)  # The suite runs these counts, unless it is told others.
     held_out: int | None = None  # At most this many examples are scored, evenly spaced.
     fine_tune: bool = False
+    at_once: int | None = None  # A larger batch takes several passes of about this many examples.
 
 
 def sequences(train: Tensor, held_out: Tensor, context: int, inputs: Inputs) -> Examples:

@@ -48,6 +48,7 @@ class Trainer:
         self.parameters = task.model.initial_parameters(generator, task.pretrained, device)
         picks = torch.randint(len(task.examples.train), (run.steps, recipe.batch), generator=generator)
         self._picks = picks.view(run.steps, run.ranks, -1).to(device)
+        self._passes = math.ceil(recipe.batch / (recipe.at_once or recipe.batch))
         self._step = torch.zeros(1, dtype=torch.int64, device=device)
         peak = run.rate * (UPDATE_RATE_FACTOR if run.method == "updates" else 1)
         self._rates = (peak * recipe.settings.schedule(run.steps)).to(device)
@@ -72,7 +73,7 @@ class Trainer:
         # Indexing with a scalar tensor would read it on the host; index_select does not.
         batch = self._task.examples.train[self._picks.index_select(0, self._step)[0]]
         self._rate.copy_(self._rates.index_select(0, self._step)[0])
-        self._task.model.backward(self._weights, batch, self._rows)
+        self._task.model.backward(self._weights, batch, self._rows, self._passes)
         self._optimizer.prepare()
         if self._run.ranks > 1:
             self._true_norm.copy_(norms(self._rows.mean(0)))
@@ -109,7 +110,7 @@ class Trainer:
         examples = self._task.examples.held_out
         if self._recipe.held_out is not None:
             examples = examples[:: math.ceil(len(examples) / self._recipe.held_out)]
-        return self._task.model.score(self.parameters, examples, self._recipe.batch)
+        return self._task.model.score(self.parameters, examples, math.ceil(self._recipe.batch / self._passes))
 
     def exchange_figures(self) -> Row:
         """Returns a rank's bits for an element in a step, and the median of the result's relative norm."""

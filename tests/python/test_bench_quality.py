@@ -74,16 +74,17 @@ def plain_cnn_loss(weights, examples):
 
 @on_all_devices
 @pytest.mark.parametrize("model", [GPT, CNN], ids=["gpt", "cnn"])
-def test_each_worker_gets_the_gradient_of_its_own_batch(device, model):
+@pytest.mark.parametrize("passes", [1, 2], ids=["one_pass", "unequal_passes"])
+def test_each_worker_gets_the_gradient_of_its_own_batch(device, model, passes):
     generator = torch.Generator().manual_seed(1)
     parameters = model.initial_parameters(generator, {}, CPU)
     if model is GPT:
-        batches, plain_loss = torch.randint(50, (3, 4, GPT.context + 1), generator=generator), plain_gpt_loss
+        batches, plain_loss = torch.randint(50, (3, 5, GPT.context + 1), generator=generator), plain_gpt_loss
     else:
-        batches, plain_loss = torch.randint(256, (3, 4, 785), generator=generator), plain_cnn_loss
+        batches, plain_loss = torch.randint(256, (3, 5, 785), generator=generator), plain_cnn_loss
         batches[..., -1] %= 10
-    gradients = torch.empty(3, model.size(), device=device)
-    model.backward(parameters.to(device), batches.to(device), gradients)
+    gradients = torch.ones(3, model.size(), device=device)
+    model.backward(parameters.to(device), batches.to(device), gradients, passes)
     for found, batch in zip(gradients, batches, strict=True):
         plain = parameters.double().requires_grad_()
         plain_loss(model.split(plain), batch).backward()
@@ -385,7 +386,7 @@ def plain_diloco(run, recipe, task, rounds):
 @on_all_devices
 @pytest.mark.parametrize("delay", [0, 2])
 def test_local_steps_train_as_a_plain_diloco(device, delay):
-    recipe = replace(RECIPES["spikes"], settings=PRETRAINING, batch=24)
+    recipe = replace(RECIPES["spikes"], settings=PRETRAINING, batch=24, at_once=12)
     task, rounds = recipe.load(Inputs(torch.device(device))), Rounds(4, 0.7, 0.5, delay=delay)
     run = Run("spikes", 1e-3, 12, 0).by("gradwire", 3, 8)
     with closing(LocalTrainer(run, recipe, task, rounds)) as trainer:
