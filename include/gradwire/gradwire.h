@@ -426,6 +426,11 @@ gradwire_status gradwire_sharer_regroup(gradwire_sharer* sharer, gradwire_transp
 gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account account, int64_t tensor,
                                      float* values, int64_t elements, gradwire_stream stream);
 
+/* Waits for `stream`, and then queues on it a copy of each tensor's residual into a float32 view on the
+ * sharer's device. */
+gradwire_status gradwire_sharer_copy_residuals(gradwire_sharer* sharer, const gradwire_view* targets,
+                                               int64_t count, gradwire_stream stream);
+
 /* Waits for `stream`, and gives for each tensor the factor of gradwire_sharer_applied at which its residual
  * counts, or 0 if none is known. `factors` lies in host memory. */
 gradwire_status gradwire_sharer_get_usual_factors(gradwire_sharer* sharer, float* factors, int64_t count,

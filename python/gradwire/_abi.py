@@ -222,6 +222,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "sharer_save": (_status, _pointer, c_char_p, _pointer, _count, _pointer),
     "sharer_load": (_status, _pointer, c_char_p, _pointer, _pointer),
     "sharer_regroup": (_status, _pointer, _pointer, c_int32, _pointer, _pointer),
+    "sharer_copy_residuals": (_status, _pointer, _pointer, _count, _pointer),
     "sharer_read": (_status, _pointer, c_int32, _count, _pointer, _count, _pointer),
     "sharer_get_usual_factors": (_status, _pointer, _pointer, _count, _pointer),
     "sharer_get_health": (_status, _pointer, _pointer, _pointer, _count, _pointer),

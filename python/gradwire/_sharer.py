@@ -342,6 +342,15 @@ class Sharer:
         """A copy of this rank's residual for a tensor. Waits for the stream."""
         return self._read(_abi.RESIDUAL, name, stream)
 
+    def copy_residuals(self, targets: Iterable[object], *, stream: int | None = None) -> None:
+        """Waits for the stream, and queues a copy of each tensor's residual into a float32 array."""
+        arrays, reader = listed(targets, "targets"), self._reader
+        with self._life.use_transport(), self._life.handle.use():
+            reader.begin(stream)
+            views = Views("target", self._tensors.names, written=True).pack(arrays, reader)
+            self._call_locked("sharer_copy_residuals", views, len(arrays), reader.streams.chosen())
+            reader.end()
+
     def dropped(self, name: str, *, stream: int | None = None) -> NDArray[np.float32]:
         """A copy of the sum of what this rank dropped. It needs track_dropped."""
         return self._read(_abi.DROPPED, name, stream)

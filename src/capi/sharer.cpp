@@ -6,6 +6,7 @@
 #include "capi/conversions.hpp"
 #include "capi/status.hpp"
 #include "comm/agreement.hpp"
+#include "encode/tensors.hpp"
 #include "share/internals.hpp"
 
 namespace gw = gradwire;
@@ -324,6 +325,27 @@ gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account a
                                    ? self.sharer.dropped(name)
                                    : self.sharer.residual(name, stream_of(stream));
     gw::capi::copy_to_host(kept, values, elements, stream_of(stream));
+  });
+}
+
+gradwire_status gradwire_sharer_copy_residuals(gradwire_sharer* sharer, const gradwire_view* targets,
+                                               int64_t count, gradwire_stream stream) {
+  return guarded([&] {
+    gradwire_sharer& self = required(sharer, "sharer");
+    gw::capi::convert_views(targets, count, "targets", self.device, self.gradients);
+    for (std::size_t index = 0; index < self.tensors.size(); ++index) {
+      const gw::TensorSpec& tensor = self.tensors[index];
+      const gw::View target = self.gradients[index];
+      gw::check_tensor_view(tensor, target, self.device, "target");
+      if (target.dtype != gw::DType::float32) {
+        gw::fail(gw::ErrorCode::invalid_argument, "the target of \"", tensor.name, "\" is not float32");
+      }
+    }
+    gw::detail::SharerInternals::wait_to_read(self.sharer, stream_of(stream));
+    for (std::size_t index = 0; index < self.tensors.size(); ++index) {
+      const gw::ConstView residual = self.sharer.residual(self.tensors[index].name, stream_of(stream));
+      gw::copy(residual, self.gradients[index], stream_of(stream));
+    }
   });
 }
 

@@ -68,6 +68,8 @@ TEST(CSharer, BadArgumentsAreRefusedAndChangeNothing) {
   expect_refused(gradwire_sharer_read(sharer, 2, 0, values, elements, nullptr), "unknown account 2");
   expect_refused(gradwire_sharer_read(sharer, GRADWIRE_RESIDUAL, 0, values, 5, nullptr), "room for 5");
   expect_refused(gradwire_sharer_read(sharer, GRADWIRE_RESIDUAL, 0, nullptr, elements, nullptr), "is null");
+  expect_refused(gradwire_sharer_copy_residuals(sharer, nullptr, 2, nullptr), "targets is null");
+  expect_refused(gradwire_sharer_copy_residuals(sharer, views, 1, nullptr), "1 targets for 2");
   expect_refused(gradwire_sharer_get_state(sharer, nullptr, nullptr), "state is null");
   expect_refused(gradwire_sharer_restore(sharer, &missing, 1, &resumed, nullptr), "a state is null");
   expect_refused(gradwire_sharer_save(sharer, nullptr, nullptr, 0, nullptr), "directory is null");

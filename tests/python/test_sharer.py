@@ -158,6 +158,21 @@ def test_a_step_can_be_rolled_back_or_given_back():
     np.testing.assert_allclose(sum(with_sharers(body, rollback=True)), 0, atol=1e-4)
 
 
+def test_residuals_are_copied_into_arrays_that_fit():
+    def body(sharer):
+        step_of(sharer)
+        *others, bias = targets = [np.ones(spec.elements, np.float32) for spec in SPECS]
+        with pytest.raises(Error, match='target of "bias" is not float32'):
+            sharer.copy_residuals([*others, bias.astype(np.float16)])
+        with pytest.raises(Error, match='target of "bias" has 6 elements'):
+            sharer.copy_residuals([*others, bias[1:]])
+        assert np.concatenate(targets).min() == 1
+        sharer.copy_residuals(targets)
+        np.testing.assert_array_equal(np.concatenate(targets), owed(sharer))
+
+    with_sharers(body)
+
+
 def test_factors_are_numbers_or_arrays_and_teach_the_usual_one():
     def body(sharer):
         step_of(sharer)

@@ -61,6 +61,13 @@ static void check_reports(gradwire_sharer* sharer) {
   REQUIRE(route.shaped && budget.bits == 2 && bits == 2 && !budget.automatic && usual == 1);
   REQUIRE(fabs((own.gradient_norm / sqrt(elements / 2.0)) - 1) < 0.02 && total.residual_steps > 0);
   REQUIRE(stats.dense_own_type_bytes == stats.dense_bytes);
+
+  float wanted[elements];
+  float copied[elements];
+  const gradwire_view target = {.data = copied, .elements = elements};
+  CALL(gradwire_sharer_read(sharer, GRADWIRE_RESIDUAL, 0, wanted, elements, NULL));
+  CALL(gradwire_sharer_copy_residuals(sharer, &target, 1, NULL));
+  for (int index = 0; index < elements; ++index) REQUIRE(copied[index] == wanted[index]);
 }
 
 static void* run_rank(void* argument) {

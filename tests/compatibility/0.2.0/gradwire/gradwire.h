@@ -244,6 +244,8 @@ gradwire_status gradwire_sharer_regroup(gradwire_sharer* sharer, gradwire_transp
                                         gradwire_stream stream);
 gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account account, int64_t tensor,
                                      float* values, int64_t elements, gradwire_stream stream);
+gradwire_status gradwire_sharer_copy_residuals(gradwire_sharer* sharer, const gradwire_view* targets,
+                                               int64_t count, gradwire_stream stream);
 gradwire_status gradwire_sharer_get_usual_factors(gradwire_sharer* sharer, float* factors, int64_t count,
                                                   gradwire_stream stream);
 gradwire_status gradwire_sharer_get_route(const gradwire_sharer* sharer, gradwire_route* route);
