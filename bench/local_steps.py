@@ -2,9 +2,10 @@
 """Compares local steps with sharing in every step, at equal bytes, on a recipe of recipes.py.
 
     bench/local_steps.py small-gpt --batch 128 --steps 384
-    bench/local_steps.py llama --batch 256 --every 16 --outer 1,0 0.7,0.9 --inner 1 2 --out local.jsonl
+    bench/local_steps.py llama --ranks 4 --batch 128 --every 2 4 --outer 1,0 0.7,0.5 --out local.jsonl
 
 Options with several values give every combination. A round of H steps gets H times the bits of one step.
+Each worker's weights keep what its message left out, unless --decay is given.
 Gradients and updates that are shared in every step, and dense, are trained on the same tokens.
 Runs that the file of --out has already are skipped.
 """
@@ -56,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--every", type=int, nargs="*", default=[8], help="steps in a round (8)")
     add("--inner", type=float, nargs="+", default=[1.0], help="the workers' rate over dense's (1)")
     add("--outer", type=rate_and_momentum, nargs="+", default=[(1.0, 0.0)], help="rate,momentum (1,0)")
-    add("--decay", type=float, nargs="+", default=[1.0], help="under 1, round toward zero, unshaped (1)")
+    add("--decay", type=float, nargs="+", default=[None], help="1 is DiLoCo's rule, and less SparseLoCo's")
     add("--delay", type=int, nargs="+", default=[0], help="steps that a round overlaps (0)")
     add("--corpus", type=Path, default=CORPUS, help="from bench/quality/corpus.py (build/corpus.npz)")
     add("--data", type=Path, default=IMAGES, help="Fashion-MNIST's folder (GRADWIRE_DATA, or Debian's)")
@@ -75,7 +76,8 @@ def plan(dense: Run, arguments: argparse.Namespace) -> list[tuple[Run, Rounds | 
 
 
 def line(row: Row, dense: Row) -> list[str]:
-    rounds = ", ".join(f"{name} {value:g}" for name, value in (row["rounds"] or {}).items())
+    settings = (row["rounds"] or {}).items()
+    rounds = ", ".join(f"{name} {value:g}" for name, value in settings if value is not None)
     cells = [Run.of(row).label(), f"{row['rate']:.3g}", rounds, figure(row["loss"], "{:.4f}")]
     sent = figure(row["bits_sent"], "{:.2f}") if "bits_sent" in row else ""
     return [*cells, against_dense([row], [dense]), sent]
@@ -89,6 +91,11 @@ def main(words: list[str] | None = None) -> int:
     recipe = replace(recipe, batch=arguments.batch or recipe.batch, steps=arguments.steps or recipe.steps)
     if arguments.ranks < 2 or recipe.batch % arguments.ranks:
         parser.error(f"{arguments.ranks} ranks cannot share a batch of {recipe.batch} examples")
+    for every, delay in product(arguments.every, arguments.delay):
+        if not 0 <= delay < every:
+            parser.error(f"a round of {every} steps cannot arrive {delay} steps late")
+    if recipe.settings.optimizer != "adamw":
+        parser.error(f"local steps need AdamW, which {arguments.recipe} does not use")
     device = torch.device(arguments.device)
     task = recipe.load(Inputs(device, arguments.corpus, arguments.data))
     dense = Run(arguments.recipe, arguments.rate or recipe.rates[0], recipe.steps, arguments.seed)

@@ -15,13 +15,17 @@ from .training import Trainer
 
 @dataclass(frozen=True)
 class Rounds:
-    """The outer optimizer is SGD with Nesterov momentum."""
+    """The outer optimizer is SGD with Nesterov momentum.
+
+    Without a `decay`, each worker's weights keep what its message left out. With one, the workers restart
+    from the shared weights, as in DiLoCo, and their residuals keep that share of themselves.
+    """
 
     every: int  # The steps in a round.
     rate: float = 1.0
     momentum: float = 0.0
-    decay: float = 1.0  # Under 1, changes are rounded toward zero and not shaped, as in SparseLoCo.
-    delay: int = 0  # A round's result arrives so many steps late, as when it overlaps them.
+    decay: float | None = None  # Under 1, changes are rounded toward zero, as in SparseLoCo.
+    delay: int = 0  # A round's result arrives so many steps late, but before the next round.
 
 
 class LocalAdamW(AdamW):
@@ -48,24 +52,36 @@ class SharedChanges(Shared):
         self, rows: Tensor, model: Model, run: Run, rounds: Rounds, shared: Tensor, local: Tensor
     ) -> None:
         assert run.bits is not None
-        options = {"rounding": "toward-zero", "decay": rounds.decay} if rounds.decay < 1 else {}
-        super().__init__(rows, model, run.bits, exchange=run.exchange, **options)
+        options = {} if rounds.decay in (None, 1) else {"rounding": "toward-zero", "decay": rounds.decay}
+        super().__init__(rows, model, run.bits, exchange=run.exchange, pack_residuals=False, **options)
         self._rounds, self._shared, self._local = rounds, shared, local
         self._velocity = torch.zeros_like(shared)
         self._steps, self._left = run.steps, run.steps
         self._corrections = torch.zeros_like(local)
 
+    def _kept(self) -> Tensor:
+        """Overwrites the rows with what the workers' weights keep of their residuals."""
+        if self._rounds.decay is not None:
+            return self._rows.zero_()
+        self._finish_rows()
+        self.copy_residuals()
+        return self._rows
+
+    def _finish_rows(self) -> None:
+        """The ranks use the rows on streams of their own."""
+        if self._rows.is_cuda:
+            torch.cuda.synchronize()
+
     def exchange(self) -> None:
         self._left -= 1
         rounds = self._rounds
         if self._left % rounds.every == 0:
-            torch.sub(self._shared, self._local, out=self._rows)
-            if self._rows.is_cuda:
-                torch.cuda.synchronize()
+            self._kept().neg_().add_(self._shared).sub_(self._local)
+            self._finish_rows()
             super().exchange()
             self._velocity.mul_(rounds.momentum).add_(self._rows[0])
             self._shared.sub_(self._rows[0].add_(self._velocity, alpha=rounds.momentum), alpha=rounds.rate)
-            torch.sub(self._shared, self._local, out=self._corrections)
+            torch.sub(self._shared, self._local, out=self._corrections).sub_(self._kept())
         if (self._left + rounds.delay) % rounds.every == 0:
             self._local.add_(self._corrections)
 
@@ -74,13 +90,9 @@ class SharedChanges(Shared):
 
 
 class LocalTrainer(Trainer):
-    """The shared weights are the ones that are scored."""
+    """The recipe must use AdamW. The shared weights are the ones that are scored."""
 
     def __init__(self, run: Run, recipe: Recipe, task: Task, rounds: Rounds) -> None:
-        if not 0 <= rounds.delay < rounds.every:
-            raise ValueError(f"a round of {rounds.every} steps cannot arrive {rounds.delay} steps late")
-        if recipe.settings.optimizer != "adamw":
-            raise ValueError(f"local steps need AdamW, which {run.recipe} does not use")
         self._rounds = rounds
         super().__init__(run, recipe, task)
 

@@ -94,6 +94,14 @@ class Shared(Method):
     def exchange(self) -> None:
         self._on_all_ranks(self._average)
 
+    def _copy_residuals(self, rank: int) -> None:
+        self._sharers[rank].copy_residuals(self._spans[rank], stream=self._streams[rank])
+        self._sharers[rank].synchronize(stream=self._streams[rank])
+
+    def copy_residuals(self) -> None:
+        """Overwrites each worker's row with its residuals."""
+        self._on_all_ranks(self._copy_residuals)
+
     def applied(self, factor: Tensor) -> None:
         self._factor = gradwire.Span(factor.data_ptr(), 1, "float32")
 

@@ -15,6 +15,7 @@ pytest.importorskip("tokenizers.trainers")
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
 
 import jsonl  # noqa: E402
+import local_steps  # noqa: E402
 import recipes  # noqa: E402
 from quality import corpus, hard, hub, training  # noqa: E402
 from quality.catalog import FINE_TUNING, PRETRAINING, RECIPES  # noqa: E402
@@ -23,6 +24,7 @@ from quality.gpt import Gpt, MixtureOfExperts  # noqa: E402
 from quality.inputs import Inputs  # noqa: E402
 from quality.llama import Llama  # noqa: E402
 from quality.local import LocalTrainer, Rounds  # noqa: E402
+from quality.methods import Shared  # noqa: E402
 from quality.optimizers import Muon, Settings  # noqa: E402
 from quality.runs import Run  # noqa: E402
 
@@ -364,7 +366,7 @@ def plain_diloco(run, recipe, task, rounds):
     picks = torch.randint(len(task.examples.train), (run.steps, recipe.batch), generator=generator)
     shared, workers = start.clone(), [start.clone().requires_grad_() for _ in range(run.ranks)]
     inner = torch.optim.AdamW(workers, betas=(0.9, 0.95), weight_decay=0.1)
-    outer = torch.optim.SGD([shared], lr=rounds.rate, momentum=rounds.momentum, nesterov=True)
+    outer = torch.optim.SGD([shared], lr=rounds.rate, momentum=rounds.momentum, nesterov=rounds.momentum > 0)
     arrivals = {}
     for step, share in enumerate(recipe.settings.schedule(run.steps), 1):
         inner.zero_grad()
@@ -397,3 +399,52 @@ def test_local_steps_train_as_a_plain_diloco(device, delay):
         assert 8 * trainer._method.bytes_per_step() / task.model.size() == pytest.approx(2 * 8 / 4, rel=0.25)
     start, wanted = plain_diloco(run, recipe, task, rounds)
     assert relative_error(trainer.parameters.cpu() - start, wanted - start) < 0.03
+
+
+@on_all_devices
+@pytest.mark.parametrize("packs", [False, True], ids=["float32", "packed"])
+def test_residuals_are_copied_on_their_device(device, packs):
+    model = hard.SmallCnn()
+    given = torch.randn(3, model.size(), generator=torch.Generator().manual_seed(0))
+    rows = given.to(device, copy=True)
+    with closing(Shared(rows, model, 1.0, pack_residuals=packs)) as method:
+        method.exchange()
+        mean = rows[0].cpu().clone()
+        method.copy_residuals()
+    assert relative_error(mean, given.mean(0)) > 0.1
+    assert relative_error(mean + rows.cpu().mean(0), given.mean(0)) < 1e-3
+
+
+@on_all_devices
+def test_a_worker_keeps_in_its_weights_what_its_message_left_out(device):
+    """So after a round, the workers' mean is what it would be without any rounding."""
+    recipe = replace(RECIPES["spikes"], settings=PRETRAINING, batch=24)
+    task, rounds = recipe.load(Inputs(torch.device(device))), Rounds(4)
+    run = Run("spikes", 1e-3, 4, 0).by("gradwire", 3, 0.5)
+    with closing(LocalTrainer(run, recipe, task, rounds)) as trainer:
+        while trainer.steps_done < run.steps:
+            trainer.step()
+    start, wanted = plain_diloco(run, recipe, task, rounds)
+    assert relative_error(trainer.parameters.cpu() - start, wanted - start) > 0.1
+    assert relative_error(trainer._weights.mean(0).cpu() - start, wanted - start) < 0.01
+
+
+def test_local_steps_and_their_rivals_send_equal_bytes_and_are_stored_once(tmp_path, capsys):
+    out = tmp_path / "rows.jsonl"
+    options = "--device cpu --ranks 2 --steps 8 --bits 1 --every 2 4"
+    words = ["small-gpt", *options.split(), f"--out={out}"]
+    assert local_steps.main(words) == 0
+    table, rows = capsys.readouterr().out, jsonl.read(out)
+    assert [row["bits_sent"] for row in rows[1:]] == pytest.approx([1] * 4, rel=0.05)
+    assert all(row["loss"] < row["start_loss"] for row in rows)
+    assert local_steps.main(words) == 0
+    assert (capsys.readouterr().out, jsonl.read(out)) == (table, rows)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [("spikes --every 4 --delay 4", "4 steps late"), ("cnn", "need AdamW")]
+)
+def test_local_steps_that_cannot_run_are_refused(capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        local_steps.main(words.split())
+    assert message in capsys.readouterr().err
