@@ -427,7 +427,7 @@ gradwire_status gradwire_sharer_read(gradwire_sharer* sharer, gradwire_account a
                                      float* values, int64_t elements, gradwire_stream stream);
 
 /* Waits for `stream`, and then queues on it a copy of each tensor's residual into a float32 view on the
- * sharer's device. */
+ * sharer's device. `stream` must follow the last step, and the next step must follow `stream`. */
 gradwire_status gradwire_sharer_copy_residuals(gradwire_sharer* sharer, const gradwire_view* targets,
                                                int64_t count, gradwire_stream stream);
 

@@ -343,7 +343,10 @@ class Sharer:
         return self._read(_abi.RESIDUAL, name, stream)
 
     def copy_residuals(self, targets: Iterable[object], *, stream: int | None = None) -> None:
-        """Waits for the stream, and queues a copy of each tensor's residual into a float32 array."""
+        """Waits for the stream, and queues a copy of each tensor's residual into a float32 array.
+
+        The stream must follow the last step, and the next step must follow the stream.
+        """
         arrays, reader = listed(targets, "targets"), self._reader
         with self._life.use_transport(), self._life.handle.use():
             reader.begin(stream)

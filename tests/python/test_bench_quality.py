@@ -429,6 +429,17 @@ def test_a_worker_keeps_in_its_weights_what_its_message_left_out(device):
     assert relative_error(trainer._weights.mean(0).cpu() - start, wanted - start) < 0.01
 
 
+@pytest.mark.parametrize("decay", [1, 0.9])
+def test_with_a_decay_the_workers_restart_from_the_shared_weights(decay):
+    recipe = replace(RECIPES["spikes"], settings=PRETRAINING, batch=24)
+    run = Run("spikes", 1e-3, 8, 0).by("gradwire", 3, 0.5)
+    with closing(LocalTrainer(run, recipe, recipe.load(Inputs(CPU)), Rounds(4, decay=decay))) as trainer:
+        while trainer.steps_done < run.steps:
+            trainer.step()
+        assert (trainer._method._sharers[0].stats().codec.dropped_norm > 0) == (decay < 1)
+    torch.testing.assert_close(trainer._weights, trainer.parameters.expand(3, -1), rtol=0, atol=1e-6)
+
+
 def test_local_steps_and_their_rivals_send_equal_bytes_and_are_stored_once(tmp_path, capsys):
     out = tmp_path / "rows.jsonl"
     options = "--device cpu --ranks 2 --steps 8 --bits 1 --every 2 4"
