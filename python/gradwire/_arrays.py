@@ -225,8 +225,10 @@ class Reader:
 class Views:
     """Packs one array for each of some tensors as an array of gradwire_view."""
 
-    def __init__(self, role: str, names: Sequence[str], *, written: bool) -> None:
-        self._role = role
+    def __init__(
+        self, role: str, names: Sequence[str], *, written: bool, dtypes: Sequence[str] = _abi.DTYPES
+    ) -> None:
+        self._role, self._dtypes = role, dtypes
         self._labels = [f'the {role} of "{name}"' for name in names]
         self._written = written
         self._layout = struct.Struct(_abi.VIEW_FORMAT * len(names))
@@ -241,7 +243,7 @@ class Views:
             return self._packed
         fields: list[int] = []
         for array, label in zip(arrays, self._labels, strict=True):
-            address, elements, dtype = reader.span(array, label, _abi.DTYPES, written=self._written)
+            address, elements, dtype = reader.span(array, label, self._dtypes, written=self._written)
             fields += (address, elements, _CODES[dtype])
         self._packed = self._layout.pack(*fields)
         self._spans = arrays if all(isinstance(array, Span) for array in arrays) else None

@@ -348,9 +348,10 @@ class Sharer:
         The stream must follow the last step, and the next step must follow the stream.
         """
         arrays, reader = listed(targets, "targets"), self._reader
+        layout = Views("target", self._tensors.names, written=True, dtypes=["float32"])
         with self._life.use_transport(), self._life.handle.use():
             reader.begin(stream)
-            views = Views("target", self._tensors.names, written=True).pack(arrays, reader)
+            views = layout.pack(arrays, reader)
             self._call_locked("sharer_copy_residuals", views, len(arrays), reader.streams.chosen())
             reader.end()
 

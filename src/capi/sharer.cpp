@@ -336,10 +336,10 @@ gradwire_status gradwire_sharer_copy_residuals(gradwire_sharer* sharer, const gr
     for (std::size_t index = 0; index < self.tensors.size(); ++index) {
       const gw::TensorSpec& tensor = self.tensors[index];
       const gw::View target = self.gradients[index];
-      gw::check_tensor_view(tensor, target, self.device, "target");
       if (target.dtype != gw::DType::float32) {
         gw::fail(gw::ErrorCode::invalid_argument, "the target of \"", tensor.name, "\" is not float32");
       }
+      gw::check_tensor_view(tensor, target, self.device, "target");
     }
     gw::detail::SharerInternals::wait_to_read(self.sharer, stream_of(stream));
     for (std::size_t index = 0; index < self.tensors.size(); ++index) {

@@ -162,8 +162,9 @@ def test_residuals_are_copied_into_arrays_that_fit():
     def body(sharer):
         step_of(sharer)
         *others, bias = targets = [np.ones(spec.elements, np.float32) for spec in SPECS]
-        with pytest.raises(Error, match='target of "bias" is not float32'):
-            sharer.copy_residuals([*others, bias.astype(np.float16)])
+        for dtype in ("float16", "float64"):
+            with pytest.raises(Error, match=f'target of "bias" must be float32, not {dtype}'):
+                sharer.copy_residuals([*others, bias.astype(dtype)])
         with pytest.raises(Error, match='target of "bias" has 6 elements'):
             sharer.copy_residuals([*others, bias[1:]])
         assert np.concatenate(targets).min() == 1
