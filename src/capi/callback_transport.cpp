@@ -67,6 +67,7 @@ void CallbackTransport::call(const char* what, Function function, Arguments... a
   const std::string text = status == GRADWIRE_OK ? "" : cause != nullptr ? cause : concat("status ", status);
   calling_ = false;
   if (status == GRADWIRE_OK) return;
+  callback_has_failed_ = true;
   fail(status == GRADWIRE_ERROR_TIMEOUT ? ErrorCode::timeout : ErrorCode::transport, what, " failed on rank ",
        rank(), ": ", text);
 }
@@ -166,9 +167,9 @@ void CallbackTransport::do_all_gather_host(View data) {
   gradwire::synchronize(device(), nullptr, timeout());
 }
 
-void CallbackTransport::give_up(const Error& cause) {
+void CallbackTransport::give_up(const Error& /*cause*/) {
   // A callback that blocks has found the stream idle, and is done with the buffers when it returns.
-  const bool may_be_in_use = calls_.queued != 0 || cause.code() != ErrorCode::transport;
+  const bool may_be_in_use = calls_.queued != 0 || !callback_has_failed_;
   if (!device().is_cuda() || !may_be_in_use) return;
   comm::keep_until_exit(std::move(scratch_));
   comm::keep_until_exit(std::move(staging_));

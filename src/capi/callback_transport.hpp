@@ -43,6 +43,7 @@ class CallbackTransport final : public comm::CheckedTransport {
   std::vector<gradwire_bytes> received_;
   Buffer scratch_;  ///< For all_reduce, if all_to_all stands in for it.
   Buffer staging_;  ///< GPU memory for all_gather_host, where all_to_all stands in.
+  bool callback_has_failed_ = false;
   std::atomic<bool> detached_ = false;
   std::atomic<bool> calling_ = false;
 };

@@ -7,7 +7,7 @@ gradwire_module(comm
 
 if(GRADWIRE_HAS_MPI)
   gradwire_module(mpi
-    SOURCES mpi/chunked_exchange.cpp mpi/communicator.cpp mpi/info.cpp mpi/transport.cpp
+    SOURCES mpi/chunked_exchange.cpp mpi/communicator.cpp mpi/info.cpp mpi/leftovers.cpp mpi/transport.cpp
     USES gradwire_comm MPI::MPI_CXX)
   target_compile_definitions(gradwire_mpi PUBLIC GRADWIRE_WITH_MPI)
 endif()

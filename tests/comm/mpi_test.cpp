@@ -159,6 +159,26 @@ TEST(Mpi, ARankThatComesAfterTheTimeoutCannotReachTheCallersMemory) {
   EXPECT_EQ(data, late ? all_tags(*transport, 1) : before);
 }
 
+TEST(Mpi, LaterStartsFreeWhatALateRankHasSentInVain) {
+  const Buffer data = Buffer::zeros(Device::cpu(), DType::uint8, 3 << 21);
+  const auto heap_after_a_loss = [&] {
+    MPI_Barrier(MPI_COMM_WORLD);
+    auto transport = mpi_transport(MPI_COMM_WORLD, {.timeout = Seconds(1)});
+    for (const bool is_turn : {world_rank() != 2, world_rank() == 2}) {
+      if (is_turn) {
+        EXPECT_THAT([&] { transport->all_gather(data.view(), nullptr); },
+                    fails_with(ErrorCode::timeout, "all_gather"));
+        transport.reset();
+      }
+      MPI_Barrier(MPI_COMM_WORLD);
+    }
+    for (int start = 0; start < 3; ++start) static_cast<void>(mpi_transport(MPI_COMM_WORLD, patient));
+    return heap_bytes();
+  };
+  const std::int64_t warm = heap_after_a_loss();
+  EXPECT_LE(heap_after_a_loss(), warm + (64 << 10));
+}
+
 TEST(Mpi, TheStartHasADeadline) {
   MPI_Comm comm = MPI_COMM_NULL;
   MPI_Comm_dup(MPI_COMM_WORLD, &comm);

@@ -1,5 +1,6 @@
 // Ranks leave and join. The ledger of each test holds the law of docs/regrouping.md against the Sharers.
 
+#include <cstdlib>
 #include <filesystem>
 
 #include "share/sharer_rig.hpp"
@@ -217,9 +218,8 @@ std::vector<SharerOptions> each_way(const Transport& world) {
   return ways;
 }
 
-/// The victim has left a group that has `steps` behind it. The others go on, and then it joins them again.
-void go_on_and_add_one(Job& job, std::int64_t steps) {
-  const bool stays = job.world.rank() != victim;
+/// Ranks have left a group that has `steps` behind it. Those that stay go on, and then the others join again.
+void go_on_and_add(Job& job, std::int64_t steps, bool stays) {
   job.expect_law();
   if (stays) job.step(0.7F);
   job.expect_law();
@@ -246,40 +246,46 @@ bool split_over_a_step(Job& job, float factor) {
   return misses;
 }
 
+/// The other transports find a loss only at their deadline.
+bool sees_a_loss_at_once(const Transport& transport) { return transport.name() == "in-process"; }
+
+/// All ranks regroup, on a transport that will not wait long for a lost one.
+void gather_for_a_loss(Job& job) {
+  job.connect(true, sees_a_loss_at_once(job.world) ? test_timeout : Seconds(4));
+  job.rig->sharer.regroup(job.transport, {}, job.stream);
+}
+
+/// The transports of those that stay really fail, and they regroup. The others restart.
+Regrouped lose_in_mid_step(Job& job, bool stays) {
+  if (!stays) job.transport->fail_after(job.options.nd4j ? 0 : job.collectives / 2, before_sending);
+  job.expect_step_to_fail();
+  // MPI may give a freed communicator's number, with the messages that still come for it, to a later one.
+  const std::shared_ptr<Transport> silent = sees_a_loss_at_once(job.world) ? nullptr : job.transport;
+  if (!stays) job.restart();
+  return job.regroup(stays);
+}
+
 using Regroups = RanksTest;
 
 TEST_P(Regroups, AStepThatLosesARankIsUndone) {
   on_ranks([](Peer world, Stream stream) {
-    // Other transports find a loss only at their deadline, so there a stand-in reports most of them.
-    const bool is_quick = world->name() == "in-process";
     const bool stays = world->rank() != victim;
     std::vector<SharerOptions> ways = each_way(*world);
     if (!ways.front().node) ways.push_back(nd4j_way);
     for (const SharerOptions& options : ways) {
       SCOPED_TRACE(way_of(options));
-      const bool is_real = is_quick || &options == &ways.front();
       Job job(*world, stream, options);
-      if (is_real && !is_quick) {
-        job.connect(true, Seconds(4));
-        job.rig->sharer.regroup(job.transport, {}, stream);
-      }
+      gather_for_a_loss(job);
       job.step();
       job.step(0.5F);
       job.rig->sharer.synchronize(stream);
       const Floats before = job.rig->residuals();
-      if (!stays || !is_real)
-        job.transport->fail_after(options.nd4j ? 0 : job.collectives / 2, before_sending);
-      job.expect_step_to_fail();
-      // MPI may give a freed communicator's number, with the messages that still come for it, to a later one.
-      const std::shared_ptr<Transport> silent = is_quick ? nullptr : job.transport;
-      if (!stays) job.restart();
-
-      const Regrouped found = job.regroup(stays);
+      const Regrouped found = lose_in_mid_step(job, stays);
       if (stays) {
         EXPECT_THAT(found, is_report(2, false, false, false, 1));
         EXPECT_TRUE(same_bits(job.rig->residuals(), before));
       }
-      go_on_and_add_one(job, 2);
+      go_on_and_add(job, 2, stays);
     }
   });
 }
@@ -305,7 +311,7 @@ TEST_P(Regroups, AStepThatOnlySomeHaveFinishedIsDeliveredOnce) {
       }
       const Floats imbalance = job.imbalance();
       for (const std::size_t index : never_delivered) job.owed[index] -= double{imbalance[index]} * ranks();
-      go_on_and_add_one(job, 2);
+      go_on_and_add(job, 2, stays);
     }
   });
 }
@@ -519,6 +525,33 @@ std::ptrdiff_t entries_in(const char* folder) {
   return std::distance(std::filesystem::directory_iterator(folder), {});
 }
 
+/// Collective. Rank 0 gets its descriptors, threads, bytes on the heap and allocations on the GPU.
+std::array<std::int64_t, 4> usage_of(Transport& world) {
+  // Where ranks are threads, the others stand still meanwhile.
+  barrier(world);
+  std::array<std::int64_t, 4> usage{};
+  if (world.rank() == 0) {
+    usage = {entries_in("/proc/self/fd"), entries_in("/proc/self/task"), heap_bytes(), live_gpu_allocations};
+  }
+  barrier(world);
+  return usage;
+}
+
+/// What malloc's caches hold counts as in use, and those of five ranks slowly take about 100 KiB more.
+auto is_no_more_than(const std::array<std::int64_t, 4>& usage) {
+  const auto [descriptors, threads, bytes, gpu_allocations] = usage;
+  return testing::ElementsAre(descriptors, threads, testing::Le(bytes + (192 << 10)), gpu_allocations);
+}
+
+/// NCCL takes a second or so to start.
+bool starts_slowly(const Transport& transport) { return transport.name() == "nccl"; }
+
+/// GRADWIRE_REGROUPS sets the count for every transport.
+int measured_regroups(const Transport& transport) {
+  if (const char* regroups = std::getenv("GRADWIRE_REGROUPS")) return std::stoi(regroups);
+  return starts_slowly(transport) ? 20 : 200;
+}
+
 TEST_P(Regroups, DescriptorsThreadsAndMemoryStayFlat) {
   on_ranks([](Peer world, Stream stream) {
     SharerRig rig(world, stream, {{"weight", 67 * 73, DType::float32, {67, 73}}},
@@ -533,22 +566,52 @@ TEST_P(Regroups, DescriptorsThreadsAndMemoryStayFlat) {
         rig.sharer.regroup(group, {}, stream);
         if (left % 5 == 0) static_cast<void>(rig.result_of(values));
       }
-      // Where ranks are threads, the others stand still meanwhile.
-      barrier(*world);
-      std::array<std::int64_t, 4> usage{};
-      if (world->rank() == 0)
-        usage = {entries_in("/proc/self/fd"), entries_in("/proc/self/task"), heap_bytes(),
-                 live_gpu_allocations};
-      barrier(*world);
-      return usage;
+      return usage_of(*world);
     };
-    const bool is_slow = world->name() == "nccl";  // It takes a second or so to start.
-    const auto [descriptors, threads, bytes, gpu_allocations] = usage_after(is_slow ? 6 : 20);
-    EXPECT_EQ(gpu_allocations > 0, world->device().is_cuda() && world->rank() == 0);
-    // What malloc's caches hold counts as in use, and those of five ranks slowly take about 100 KiB more.
-    EXPECT_THAT(
-        usage_after(is_slow ? 20 : 200),
-        testing::ElementsAre(descriptors, threads, testing::Le(bytes + (192 << 10)), gpu_allocations));
+    const auto warm = usage_after(starts_slowly(*world) ? 6 : 20);
+    EXPECT_EQ(warm.back() > 0, world->device().is_cuda() && world->rank() == 0);
+    EXPECT_THAT(usage_after(measured_regroups(*world)), is_no_more_than(warm));
+  });
+}
+
+TEST_P(Regroups, TheyStayFlatWhenTransportsFail) {
+  on_ranks([](Peer world, Stream stream) {
+    Job job(*world, stream, {.bits = 8, .exchange = Exchange::gather});
+    const auto usage_after = [&](int losses) {
+      for (int loss = 0; loss < losses; ++loss) {
+        gather_for_a_loss(job);
+        job.transport->reserve(std::size_t{4} << 20U);
+        job.step();
+        lose_in_mid_step(job, world->rank() != victim);
+      }
+      // MPI's next start frees what was sent to the victim.
+      job.regroup(true);
+      return usage_of(*world);
+    };
+    const bool is_quick = has_quick_steps(*world);
+    const auto warm = usage_after(is_quick ? 20 : 1);
+    EXPECT_THAT(usage_after(is_quick ? 200 : 2), is_no_more_than(warm));
+  });
+}
+
+using NodeRegroups = RanksTest;
+
+TEST_P(NodeRegroups, TwoLevelsOutlastANodeThatLeavesAndComesBack) {
+  on_ranks([](Peer world, Stream stream) {
+    const int node = world->rank() / 2;
+    const bool stays = node != victim;
+    for (const bool shaping : {true, false}) {
+      Job job(*world, stream, {.exchange = Exchange::two_level, .node = node, .shaping = shaping});
+      job.step();
+      job.step(0.5F);
+      const Regrouped found = lose_in_mid_step(job, stays);
+      if (stays) {
+        EXPECT_THAT(found, is_report(2, false, false, false, 2));
+        EXPECT_EQ(job.rig->sharer.route().exchange, Exchange::two_level);
+      }
+      go_on_and_add(job, 2, stays);
+      EXPECT_EQ(job.rig->sharer.route().exchange, Exchange::two_level);
+    }
   });
 }
 
@@ -562,6 +625,16 @@ std::vector<RanksSetup> regrouping_setups() {
 INSTANTIATE_TEST_SUITE_P(On, Regroups, testing::ValuesIn(regrouping_setups()),
                          testing::PrintToStringParamName());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Regroups);
+
+std::vector<RanksSetup> three_nodes() {
+  std::vector<RanksSetup> setups = setups_of({6});
+  std::erase_if(setups, [](const RanksSetup& setup) { return setup.ranks != 6; });
+  return setups;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, NodeRegroups, testing::ValuesIn(three_nodes()),
+                         testing::PrintToStringParamName());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(NodeRegroups);
 
 }  // namespace
 }  // namespace gradwire::test

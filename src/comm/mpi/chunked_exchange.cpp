@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "comm/leak.hpp"
+#include "comm/mpi/leftovers.hpp"
 #include "core/fail.hpp"
 #include "core/rank_groups.hpp"
 #include "core/streams.hpp"
@@ -50,7 +51,13 @@ void ChunkedExchange::reserve(std::size_t bytes) {
   room_ = room_on_gpu_ ? Buffer(device_, DType::uint8, room) : Buffer::on_host(device_, DType::uint8, room);
 }
 
-void ChunkedExchange::abandon() { keep_until_exit(std::move(room_)); }
+void ChunkedExchange::abandon(bool gpu_is_stuck) {
+  for (std::size_t index = 0; index < channels_.size(); ++index) {
+    if (!channels_[index].sends() && requests_[index] != MPI_REQUEST_NULL) MPI_Cancel(&requests_[index]);
+  }
+  if (gpu_is_stuck) keep_until_exit(room_.slice(0, room_.size()));
+  leave_transfers(requests_, std::move(room_));
+}
 
 void ChunkedExchange::exchange(const char* call, std::span<const ConstView> sent,
                                std::span<const View> received, Stream stream) {

@@ -32,8 +32,10 @@ class ChunkedExchange {
   void exchange(const char* call, std::span<const ConstView> sent, std::span<const View> received,
                 Stream stream);
 
-  /// After an error, when MPI may use the room at any later time.
-  void abandon();
+  /// After an error. The room lasts as long as MPI may use it, and for good if freeing it could hang.
+  void abandon(bool gpu_is_stuck);
+
+  [[nodiscard]] bool gpu_is_copying() const { return gpu_is_copying_; }
 
  private:
   struct Channel {

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "comm/leak.hpp"
+#include "comm/mpi/leftovers.hpp"
 #include "core/deadline.hpp"
 #include "core/fail.hpp"
 
@@ -118,7 +119,12 @@ MpiCommunicator::MpiCommunicator(MPI_Comm original, Seconds timeout)
 }
 
 MpiCommunicator::~MpiCommunicator() {
-  if (!abandoned_ && mpi_is_running() && thread_may_call()) MPI_Comm_free(comm_.get());
+  if (abandoned_) {
+    leave_communicator(*comm_);
+  } else if (mpi_is_running() && thread_may_call()) {
+    discard_messages(*comm_);  // There are some if this rank has left in mid-step.
+    MPI_Comm_free(comm_.get());
+  }
 }
 
 }  // namespace gradwire::comm

@@ -10,6 +10,7 @@
 #include "comm/leak.hpp"
 #include "comm/mpi/chunked_exchange.hpp"
 #include "comm/mpi/communicator.hpp"
+#include "comm/mpi/leftovers.hpp"
 #include "core/divide.hpp"
 #include "core/fail.hpp"
 
@@ -105,11 +106,19 @@ class MpiTransport final : public CheckedTransport {
     for (int peer = rank() + 1; peer < ranks(); ++peer) add(term_of(peer), sum, stream);
   }
 
-  void give_up(const Error& /*cause*/) override {
+  void do_synchronize(Stream stream) override {
+    awaits_gpu_ = true;
+    gradwire::synchronize(device(), stream, timeout());
+    awaits_gpu_ = false;
+  }
+
+  void give_up(const Error& cause) override {
+    const bool gpu_is_stuck =
+        awaits_gpu_ || (exchange_.gpu_is_copying() && cause.code() == ErrorCode::timeout);
     comm_->abandon();
-    exchange_.abandon();
-    host_exchange_.abandon();
-    keep_until_exit(std::move(terms_));
+    exchange_.abandon(gpu_is_stuck);
+    host_exchange_.abandon(false);
+    if (gpu_is_stuck) keep_until_exit(std::move(terms_));
   }
 
   std::unique_ptr<MpiCommunicator> comm_;
@@ -120,6 +129,7 @@ class MpiTransport final : public CheckedTransport {
   std::vector<ConstView> sent_;
   std::vector<View> received_;
   Buffer terms_;
+  bool awaits_gpu_ = false;
 };
 
 void require_gpu_buffers(Device device) {
@@ -150,6 +160,7 @@ std::shared_ptr<Transport> start(MPI_Comm comm, TransportOptions options, Pieces
     require_available(options.device);
     if (pieces.on_gpu) require_gpu_buffers(options.device);
   });
+  clear_leftovers();
   return transport;
 }
 

@@ -106,7 +106,7 @@ NcclCommunicator::NcclCommunicator(const NcclId& id, int rank, int ranks, Transp
 }
 
 bool NcclCommunicator::close() noexcept {
-  if (std::exchange(closed_, true)) return !failure_;
+  if (std::exchange(closed_, true)) return has_ended();
   try {
     const gpu::DeviceScope scope(options_.device);
     check(inside_nccl([&] { return ncclCommFinalize(comm_); }), "ncclCommFinalize");
@@ -119,7 +119,12 @@ bool NcclCommunicator::close() noexcept {
   watchdog_.reset();
   if (released_.valid()) released_.wait_until(release_deadline_);
   if (failure_) counter_.abandon();
-  return !failure_;
+  return has_ended();
+}
+
+/// ncclCommAbort returns only when the communicator's kernels have ended, and its graphs are destroyed.
+bool NcclCommunicator::has_ended() const {
+  return !failure_ || (released_.valid() && released_.wait_for(Seconds(0)) == std::future_status::ready);
 }
 
 void NcclCommunicator::abort(const Error& cause) noexcept {

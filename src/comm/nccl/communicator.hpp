@@ -59,6 +59,7 @@ class NcclCommunicator {
   /// Waits until the last call has taken effect.
   void complete(const char* call);
   void inspect(bool overdue) noexcept;
+  [[nodiscard]] bool has_ended() const;
   /// Needs the lock. Gives up the communicator to `end`.
   void release(ncclResult_t (*end)(ncclComm_t), Seconds patience) noexcept;
   [[noreturn]] void time_out(const std::string& what) const;

@@ -174,6 +174,16 @@ TEST_P(Contexts, OfTheCallersCollectives) {
   for (const char* call : collectives) call_collective(transport, call, data.view(), nullptr);
 }
 
+TEST_P(Contexts, OfACallbackThatTimesOut) {
+  gradwire_collectives calls{.size = sizeof calls, .rank = 0, .ranks = 2};
+  calls.all_to_all = [](void* /*context*/, const gradwire_bytes* /*sent*/, const gradwire_bytes* /*received*/,
+                        gradwire_stream /*stream*/) -> gradwire_status { return GRADWIRE_ERROR_TIMEOUT; };
+  capi::CallbackTransport transport(calls, {named});
+  const Buffer data = Buffer::zeros(named, DType::float32, 2);
+  EXPECT_THAT([&] { transport.all_reduce(data.view(), nullptr); },
+              fails_with(ErrorCode::timeout, "all_to_all"));
+}
+
 std::string caller_label(const testing::TestParamInfo<int>& info) {
   return info.param == node::none ? "no_gpu" : "gpu_" + std::to_string(info.param);
 }

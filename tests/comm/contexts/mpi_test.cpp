@@ -104,6 +104,31 @@ TEST_F(MpiOnGpus, GetsLargePiecesOfGpuMemoryOnRequest) {
   EXPECT_EQ(seen.most_bytes, 1 << 20);
 }
 
+TEST_F(MpiOnGpus, TheBuffersOfAFailedTransportAreKeptOnlyIfTheGpuIsStuck) {
+  const Buffer data = Buffer::zeros(gpu(), DType::float32, 3 << 16);
+  for (const std::string_view awaited : {"a peer", "a copy", "the stream"}) {
+    SCOPED_TRACE(awaited);
+    const int before = node::resources();
+    MPI_Barrier(MPI_COMM_WORLD);
+    auto transport = mpi_transport(MPI_COMM_WORLD, {gpu(), Seconds(2)});
+    const bool is_stuck = node::is_stuck = awaited != "a peer";
+    if (world_rank() != 1) {
+      transport->reserve(data.view().bytes());
+      const auto wait = [&] {
+        awaited == "the stream" ? transport->synchronize(nullptr)
+                                : transport->all_reduce(data.view(), nullptr);
+      };
+      EXPECT_THAT(wait, fails_with(ErrorCode::timeout, " 2 s"));
+    }
+    node::is_stuck = false;
+    MPI_Barrier(MPI_COMM_WORLD);
+    transport.reset();
+    MPI_Barrier(MPI_COMM_WORLD);
+    start({});
+    EXPECT_EQ(node::resources(), before + (is_stuck && world_rank() != 1 ? 2 : 0));
+  }
+}
+
 TEST_F(MpiOnGpus, AllRanksRefuseGpuBuffersThatOneCannotUse) {
   const Device device = world_rank() == 2 ? Device::cpu() : gpu();
   EXPECT_THAT([&] { return start({.gpu_buffers = true}, device); },

@@ -19,6 +19,7 @@ namespace {
 std::atomic<int> loaded_version = NCCL_VERSION_CODE;
 std::atomic<ncclResult_t> async_error = ncclSuccess;
 std::atomic<int> communicators = 0;
+std::atomic<bool> abort_hangs = false;
 
 ncclResult_t enqueue(const char* call) {
   gradwire::test::node::note_work(call);
@@ -80,7 +81,10 @@ ncclResult_t ncclAllReduce(const void*, void*, size_t, ncclDataType_t, ncclRedOp
 }
 ncclResult_t ncclCommFinalize(ncclComm_t) { return enqueue(__func__); }
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end(__func__, comm); }
-ncclResult_t ncclCommAbort(ncclComm_t comm) { return end(__func__, comm); }
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  EXPECT_TRUE(gradwire::poll_until(gradwire::test::test_timeout, [] { return !abort_hangs; }));
+  return end(__func__, comm);
+}
 // NOLINTEND(readability-identifier-naming, readability-named-parameter)
 
 namespace gradwire::test {
@@ -102,7 +106,20 @@ TEST_P(Contexts, OfAnNcclTransportThatTheWatchdogAborts) {
   EXPECT_TRUE(poll_until(test_timeout, [] { return communicators == 0; }));
   async_error = ncclSuccess;
   EXPECT_THAT([&] { transport->check(nullptr); }, fails_with(ErrorCode::transport, "a peer is lost"));
-  expect_kept(3);
+  expect_kept(1);  // The counter of collectives.
+}
+
+TEST(NcclEnd, BuffersOutlastAnAbortThatHangs) {
+  ASSERT_NO_FATAL_FAILURE(start_afresh());
+  const int before = node::resources();
+  auto transport = nccl_transport(make_nccl_id(), 1, 3, {Device::cuda(), test_timeout});
+  abort_hangs = true;
+  async_error = ncclRemoteError;
+  transport.reset();
+  EXPECT_EQ(node::resources(), before + 3);
+  async_error = ncclSuccess;
+  abort_hangs = false;
+  EXPECT_TRUE(poll_until(test_timeout, [] { return communicators == 0; }));
 }
 
 TEST(NcclStart, RanksThatTakeTheirCurrentGpusMakeNoOtherContext) {

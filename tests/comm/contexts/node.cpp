@@ -200,7 +200,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
   return create(__func__, stream);
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return destroy(__func__, stream); }
-cudaError_t cudaStreamQuery(cudaStream_t) { return use(__func__); }
+cudaError_t cudaStreamQuery(cudaStream_t) { return node::is_stuck ? cudaErrorNotReady : use(__func__); }
 cudaError_t cudaStreamSynchronize(cudaStream_t) { return use(__func__); }
 cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return use(__func__); }
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {

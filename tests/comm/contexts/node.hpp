@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <string>
 
@@ -25,6 +26,9 @@ void reset();
 
 /// Notes such a call, for the stand-ins of other libraries.
 void note_work(const char* call);
+
+/// While it is set, no stream is idle.
+inline std::atomic<bool> is_stuck = false;
 
 /// The calling thread's GPU, or `none`.
 [[nodiscard]] int current();
