@@ -65,7 +65,10 @@ def schedule(flags: argparse.Namespace) -> list[Event]:
         for number in range(flags.events)
     ]
     # Chance might put every fault between two steps, and then none would have to be undone.
-    return [first._replace(share=None) for first in events[:1]] + events[1:]
+    events[:1] = [kill._replace(share=None) for kill in events[:1]]
+    # It might also end every freeze before the peers have noticed.
+    events[1:2] = [freeze._replace(seconds=2 * flags.timeout) for freeze in events[1:2]]
+    return events
 
 
 def start_on(host: int, work: Callable[[], None]) -> BaseProcess:
@@ -87,7 +90,7 @@ class Run:
 
     def __init__(self, flags: argparse.Namespace, tokens: torch.Tensor, port: int) -> None:
         self.reports: list[audit.Report] = []
-        self.crashes = 0
+        self.crashes = self.freezes_noticed = 0
         self._flags, self._tokens, self._port = flags, tokens, port
         self._reader, self._writer = os.pipe()
         self._unread = b""
@@ -126,13 +129,17 @@ class Run:
             victim.join(PATIENCE)
         if victim.is_alive():
             os.kill(victim.pid, signal.SIGKILL if event.kills else signal.SIGSTOP)
-        end = time.monotonic() + event.seconds
+        first, end = len(self.reports), time.monotonic() + event.seconds
         if event.kills:  # The next one gets ready meanwhile, which takes seconds on a GPU.
             victim.join()
             self._replicas[event.host] = self._start(event.host, joins_at=end)
         self._read_until(lambda: time.monotonic() >= end)
         if not event.kills:
             os.kill(victim.pid, signal.SIGCONT)
+            self.freezes_noticed += any(
+                each["kind"] == "refused" or each.get("ranks", REPLICAS) < REPLICAS
+                for each in self.reports[first:]
+            )
         self._await_all()
 
     def _await_all(self) -> None:
@@ -199,6 +206,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--context", type=int, default=64)
     parser.add_argument("--bits", type=float, default=1.0)
+    parser.add_argument("--rate", type=float, default=1e-3, help="the peak learning rate")
     parser.add_argument(
         "--timeout", type=float, default=3.0, help="seconds after which a peer counts as lost"
     )
@@ -234,8 +242,8 @@ def main() -> None:
         "training went on too late": stalls["longest_recovery_seconds"] <= flags.recovery,
         "the loss is too far from the undisturbed one": abs(loss / calm_loss - 1) <= flags.tolerance,
     }
-    figures = {"events": flags.events, "crashes": crashes, "loss": loss, "undisturbed_loss": calm_loss}
-    print(json.dumps(figures | messages | stalls))
+    faults = {"events": flags.events, "freezes_noticed": rough.freezes_noticed, "crashes": crashes}
+    print(json.dumps(faults | {"loss": loss, "undisturbed_loss": calm_loss} | messages | stalls))
     sys.exit("; ".join(fault for fault, holds in checks.items() if not holds) or None)
 
 

@@ -23,6 +23,7 @@ class Attempt:
     quorum: int
     ranks: int
     before: Vector
+    is_fresh: bool  # The process is new, or has given up its residual.
     gradient: Vector | None = None
     result: Vector | None = None  # If it committed.
     after: Vector | None = None  # The residual that it went on with, or else the last that it reported.
@@ -35,10 +36,11 @@ def attempts_in(reports: Sequence[Report]) -> list[Attempt]:
         attempt = latest.get(report["process"])
         if report["kind"] == "begun":
             residual = np.array(report["residual"])
-            if attempt and not report["fresh"]:
+            is_fresh = attempt is None or report["fresh"]
+            if attempt and not is_fresh:
                 attempt.after, attempt.went_on = residual, True
-            latest[report["process"]] = Attempt(report["step"], report["quorum"], report["ranks"], residual)
-            attempts.append(latest[report["process"]])
+            attempts.append(Attempt(report["step"], report["quorum"], report["ranks"], residual, is_fresh))
+            latest[report["process"]] = attempts[-1]
         elif attempt and report["kind"] == "gradient":
             attempt.gradient = np.array(report["gradient"])
         elif attempt and report["kind"] == "committed":
@@ -49,6 +51,7 @@ def attempts_in(reports: Sequence[Report]) -> list[Attempt]:
 def audit_messages(reports: Sequence[Report]) -> dict[str, int]:
     """In a step that counts, the results are what left the residuals. Any other attempt leaves them alone.
 
+    A new or fresh replica must begin with no residual.
     A step cannot be checked if one of its replicas lost its residual before it had reported that.
     """
     attempts = attempts_in(reports)
@@ -60,6 +63,7 @@ def audit_messages(reports: Sequence[Report]) -> dict[str, int]:
     counted = dict(sorted((each.step, each.quorum) for each in attempts if each.result is not None))
 
     counts = dict.fromkeys(["steps_checked", "steps_unchecked", "caught_up", "undone", "violations"], 0)
+    counts["violations"] = sum(attempt.is_fresh and bool(attempt.before.any()) for attempt in attempts)
     for (step, quorum), parts in by_round.items():
         if counted.get(step) != quorum:
             for part in parts:

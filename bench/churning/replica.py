@@ -22,7 +22,6 @@ from quality.gpt import Gpt
 
 PROBED = "0.mlp.in"
 SEQUENCES = 24  # In a step. Any number of replicas up to 4 divides it, so all runs see the same tokens.
-_PEAK_RATE = 1e-3
 
 
 def text() -> torch.Tensor:
@@ -49,8 +48,8 @@ def sequences(tokens: torch.Tensor, count: int, context: int, seed: int) -> torc
     return tokens[starts + torch.arange(context + 1)].long()
 
 
-def rate_at(step: int, steps: int) -> float:
-    return _PEAK_RATE * min((step + 1) / (0.1 * steps), 0.5 + 0.5 * math.cos(math.pi * step / steps))
+def rate_at(step: int, steps: int, peak: float) -> float:
+    return peak * min((step + 1) / (0.1 * steps), 0.5 + 0.5 * math.cos(math.pi * step / steps))
 
 
 def train(
@@ -137,7 +136,7 @@ def train(
         batch = sequences(training, SEQUENCES, gpt.context, flags.seed * flags.steps + step)
         model(batch.chunk(ranks)[manager.participating_rank()].to(device)).backward()
         result = probe(probed.grad)
-        adam.param_groups[0]["lr"] = rate_at(step, flags.steps)
+        adam.param_groups[0]["lr"] = rate_at(step, flags.steps, flags.rate)
         optimizer.step()
         if manager.current_step() > step:
             report("committed", step=step, result=result, residual=residual())

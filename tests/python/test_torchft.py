@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from sealed import run_sealed
 
 ROOT = Path(__file__).resolve().parents[2]
 QUORUMS = int(os.environ.get("GRADWIRE_QUORUMS", "10"))
+BEGUN = {"kind": "begun", "process": 0, "step": 0, "quorum": 1, "ranks": 2, "fresh": False, "residual": [0.0]}
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchft"), reason="torchft is not installed")
 
@@ -36,6 +38,10 @@ def device(request):
 
 def job(name, *arguments):
     return run_sealed("torchft_jobs", name, *arguments)
+
+
+def audit(reports):
+    return runpy.run_path(ROOT / "bench/churning/audit.py")["audit_messages"](reports)
 
 
 def assert_equal_weights(reports):
@@ -85,11 +91,25 @@ def test_a_replica_that_commits_a_step_which_the_others_give_up(device, shards, 
         assert [report["changes"][-1] for report in reports] == [(3, each, each) for each in starts_afresh]
 
 
+def test_new_processes_take_the_place_of_a_sharded_replica_that_was_killed(device):
+    """Replica 2 dies in step 3, the others take that step alone, and replica 3 joins them for step 4."""
+    everyone = job("with_a_death", device)
+    for first, second, dead, new in (everyone[shard::2] for shard in range(2)):
+        assert_equal_weights([first, second, new])
+        assert first["changes"][-2:] == second["changes"][-2:] == [(3, False, False), (4, False, False)]
+        assert new["changes"] == [(4, True, True)]
+        assert first["held_at_4"].any() and not new["held_at_4"].any()
+        assert dead["held"].any()
+        assert_law([first, second, dead, new])  # What the dead replica held is written off.
+
+
 def test_descriptors_threads_and_memory_stay_flat(device):
+    # torchft's store keeps each quorum's keys, and malloc's caches take a while to fill.
+    slack = (128 + QUORUMS) << 10 if device == "cpu" else 1 << 20
     for regroups, (before, after) in job("with_many_quorums", device, QUORUMS):
         assert regroups > QUORUMS
-        # A server's thread may still be ending, with its connection. torchft keeps a few KiB for each quorum.
-        assert np.all(np.subtract(after, before) <= [2, 2, 1 << 20]), (before, after)
+        # A server's thread may still be ending, with its connection.
+        assert np.all(np.subtract(after, before) <= [2, 2, slack]), (before, after)
 
 
 def test_mistakes_are_refused_and_a_wrong_newcomer_harms_only_itself():
@@ -105,22 +125,27 @@ def test_the_example_survives_a_death():
 
 
 @pytest.mark.parametrize(("left", "violations"), [(0.5, 0), (1.0, 1)], ids=["once", "twice"])
-def test_the_audit_sees_a_message_that_stays_in_a_residual(monkeypatch, left, violations):
+def test_the_audit_sees_a_message_that_stays_in_a_residual(left, violations):
     """Both replicas send 2.5, and only the first commits."""
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    begun = {"kind": "begun", "step": 0, "quorum": 1, "ranks": 2, "fresh": False, "residual": [1.0]}
     reports = [
         report | {"process": process}
         for process, after in enumerate([0.5, left])
         for report in (
-            begun,
-            {"kind": "gradient", "gradient": [2.0]},
-            begun | {"step": 1, "residual": [after]},
+            BEGUN,
+            {"kind": "gradient", "gradient": [3.0]},
+            BEGUN | {"step": 1, "residual": [after]},
         )
     ]
     reports.insert(2, {"kind": "committed", "process": 0, "result": [2.5], "residual": [0.5]})
-    counts = importlib.import_module("churning.audit").audit_messages(reports)
+    counts = audit(reports)
     assert (counts["steps_checked"], counts["caught_up"], counts["violations"]) == (1, 1, violations)
+
+
+@pytest.mark.parametrize("start", [{"process": 1}, {"fresh": True}], ids=["new", "fresh"])
+def test_the_audit_sees_a_replica_that_starts_with_a_residual(start):
+    later = BEGUN | {"step": 1, "residual": [0.5]}
+    assert audit([BEGUN, later, BEGUN | start])["violations"] == 0
+    assert audit([BEGUN, later, later | start])["violations"] == 1
 
 
 def test_replicas_on_four_hosts_are_killed_and_frozen(device):
@@ -134,5 +159,5 @@ def test_replicas_on_four_hosts_are_killed_and_frozen(device):
         pytest.skip(done.stderr.strip())
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     figures = json.loads(done.stdout)
-    assert figures["steps_checked"] >= 28 and figures["undone"] > 0
+    assert figures["steps_checked"] >= 28 and figures["undone"] > 0 and figures["freezes_noticed"] == 1
     assert figures["loss"] < 5  # Chance gives 5.5.

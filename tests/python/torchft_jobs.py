@@ -36,8 +36,11 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 _context = multiprocessing.get_context("fork")
 
 
-def on_replicas(body, *arguments, shards=1, min_replicas=REPLICAS):
-    """The result of body(replica's number, shard, ...) in each process, those of one replica together."""
+def on_replicas(body, *arguments, shards=1, replicas=REPLICAS, min_replicas=REPLICAS, doomed=None):
+    """The result of body(replica's number, shard, ...) in each process, those of one replica together.
+
+    The processes of the replica `doomed` are killed as soon as they have given theirs.
+    """
     results = _context.SimpleQueue()
 
     def work(number, shard):
@@ -47,9 +50,11 @@ def on_replicas(body, *arguments, shards=1, min_replicas=REPLICAS):
             results.put((number, shard, body(number, shard, *arguments)))
         except BaseException:
             results.put((None, None, traceback.format_exc()))
+        if number == doomed:
+            signal.raise_signal(signal.SIGKILL)
         signal.pause()  # Its peers may still need its store and its connections.
 
-    places = [(number, shard) for number in range(REPLICAS) for shard in range(shards)]
+    places = [(number, shard) for number in range(replicas) for shard in range(shards)]
     for place in places:
         _context.Process(target=work, args=place).start()
     _lighthouse = LighthouseServer(
@@ -93,7 +98,7 @@ def manager_of(number, group, load=None, save=None, shard=0, shards=1, **options
 class Replica:
     """It keeps the books for one matrix, with gradients from a plain copy of the model."""
 
-    def __init__(self, number, shard, device, shards=1, bits=1.0, group=None, scaler=None):
+    def __init__(self, number, shard, device, shards=1, bits=1.0, group=None, scaler=None, exchange="gather"):
         self.number, self.shard, self.shards, self.device = number, shard, shards, device
         self.group = group or (
             torchft.ProcessGroupGloo(TIMEOUT) if device == "cpu" else torchft.ProcessGroupNCCL(NCCL_TIMEOUT)
@@ -109,7 +114,7 @@ class Replica:
             mesh = init_device_mesh(device, (shards,))
             fully_shard(self.network.first, mesh=mesh)
             self.model = fully_shard(self.network, mesh=mesh)
-        self.handle = adapter.attach(self.manager, self.model, bits, scaler, exchange="gather")
+        self.handle = adapter.attach(self.manager, self.model, bits, scaler, exchange=exchange)
         self.optimizer = torchft.Optimizer(self.manager, torch.optim.SGD(self.network.parameters(), lr=0.1))
         self.owed = {}  # For each step, this replica's last gradient less the result, both after clipping.
         self.changes = []
@@ -304,8 +309,40 @@ def with_a_fork(device, shards, others_go_on):
     return on_replicas(_with_a_fork, device, shards, others_go_on, frozen, shards=shards, min_replicas=2)
 
 
+def _with_a_death(number, shard, device, all_have_met, have_gone_on):
+    if number == 3:
+        have_gone_on.wait()
+    replica = Replica(number, shard, device, shards=2, exchange="sharded")
+    if number != 3:
+        for _ in range(3):
+            replica.meet(REPLICAS)
+            replica.step()
+        replica.meet(REPLICAS)
+        all_have_met.wait()
+        if number == 2:
+            return replica.report()
+        replica.step()
+        assert replica.manager.current_step() == 3
+        replica.meet(2)
+        replica.step()
+        have_gone_on.set()
+    replica.meet(REPLICAS)
+    assert replica.handle.route().exchange == "sharded"
+    held = replica.report()["held"]
+    for _ in range(3):
+        replica.step()
+        replica.meet(REPLICAS)
+    return replica.report() | {"held_at_4": held}
+
+
+def with_a_death(device):
+    signals = _context.Barrier(2 * REPLICAS), _context.Event()
+    return on_replicas(_with_a_death, device, *signals, shards=2, replicas=4, min_replicas=2, doomed=2)
+
+
 def _with_many_quorums(number, shard, device, count, all_have_met):
     """In turn, one replica refuses a step and all lose their connections."""
+    os.environ["TOKIO_WORKER_THREADS"] = "2"  # Each of torchft's threads fills a cache of malloc's.
     gc.freeze()
     gc.disable()
     replica, usages = Replica(number, shard, device), []
