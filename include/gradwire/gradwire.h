@@ -161,7 +161,8 @@ gradwire_status gradwire_transport_create_in_process(gradwire_device device, int
                                                      gradwire_transport** transports);
 
 /* Collectives that the caller runs. Each returns GRADWIRE_OK, GRADWIRE_ERROR_TIMEOUT, or any other value for
- * another failure. It must return, so its own waits need a deadline. With one rank none is called.
+ * another failure. It must return, so its own waits need a deadline. Unless it is queued, it must then be
+ * done with the buffers, also after a failure. With one rank none is called.
  * Only all_to_all is required: it stands in for each one that is null. */
 typedef struct gradwire_collectives {
   uint64_t size;

@@ -16,6 +16,7 @@ class Collectives(Protocol):
 
     An exception becomes the cause of a gradwire.Error, and the transport is then unusable. Only all_to_all is
     required: it stands in for those that a subclass leaves out. With one rank none is called.
+    Unless a call is queued, it must be done with its spans when it returns or raises.
     """
 
     rank: int

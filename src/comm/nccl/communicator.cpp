@@ -123,6 +123,7 @@ bool NcclCommunicator::close() noexcept {
 }
 
 /// ncclCommAbort returns only when the communicator's kernels have ended, and its graphs are destroyed.
+/// Of several ranks in one process only the last one's waits, and the others wait in cudaFree.
 bool NcclCommunicator::has_ended() const {
   return !failure_ || (released_.valid() && released_.wait_for(Seconds(0)) == std::future_status::ready);
 }
@@ -150,7 +151,7 @@ void NcclCommunicator::release(ncclResult_t (*end)(ncclComm_t), Seconds patience
     release_deadline_ = std::chrono::steady_clock::now() + patience;
     std::thread(std::move(task), std::exchange(comm_, nullptr)).detach();
   } catch (const std::exception&) {
-    // With no thread to be had, a leak is better than a hang.
+    released_ = {};  // With no thread to be had, a leak is better than a hang.
   }
 }
 
