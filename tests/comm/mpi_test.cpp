@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <thread>
 
 #include "comm/mpi/communicator.hpp"
@@ -112,6 +113,28 @@ TEST(Mpi, MessagesAreSplitAtThePieceLimit) {
   EXPECT_EQ(largest_send, 64);
 }
 
+// MPI gives a freed communicator's number to the next one, if all ranks have the same numbers free.
+// So this comes before the tests in which only some ranks fail.
+TEST(Mpi, WhatIsSentToARankThatHasLeftReachesNoLaterTransport) {
+  std::array<MPI_Comm, 2> pairs{};  // Rank 2 with rank 0, and with rank 1.
+  for (int partner = 0; partner < 2; ++partner) {
+    MPI_Comm_split(MPI_COMM_WORLD, world_rank() == 1 - partner ? MPI_UNDEFINED : 0, 0, &pairs.at(partner));
+  }
+  auto first = world_rank() != 1 ? mpi_transport(pairs[0], {.timeout = Seconds(1)}) : nullptr;
+  if (world_rank() == 2) first.reset();
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (first) {
+    std::vector<float> data(2, -1);
+    EXPECT_THAT([&] { first->all_gather(view_of(data), nullptr); },
+                fails_with(ErrorCode::timeout, "all_gather"));
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (world_rank() != 0) expect_working(*mpi_transport(pairs[1], patient), nullptr);
+  for (MPI_Comm& pair : pairs) {
+    if (pair != MPI_COMM_NULL) MPI_Comm_free(&pair);
+  }
+}
+
 TEST(Mpi, AReceiverNoticesAnotherSize) {
   for (const int bytes : {3, 5}) {
     const auto transport = mpi_transport(MPI_COMM_WORLD, patient);
@@ -159,24 +182,29 @@ TEST(Mpi, ARankThatComesAfterTheTimeoutCannotReachTheCallersMemory) {
   EXPECT_EQ(data, late ? all_tags(*transport, 1) : before);
 }
 
-TEST(Mpi, LaterStartsFreeWhatALateRankHasSentInVain) {
+TEST(Mpi, LaterStartsFreeWhatWasSentInVain) {
   const Buffer data = Buffer::zeros(Device::cpu(), DType::uint8, 3 << 21);
-  const auto heap_after_a_loss = [&] {
+  // Rank 2 comes too late, or it has left before the others send.
+  const auto heap_after_a_loss = [&](bool has_left) {
     MPI_Barrier(MPI_COMM_WORLD);
     auto transport = mpi_transport(MPI_COMM_WORLD, {.timeout = Seconds(1)});
+    if (has_left && world_rank() == 2) transport.reset();
     for (const bool is_turn : {world_rank() != 2, world_rank() == 2}) {
-      if (is_turn) {
-        EXPECT_THAT([&] { transport->all_gather(data.view(), nullptr); },
-                    fails_with(ErrorCode::timeout, "all_gather"));
-        transport.reset();
-      }
       MPI_Barrier(MPI_COMM_WORLD);
+      if (!is_turn || !transport) continue;
+      // Over TCP the others have sent all of the first one.
+      const auto gather_twice = [&] {
+        for (int round = 0; round < 2; ++round) transport->all_gather(data.view(), nullptr);
+      };
+      EXPECT_THAT(gather_twice, fails_with(ErrorCode::timeout, "all_gather"));
+      transport.reset();
     }
-    for (int start = 0; start < 3; ++start) static_cast<void>(mpi_transport(MPI_COMM_WORLD, patient));
+    for (int start = 0; start < 20; ++start) static_cast<void>(mpi_transport(MPI_COMM_WORLD, patient));
     return heap_bytes();
   };
-  const std::int64_t warm = heap_after_a_loss();
-  EXPECT_LE(heap_after_a_loss(), warm + (64 << 10));
+  const std::int64_t warm = heap_after_a_loss(false);
+  EXPECT_LE(heap_after_a_loss(false), warm + (64 << 10));
+  EXPECT_LE(heap_after_a_loss(true), warm + (128 << 10));
 }
 
 TEST(Mpi, TheStartHasADeadline) {

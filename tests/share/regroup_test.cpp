@@ -249,9 +249,13 @@ bool split_over_a_step(Job& job, float factor) {
 /// The other transports find a loss only at their deadline.
 bool sees_a_loss_at_once(const Transport& transport) { return transport.name() == "in-process"; }
 
+/// NCCL takes a second or so to start.
+bool starts_slowly(const Transport& transport) { return transport.name() == "nccl"; }
+
 /// All ranks regroup, on a transport that will not wait long for a lost one.
 void gather_for_a_loss(Job& job) {
-  job.connect(true, sees_a_loss_at_once(job.world) ? test_timeout : Seconds(4));
+  const Seconds brief(starts_slowly(job.world) ? 6 : 4);
+  job.connect(true, sees_a_loss_at_once(job.world) ? test_timeout : brief);
   job.rig->sharer.regroup(job.transport, {}, job.stream);
 }
 
@@ -259,8 +263,8 @@ void gather_for_a_loss(Job& job) {
 Regrouped lose_in_mid_step(Job& job, bool stays) {
   if (!stays) job.transport->fail_after(job.options.nd4j ? 0 : job.collectives / 2, before_sending);
   job.expect_step_to_fail();
-  // MPI may give a freed communicator's number, with the messages that still come for it, to a later one.
-  const std::shared_ptr<Transport> silent = sees_a_loss_at_once(job.world) ? nullptr : job.transport;
+  // Ending an NCCL communicator may wait for the peers, so there the lost rank only falls silent.
+  const std::shared_ptr<Transport> silent = job.world.name() == "nccl" ? job.transport : nullptr;
   if (!stays) job.restart();
   return job.regroup(stays);
 }
@@ -543,9 +547,6 @@ auto is_no_more_than(const std::array<std::int64_t, 4>& usage) {
   return testing::ElementsAre(descriptors, threads, testing::Le(bytes + (192 << 10)), gpu_allocations);
 }
 
-/// NCCL takes a second or so to start.
-bool starts_slowly(const Transport& transport) { return transport.name() == "nccl"; }
-
 /// GRADWIRE_REGROUPS sets the count for every transport.
 int measured_regroups(const Transport& transport) {
   if (const char* regroups = std::getenv("GRADWIRE_REGROUPS")) return std::stoi(regroups);
@@ -602,6 +603,7 @@ TEST_P(NodeRegroups, TwoLevelsOutlastANodeThatLeavesAndComesBack) {
     const bool stays = node != victim;
     for (const bool shaping : {true, false}) {
       Job job(*world, stream, {.exchange = Exchange::two_level, .node = node, .shaping = shaping});
+      gather_for_a_loss(job);
       job.step();
       job.step(0.5F);
       const Regrouped found = lose_in_mid_step(job, stays);

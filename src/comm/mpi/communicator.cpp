@@ -92,7 +92,6 @@ void require_mpi() {
 
 MpiCommunicator::MpiCommunicator(MPI_Comm original, Seconds timeout)
     : comm_(std::make_shared<MPI_Comm>(MPI_COMM_NULL)) {
-  require_mpi();
   if (original == MPI_COMM_NULL) fail(ErrorCode::invalid_argument, "the communicator is MPI_COMM_NULL");
   int is_inter = 0;
   check_mpi(MPI_Comm_test_inter(original, &is_inter), "MPI_Comm_test_inter");
@@ -118,13 +117,6 @@ MpiCommunicator::MpiCommunicator(MPI_Comm original, Seconds timeout)
   check_mpi(MPI_Comm_set_errhandler(*comm_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
 }
 
-MpiCommunicator::~MpiCommunicator() {
-  if (abandoned_) {
-    leave_communicator(*comm_);
-  } else if (mpi_is_running() && thread_may_call()) {
-    discard_messages(*comm_);  // There are some if this rank has left in mid-step.
-    MPI_Comm_free(comm_.get());
-  }
-}
+MpiCommunicator::~MpiCommunicator() { leave_communicator(*comm_, abandoned_); }
 
 }  // namespace gradwire::comm

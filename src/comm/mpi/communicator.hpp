@@ -33,7 +33,7 @@ void check_mpi(int status, const char* call);
 /// A private copy of an MPI communicator, on which calls return their errors.
 class MpiCommunicator {
  public:
-  /// Collective, with a deadline.
+  /// Collective, with a deadline. The calling thread must be one that may use MPI.
   MpiCommunicator(MPI_Comm original, Seconds timeout);
   MpiCommunicator(const MpiCommunicator&) = delete;
   MpiCommunicator& operator=(const MpiCommunicator&) = delete;

@@ -153,6 +153,8 @@ void require_same_choice(Transport& transport, bool gpu_buffers) {
 
 std::shared_ptr<Transport> start(MPI_Comm comm, TransportOptions options, Pieces pieces) {
   check_timeout(options.timeout);
+  require_mpi();
+  clear_leftovers();  // The start's collectives drive what this begins, and the second call reaps it.
   auto transport = std::make_shared<MpiTransport>(std::make_unique<MpiCommunicator>(comm, options.timeout),
                                                   options, pieces);
   require_same_choice(*transport, pieces.on_gpu);
