@@ -1,4 +1,5 @@
 #include <nccl.h>
+#include <pthread.h>
 
 #include <atomic>
 
@@ -19,6 +20,7 @@ namespace {
 std::atomic<int> loaded_version = NCCL_VERSION_CODE;
 std::atomic<ncclResult_t> async_error = ncclSuccess;
 std::atomic<int> communicators = 0;
+std::atomic<ncclComm_t> newest = nullptr;
 std::atomic<bool> abort_hangs = false;
 
 ncclResult_t enqueue(const char* call) {
@@ -52,7 +54,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int, ncclUniqueId, int, ncclConfig_t*) {
   ++communicators;
-  *comm = new ncclComm;
+  newest = *comm = new ncclComm;
   cudaGetDevice(&(*comm)->gpu);
   return enqueue(__func__);
 }
@@ -120,6 +122,25 @@ TEST(NcclEnd, BuffersOutlastAnAbortThatHangs) {
   async_error = ncclSuccess;
   abort_hangs = false;
   EXPECT_TRUE(poll_until(test_timeout, [] { return communicators == 0; }));
+}
+
+TEST(NcclEnd, BuffersOutlastAnAbortThatGetsNoThread) {
+  ASSERT_NO_FATAL_FAILURE(start_afresh());
+  const int before = node::resources();
+  auto transport = nccl_transport(make_nccl_id(), 1, 3, {Device::cuda(), test_timeout});
+  pthread_attr_t usual{};
+  pthread_attr_t impossible{};
+  pthread_getattr_default_np(&usual);
+  pthread_attr_init(&impossible);
+  pthread_attr_setstacksize(&impossible, std::size_t{1} << 60U);
+  ASSERT_EQ(pthread_setattr_default_np(&impossible), 0);
+  async_error = ncclRemoteError;
+  transport.reset();
+  pthread_setattr_default_np(&usual);
+  async_error = ncclSuccess;
+  EXPECT_EQ(node::resources(), before + 3);
+  ASSERT_EQ(communicators, 1);
+  ncclCommAbort(newest);
 }
 
 TEST(NcclStart, RanksThatTakeTheirCurrentGpusMakeNoOtherContext) {
