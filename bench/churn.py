@@ -67,7 +67,7 @@ def schedule(flags: argparse.Namespace) -> list[Event]:
     # Chance might put every fault between two steps, and then none would have to be undone.
     events[:1] = [kill._replace(share=None) for kill in events[:1]]
     # It might also end every freeze before the peers have noticed.
-    events[1:2] = [freeze._replace(seconds=2 * flags.timeout) for freeze in events[1:2]]
+    events[1:2] = [freeze._replace(seconds=3 * flags.timeout) for freeze in events[1:2]]
     return events
 
 
