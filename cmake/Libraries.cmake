@@ -42,6 +42,7 @@ gradwire_library(nccl MODULES nccl USES libgradwire)
 if(GRADWIRE_HAS_MPI)
   gradwire_library(mpi MODULES mpi USES libgradwire MPI::MPI_CXX)
   target_compile_definitions(libgradwire_mpi INTERFACE GRADWIRE_WITH_MPI)
+  target_link_options(libgradwire_mpi PRIVATE LINKER:-z,nodelete)  # MPI_Finalize calls into it.
 endif()
 if(GRADWIRE_HAS_LINALG)
   gradwire_library(linalg MODULES linalg USES libgradwire)

@@ -13,6 +13,7 @@
 
 namespace {
 int largest_send = 0;
+int freed_communicators = 0;
 }  // namespace
 
 // MPI's profiling interface shows what the transport asks of MPI.
@@ -21,6 +22,11 @@ int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag,
               MPI_Request* request) {
   largest_send = std::max(largest_send, count);
   return PMPI_Isend(data, count, type, peer, tag, comm, request);
+}
+
+int MPI_Comm_free(MPI_Comm* comm) {
+  ++freed_communicators;
+  return PMPI_Comm_free(comm);
 }
 
 // Runs under mpirun with 3 ranks, after plain MPI_Init.
@@ -122,6 +128,7 @@ TEST(Mpi, WhatIsSentToARankThatHasLeftReachesNoLaterTransport) {
   }
   auto first = world_rank() != 1 ? mpi_transport(pairs[0], {.timeout = Seconds(1)}) : nullptr;
   if (world_rank() == 2) first.reset();
+  const auto second = world_rank() != 0 ? mpi_transport(pairs[1], patient) : nullptr;
   MPI_Barrier(MPI_COMM_WORLD);
   if (first) {
     std::vector<float> data(2, -1);
@@ -129,7 +136,7 @@ TEST(Mpi, WhatIsSentToARankThatHasLeftReachesNoLaterTransport) {
                 fails_with(ErrorCode::timeout, "all_gather"));
   }
   MPI_Barrier(MPI_COMM_WORLD);
-  if (world_rank() != 0) expect_working(*mpi_transport(pairs[1], patient), nullptr);
+  if (second) expect_working(*second, nullptr);
   for (MPI_Comm& pair : pairs) {
     if (pair != MPI_COMM_NULL) MPI_Comm_free(&pair);
   }
@@ -223,10 +230,13 @@ TEST(Mpi, TheStartHasADeadline) {
 }
 
 // The last test, since it ends MPI.
-TEST(Mpi, ATransportOutlivesFinalize) {
+TEST(Mpi, FinalizeFreesTheWaitingCommunicatorsAndATransportOutlivesIt) {
+  for (int start = 0; start < 20; ++start) static_cast<void>(mpi_transport(MPI_COMM_WORLD, patient));
   auto transport = mpi_transport(MPI_COMM_WORLD, patient);
   expect_working(*transport, nullptr);
+  freed_communicators = 0;
   MPI_Finalize();
+  EXPECT_EQ(freed_communicators, 16);
   const auto too_late = fails_with(ErrorCode::unavailable, "MPI_Finalize");
   EXPECT_THAT([&] { transport->all_gather_host({}); }, too_late);
   EXPECT_THAT([] { return mpi_transport(MPI_COMM_WORLD); }, too_late);

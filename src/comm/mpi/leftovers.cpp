@@ -19,7 +19,7 @@ struct Transfers {
 };
 
 struct Leftovers {
-  std::mutex mutex;
+  std::recursive_mutex mutex;
   std::list<Transfers> transfers;
   std::vector<MPI_Comm> abandoned;
   std::deque<MPI_Comm> retired;
@@ -53,6 +53,25 @@ void discard_messages(MPI_Comm comm) {
   }
 }
 
+void free_retired(std::size_t kept) {
+  Leftovers& all = leftovers();
+  const std::scoped_lock lock(all.mutex);
+  for (; all.retired.size() > kept; all.retired.pop_front()) MPI_Comm_free(&all.retired.front());
+}
+
+/// MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF. It may then wait for each spawned or
+/// connected job with which a communicator is left.
+void free_at_finalize() {
+  const auto free_all = [](MPI_Comm /*comm*/, int /*key*/, void* /*value*/, void* /*state*/) -> int {
+    free_retired(0);
+    return MPI_SUCCESS;
+  };
+  int key = MPI_KEYVAL_INVALID;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, free_all, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+  MPI_Comm_free_keyval(&key);
+}
+
 }  // namespace
 
 void leave_transfers(std::vector<MPI_Request> transfers, Buffer memory) {
@@ -70,11 +89,13 @@ void leave_communicator(MPI_Comm comm, bool is_abandoned) {
 }
 
 void clear_leftovers() {
+  static std::once_flag registered;
+  std::call_once(registered, free_at_finalize);
   Leftovers& all = leftovers();
   const std::scoped_lock lock(all.mutex);
   std::ranges::for_each(all.abandoned, discard_messages);
   std::ranges::for_each(all.retired, discard_messages);
-  for (; all.retired.size() > most_retired; all.retired.pop_front()) MPI_Comm_free(&all.retired.front());
+  free_retired(most_retired);
   all.transfers.remove_if([](Transfers& each) { return std::ranges::all_of(each.requests, has_ended); });
 }
 
