@@ -1,7 +1,8 @@
 gradwire_ranks_test(share
   SOURCES applied_test.cpp bucket_test.cpp budget_test.cpp choice_test.cpp conservation_test.cpp
           lost_peer_test.cpp nd4j_policy_test.cpp nd4j_test.cpp packing_test.cpp rebalance_test.cpp regroup_test.cpp
-          scales_test.cpp shaping_test.cpp sharer_test.cpp team_test.cpp traffic_test.cpp transaction_test.cpp
+          regroup_leak_test.cpp scales_test.cpp shaping_test.cpp sharer_test.cpp team_test.cpp traffic_test.cpp
+          transaction_test.cpp
   CUDA_SOURCES stream_test.cpp ../support/gpu_counter.cpp
   USES gradwire_share)
 target_link_options(share_test PRIVATE LINKER:--wrap=cudaMalloc,--wrap=cudaFree)
@@ -30,7 +31,8 @@ if(GRADWIRE_SANITIZE MATCHES thread)
     Teams.*)
   # These files have none of them, and are not compiled.
   set_source_files_properties(applied_test.cpp conservation_test.cpp lost_peer_test.cpp nd4j_policy_test.cpp
-    packing_test.cpp regroup_test.cpp scales_test.cpp shaping_test.cpp traffic_test.cpp PROPERTIES HEADER_FILE_ONLY ON)
+    packing_test.cpp regroup_test.cpp regroup_leak_test.cpp scales_test.cpp shaping_test.cpp traffic_test.cpp
+    PROPERTIES HEADER_FILE_ONLY ON)
   list(JOIN cases : filter)
   add_test(NAME share.threads COMMAND share_test --gtest_filter=${filter})
   set_tests_properties(share.threads PROPERTIES ENVIRONMENT GRADWIRE_SOAK_STEPS=100 TIMEOUT 600)
