@@ -36,6 +36,11 @@ namespace {
 constexpr TransportOptions patient{.timeout = test_timeout};
 constexpr auto invalid = ErrorCode::invalid_argument;
 
+/// More transports than there are places for ended communicators.
+void start_and_end_many() {
+  for (int start = 0; start < 20; ++start) static_cast<void>(mpi_transport(MPI_COMM_WORLD, patient));
+}
+
 TEST(Mpi, InfoNamesTheLibraryInOneLine) {
   EXPECT_THAT(mpi_info().version, testing::MatchesRegex("([^,: \t\n]+ )+v?[0-9][^,: \t\n]*( .+)?"));
   EXPECT_EQ(comm::short_version("Open MPI v4.1.4, package: Debian OpenMPI, ident: 4.1.4"), "Open MPI v4.1.4");
@@ -206,7 +211,7 @@ TEST(Mpi, LaterStartsFreeWhatWasSentInVain) {
       EXPECT_THAT(gather_twice, fails_with(ErrorCode::timeout, "all_gather"));
       transport.reset();
     }
-    for (int start = 0; start < 20; ++start) static_cast<void>(mpi_transport(MPI_COMM_WORLD, patient));
+    start_and_end_many();
     return heap_bytes();
   };
   const std::int64_t warm = heap_after_a_loss(false);
@@ -231,7 +236,7 @@ TEST(Mpi, TheStartHasADeadline) {
 
 // The last test, since it ends MPI.
 TEST(Mpi, FinalizeFreesTheWaitingCommunicatorsAndATransportOutlivesIt) {
-  for (int start = 0; start < 20; ++start) static_cast<void>(mpi_transport(MPI_COMM_WORLD, patient));
+  start_and_end_many();
   auto transport = mpi_transport(MPI_COMM_WORLD, patient);
   expect_working(*transport, nullptr);
   freed_communicators = 0;

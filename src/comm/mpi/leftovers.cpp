@@ -37,7 +37,7 @@ bool has_ended(MPI_Request& request) {
   return request == MPI_REQUEST_NULL;
 }
 
-/// Begins to receive the messages that wait on `comm`, so that their senders can free them. Needs the lock.
+/// Begins to receive the messages that wait on `comm`, so that their senders can free them.
 void discard_messages(MPI_Comm comm) {
   int found = 0;
   MPI_Message message = MPI_MESSAGE_NULL;
@@ -49,7 +49,7 @@ void discard_messages(MPI_Comm comm) {
     Buffer memory(Device::cpu(), DType::uint8, bytes);
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Imrecv(memory.view().data, bytes, MPI_BYTE, &message, &request);
-    leftovers().transfers.push_back({{request}, std::move(memory)});
+    leave_transfers({request}, std::move(memory));
   }
 }
 
