@@ -14,8 +14,6 @@ from pathlib import Path
 
 import pytest
 
-DEADLINE = 200
-
 _NEW_NETWORK_AND_NAME, _NEW_USER = 0x44000000, 0x10000000
 _SET_FLAGS, _UP = 0x8914, 1
 
@@ -47,14 +45,14 @@ def _serve(connection, module, function, arguments):
         connection.send(("failed", traceback.format_exc()))
 
 
-def run_sealed(module, function, *arguments):
+def run_sealed(module, function, *arguments, deadline=200):
     """The result of the call, which may fork. No process of it is left afterwards."""
     context = multiprocessing.get_context("forkserver")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, module, function, arguments))
     process.start()
     try:
-        assert ours.poll(DEADLINE), f"{function} took over {DEADLINE} s"
+        assert ours.poll(deadline), f"{function} took over {deadline} s"
         outcome, value = ours.recv()
     finally:
         with contextlib.suppress(ProcessLookupError):
