@@ -1,12 +1,25 @@
-"""Small data sets in the format of Fashion-MNIST."""
+"""Fashion-MNIST, and small data sets in its format."""
 
+import os
 import struct
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 TRAIN_IMAGES, TRAIN_LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 TEST_IMAGES, TEST_LABELS = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
 BATCH = 512
+PACKAGED = Path("/usr/share/datasets/fashion-mnist")
+
+
+def real_folder():
+    """Skips the test on a machine without Fashion-MNIST."""
+    if folder := os.environ.get("GRADWIRE_DATA"):
+        return Path(folder).resolve()
+    if not PACKAGED.is_dir():
+        pytest.skip("dataset-fashion-mnist is not installed, and GRADWIRE_DATA is not set")
+    return PACKAGED
 
 
 def idx(array):

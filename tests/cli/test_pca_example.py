@@ -1,22 +1,20 @@
 """examples/pca.cpp on Fashion-MNIST, against NumPy in float64."""
 
 import gzip
-import os
 import re
-from pathlib import Path
 
 import images
 import numpy as np
 import pytest
 
-DATA = Path(os.environ.get("GRADWIRE_DATA", "/usr/share/datasets/fashion-mnist"))
 COMPONENTS, RIDGE = 50, 0.01
 
 
 def read(name, count):
-    packed = DATA / f"{name}.gz"
+    plain = images.real_folder() / name
+    packed = plain.with_suffix(".gz")
     header, shape = (16, (28, 28)) if "images" in name else (8, ())
-    with gzip.open(packed) if packed.exists() else (DATA / name).open("rb") as file:
+    with gzip.open(packed) if packed.exists() else plain.open("rb") as file:
         content = file.read(header + count * int(np.prod(shape)))
     return np.frombuffer(content, np.uint8, offset=header).reshape(count, *shape)
 

@@ -2,16 +2,24 @@
 
 import gzip
 import itertools
-import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import CPU, PLACES
-from images import BATCH, TEST_IMAGES, TEST_LABELS, TRAIN_IMAGES, TRAIN_LABELS, idx, make_arrays, write
+from images import (
+    BATCH,
+    PACKAGED,
+    TEST_IMAGES,
+    TEST_LABELS,
+    TRAIN_IMAGES,
+    TRAIN_LABELS,
+    idx,
+    make_arrays,
+    real_folder,
+    write,
+)
 
-PACKAGED = Path("/usr/share/datasets/fashion-mnist")
 WIDTHS = (784, 512, 256, 10)
 PARAMETERS = sum((inputs + 1) * outputs for inputs, outputs in itertools.pairwise(WIDTHS))
 # The peak learning rate, momentum and weight decay, by optimizer and by whether updates are shared.
@@ -136,10 +144,8 @@ def test_dense_training_matches_numpy(gradwire, data, placement, optimizer, rank
 @pytest.fixture
 def fashion_mnist():
     """The flags that select it."""
-    folder = os.environ.get("GRADWIRE_DATA")
-    if not folder and not PACKAGED.is_dir():
-        pytest.skip("dataset-fashion-mnist is not installed, and GRADWIRE_DATA is not set")
-    return ("--data", Path(folder).resolve()) if folder else ()
+    folder = real_folder()
+    return () if folder == PACKAGED else ("--data", folder)
 
 
 @placements
