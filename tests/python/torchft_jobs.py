@@ -343,6 +343,7 @@ def with_a_death(device):
 def _with_many_quorums(number, shard, device, count, all_have_met):
     """In turn, one replica refuses a step and all lose their connections."""
     os.environ["TOKIO_WORKER_THREADS"] = "2"  # Each of torchft's threads fills a cache of malloc's.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # PyTorch's flight recorder would slowly fill its 2,000 entries.
     gc.freeze()
     gc.disable()
     replica, usages = Replica(number, shard, device), []
