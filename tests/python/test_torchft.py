@@ -106,7 +106,7 @@ def test_new_processes_take_the_place_of_a_sharded_replica_that_was_killed(devic
 def test_descriptors_threads_and_memory_stay_flat(device):
     # torchft's store keeps each quorum's keys, and malloc's caches take a while to fill.
     slack = (128 + QUORUMS) << 10 if device == "cpu" else 1 << 20
-    for regroups, (before, after) in job("with_many_quorums", device, QUORUMS, deadline=200 + 5 * QUORUMS):
+    for regroups, (before, after) in job("with_many_quorums", device, QUORUMS, deadline=200 + 3 * QUORUMS):
         assert regroups > QUORUMS
         # A server's thread may still be ending, with its connection.
         assert np.all(np.subtract(after, before) <= [2, 2, slack]), (before, after)
